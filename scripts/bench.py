@@ -1,0 +1,64 @@
+"""Measure shortrt beside its peers: `python scripts/bench.py [SUITE ...] [--json FILE]`."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import Row
+
+SUITES = ["calls", "memory", "views", "models", "llm", "cli", "batch"]
+
+
+def quantity(value: float, unit: str) -> str:
+    if unit == "s":
+        scale, unit = next(((s, u) for s, u in ((1e6, "µs"), (1e3, "ms")) if value * s < 1000), (1.0, "s"))
+        value *= scale
+    return f"{value:.3g} {unit}" if value < 1000 else f"{value:,.0f} {unit}"
+
+
+def line(row: Row) -> str:
+    text = f"{row.name:<66} {quantity(row.ours, row.unit):>10}"
+    if row.peer is not None:
+        text += f"  {row.score:5.2f}× {row.peer_name} ({quantity(row.peer, row.unit)})"
+    if row.target is not None:
+        text += f"  target {row.target:g}: {'met' if row.score <= row.target else 'MISSED'}"
+    return text
+
+
+def run_here(suite: str) -> list[dict[str, object]]:
+    print(f"# {suite}", flush=True)
+    rows = []
+    for row in importlib.import_module(f"benchmarks.{suite}").run():
+        print(line(row), flush=True)
+        rows.append({"suite": suite, **dataclasses.asdict(row)})
+    return rows
+
+
+def run_apart(suite: str) -> list[dict[str, object]]:
+    """A process for each suite, so that one's threads and memory do not weigh on the next."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "rows.json")
+        subprocess.run([sys.executable, __file__, suite, "--json", report], check=True)
+        return list(json.loads(report.read_text()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    options = parser.parse_args()
+    suites = options.suites or SUITES
+    if unknown := set(suites) - set(SUITES):
+        parser.error(f"no suite named {', '.join(unknown)}")
+    rows = [row for suite in suites for row in (run_here if len(suites) == 1 else run_apart)(suite)]
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The suites that scripts/bench.py runs: each module has `run()`, which yields rows."""

@@ -1,0 +1,34 @@
+"""Timing on a noisy machine: contenders take turns, and medians are compared."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Row:
+    """One figure. With a peer, `target` bounds `ours / peer`; without one, it bounds `ours`."""
+
+    name: str
+    ours: float
+    peer_name: str | None = None
+    peer: float | None = None
+    unit: str = "s"
+    target: float | None = None
+
+    @property
+    def score(self) -> float:
+        return self.ours if self.peer is None else self.ours / self.peer
+
+
+def interleave(*contenders: Callable[[], object], rounds: int = 15, inner: int = 1) -> list[float]:
+    """The median seconds a call of each contender, over `rounds` turns of `inner` calls, after one warm-up turn."""
+    samples: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds + 1):
+        for contender, times in zip(contenders, samples, strict=True):
+            start = time.perf_counter()
+            for _ in range(inner):
+                contender()
+            times.append((time.perf_counter() - start) / inner)
+    return [statistics.median(times[1:]) for times in samples]

@@ -1,0 +1,1 @@
+"""DeviceArray, its creation, strided copies, interop and printing."""

@@ -1,0 +1,1 @@
+"""Signatures, marshalling, programs, parameters, commands and tuning."""

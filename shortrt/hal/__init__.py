@@ -1,0 +1,1 @@
+"""Devices, storage, barriers, transfers and VM modules: the only user of `iree.runtime`."""

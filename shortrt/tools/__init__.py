@@ -1,0 +1,1 @@
+"""Compare, inspect, bench, trace and batch: functions that return data."""

@@ -1,0 +1,57 @@
+import os
+import subprocess
+import sys
+import textwrap
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import shortrt as srt
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", action="append", help="test on this URI (repeatable); it is an error if it is missing")
+
+
+def pytest_configure(config):
+    os.environ.setdefault("SHORTRT_CACHE", str(ROOT / ".shortrt_cache"))
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        uris = metafunc.config.getoption("--device") or ["local-task", "local-sync", "vulkan"]
+        metafunc.parametrize("device", uris, indirect=True, scope="session")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_compiler") and not find_spec("iree.compiler"):
+        pytest.skip("the compiler is not installed")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    try:
+        return srt.device(request.param)
+    except srt.DeviceError as error:
+        if request.config.getoption("--device"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def programs():
+    return ROOT / "programs"
+
+
+@pytest.fixture(scope="session")
+def run_python():
+    """Run code in a fresh interpreter, for whatever might crash or hang."""
+
+    def run(code, timeout=120, env=None):
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
+
+    return run
