@@ -1,0 +1,199 @@
+"""Finding a compiled program in the cache, or having it compiled."""
+
+import operator
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache as memoize
+from importlib.util import find_spec
+from pathlib import Path
+
+from shortrt.compiler import cache
+from shortrt.compiler.fingerprints import digest
+from shortrt.compiler.recipes import Kind, Recipe, default_recipes
+from shortrt.compiler.sources import Source, open_source
+from shortrt.compiler.targets import Target
+from shortrt.errors import ArgumentError, CompileError
+
+Shapes = dict[str, tuple[int, ...]]
+
+# IREE narrows f64 unless told otherwise.
+_EXACT = ("--iree-input-demote-f64-to-f32=false", "--iree-input-demote-i64-to-i32=false")
+
+
+class CompilerMissing(CompileError):
+    """The program is not in the cache, and there is no compiler to make it."""
+
+
+def build(
+    source: os.PathLike[str] | str | bytes,
+    target: Target,
+    *,
+    flags: Iterable[str] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    recipe: Recipe | None = None,
+) -> Path:
+    """The .vmfb in the cache for a file, MLIR text or bytes, compiled now if it is not there.
+
+    Without a `recipe`, the target's default ones are tried in order until one compiles.
+    """
+    opened = open_source(source)
+    recipes = [recipe] if recipe else default_recipes(target, _kind(opened))
+    return _cached(opened, target, _checked_flags(flags), _checked_shapes(shapes), recipes)
+
+
+def build_vm(text: str) -> Path:
+    """The .vmfb in the cache for a module in the `vm` dialect, which runs on any device."""
+    return _cached(open_source(text), None, (), {}, [Recipe("vm")])
+
+
+def _cached(
+    source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]
+) -> Path:
+    settings = (_compiler_version(), _own_code(_kind(source)), target, flags, sorted(shapes.items()), recipes)
+
+    def current_key() -> str:
+        try:
+            return digest(repr((settings, _source_digests(source), _flag_digests(flags))).encode())
+        except OSError as error:
+            raise CompileError(f"Cannot read {error.filename}, which {source.name} needs: {error.strerror}.") from None
+
+    key = current_key()
+    if entry := cache.find(key):
+        return entry
+    if find_spec("iree.compiler") is None:
+        raise CompilerMissing(
+            f"{source.name} is not in the cache for this target, and IREE's compiler is not installed.\n"
+            "Install it with: pip install iree-base-compiler, or load a .vmfb that was compiled elsewhere."
+        )
+    with cache.claim(key):
+        if entry := cache.find(key):
+            return entry
+        program = _compile(source, target, flags, shapes, recipes)
+        if current_key() == key:
+            return cache.store(key, program)
+    # A file was saved meanwhile. There is no telling which version was compiled, so that result belongs to no key.
+    return _cached(source, target, flags, shapes, recipes)
+
+
+def _compile(
+    source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]
+) -> bytes:
+    """Compile with the first recipe that works."""
+    import logging
+
+    from shortrt.compiler.process import Job, RecipeFailed, run
+
+    log = logging.getLogger("shortrt")
+    ours = [*target.flags, *_EXACT] if target else []
+    if target and target.fenced:
+        ours.append("--iree-execution-model=async-external")
+
+    def attempt(recipe: Recipe) -> bytes:
+        program = run(Job(source, target, merge_flags(ours, recipe.flags, flags), shapes, recipe))
+        log.info("Compiled %s with the recipe %r.", source.name, recipe.name)
+        return program
+
+    for recipe, following in zip(recipes, recipes[1:], strict=False):
+        try:
+            return attempt(recipe)
+        except RecipeFailed as error:
+            log.warning(
+                "%s does not compile with the recipe %r; trying %r.", source.name, recipe.name, following.name
+            )
+            log.debug("%s", error)
+    try:
+        return attempt(recipes[-1])
+    except RecipeFailed as error:
+        raise CompileError(*error.args) from None
+
+
+def merge_flags(*layers: Sequence[str]) -> tuple[str, ...]:
+    """Join lists of flags, where one in a later list replaces those of its name in the earlier ones."""
+    merged: list[str] = []
+    for layer in layers:
+        names = {_name(flag) for flag in layer}
+        if "iree-hal-target-backends" in names:  # The older way to say the same.
+            names.add("iree-hal-target-device")
+        merged = [flag for flag in merged if _name(flag) not in names] + list(layer)
+    return tuple(merged)
+
+
+def _name(flag: str) -> str:
+    return flag.lstrip("-").partition("=")[0]
+
+
+def _kind(source: Source) -> Kind:
+    return "onnx" if source.form == "onnx" else "mlir"
+
+
+def _checked_flags(flags: Iterable[str]) -> tuple[str, ...]:
+    checked = () if isinstance(flags, str | bytes) or not isinstance(flags, Iterable) else tuple(flags)
+    if (flags and isinstance(flags, str | bytes)) or not all(isinstance(f, str) and f[:1] == "-" for f in checked):
+        raise ArgumentError(
+            f"flags must be a list of iree-compile flags, each written --name or --name=value, but got {flags!r}.\n"
+            'For example: flags=["--iree-opt-level=O2"]'
+        )
+    return checked
+
+
+def _checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
+    try:
+        checked = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
+        if all(isinstance(name, str) and min(shape, default=0) >= 0 for name, shape in checked.items()):
+            return checked
+    except (AttributeError, TypeError):
+        pass
+    raise ArgumentError(
+        f"shapes must map input names to sizes that are integers and not negative, but got {shapes!r}.\n"
+        'For example: shapes={"input_ids": (1, 128)}'
+    )
+
+
+def _source_digests(source: Source) -> list[str]:
+    if isinstance(source.content, bytes):
+        return [digest(source.content)]
+    own = cache.file_digest(source.content)
+    if source.form != "onnx":
+        return [own]
+    from shortrt.compiler.onnx_import import source_files
+
+    return [own, *map(cache.file_digest, source_files(source.content))]
+
+
+def _flag_digests(flags: tuple[str, ...]) -> list[str]:
+    """The contents of the files that flags name, such as a tuning spec, also inside a pass pipeline."""
+    digests = []
+    for flag in flags:
+        value = flag.partition("=")[2]
+        if re.search(r"dump|statistics-file|output|reproducer", _name(flag)):  # Written, not read.
+            continue
+        for word in dict.fromkeys([value, *re.split(r"[\s,=@{}()\"']+", value)]):
+            if os.path.isfile(word):
+                digests.append(cache.file_digest(Path(word)))
+    return digests
+
+
+@memoize
+def _compiler_version() -> str:
+    """The compiler's version, read without importing it.
+
+    The two IREE packages are released together, so the runtime's stands in where there is no compiler.
+    """
+    spec = find_spec("iree")
+    for package in ("compiler", "_runtime_libs"):
+        for root in spec.submodule_search_locations or () if spec else ():
+            try:
+                text = Path(root, package, "version.py").read_text()
+            except OSError:
+                continue
+            return " ".join(line for line in text.splitlines() if line.startswith(("VERSION", "REVISIONS")))
+    return "unknown"
+
+
+@memoize
+def _own_code(kind: Kind) -> str:
+    """A digest of the part of shortrt that shapes a compiled program, so that changing it outdates the cache."""
+    here = Path(__file__).parent
+    files = sorted(here.glob("onnx_*.py")) if kind == "onnx" else []
+    return digest(b"r1" + b"".join(file.read_bytes() for file in files))
