@@ -2,6 +2,15 @@
 
 from shortrt.layout.blocked import BlockedLayout
 from shortrt.layout.offsets import OffsetCalculator
-from shortrt.layout.strided import Layout, bitcast_layout, extent, make_layout, row_major
+from shortrt.layout.strided import Layout, bitcast_layout, extent, make_layout, row_major, splits_byte
 
-__all__ = ["BlockedLayout", "Layout", "OffsetCalculator", "bitcast_layout", "extent", "make_layout", "row_major"]
+__all__ = [
+    "BlockedLayout",
+    "Layout",
+    "OffsetCalculator",
+    "bitcast_layout",
+    "extent",
+    "make_layout",
+    "row_major",
+    "splits_byte",
+]

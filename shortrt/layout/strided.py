@@ -335,6 +335,21 @@ def bitcast_layout(layout: Layout, from_bits: int, to_bits: int) -> Layout:
     return make_layout(sizes, (*(s * from_bits // to_bits for s in strides[:-1]), 1), offset * from_bits // to_bits)
 
 
+def splits_byte(view: Layout, parent: Layout) -> bool:
+    """Whether a view of 4-bit elements holds one half of a byte whose other half is an element of `parent`."""
+    if 0 in view._shape:
+        return False
+    axes = sorted((abs(s), n) for n, s in zip(view._shape, view._strides, strict=True) if n > 1 and s)
+    low, high = extent(view)
+    run = 1
+    while axes and axes[0][0] == run:
+        run *= axes.pop(0)[1]
+    if low % 2 or any(stride % 2 for stride, _ in axes):
+        return True
+    # An odd run is whole only as the end of an array with an odd count, where the other half is padding.
+    return run % 2 == 1 and (bool(axes) or high != extent(parent)[1])
+
+
 def _is_dense(shape: Ints, strides: Ints) -> bool:
     expected, axis = 1, len(shape)
     while axis:

@@ -1,0 +1,83 @@
+"""Loading a device's copy kernels, and running a plan on them."""
+
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from shortrt.arrays.kernels.source import module_text
+from shortrt.arrays.kernels.tables import cpu_launch, gpu_launch, widest
+from shortrt.hal import transfers
+from shortrt.hal.allocation import ALIGNMENT
+from shortrt.hal.device import Device
+from shortrt.hal.storage import Storage, buffer_view, span, whole
+from shortrt.layout.plan import Plan, reach
+
+_BYTE, _I32, _I64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
+# The bytes that one launch may span. A GPU kernel counts in 32 bits, and Vulkan promises bindings of only 128 MiB.
+_LIMITS = {"vulkan": (1 << 27) - 2 * ALIGNMENT, "cuda": 1 << 29, "hip": 1 << 29}
+
+
+class Kernels:
+    """The copy kernels of one device."""
+
+    def __init__(self, device: Device, program: Path) -> None:
+        from shortrt.hal.modules import Context, Module
+
+        self.limit = _LIMITS.get(device._driver, 1 << 62)
+        self._device = device
+        self._context = Context(device, [Module.open(program)])
+        self._table = lru_cache(maxsize=64)(self._upload_table)
+
+    def launch(self, plan: Plan, target: Storage, to: int, source: Storage, start: int) -> None:
+        """Queue a copy whose operands each span at most `limit` bytes."""
+        to, start = to + target._offset, start + source._offset
+        if self._device._is_cpu:
+            # Whole allocations: local-task refuses a subspan of a result that is still being computed.
+            launch, into, out_of = cpu_launch(plan), whole(target), whole(source)
+            to, start = to + launch.to, start + launch.start
+        else:
+            width = widest(plan.run, to, start, *plan.target, *plan.source)
+            launch = gpu_launch(plan, width)
+            into, out_of = (
+                _window(target, to, reach(plan, plan.target)),
+                _window(source, start, reach(plan, plan.source)),
+            )
+            to, start = (to - into._offset) // width, (start - out_of._offset) // width
+        table, table_view = self._table(launch.table)
+        views = [buffer_view(storage, (storage._nbytes,), _BYTE) for storage in (out_of, into)]
+        arguments = [table_view, *views, launch.groups, start, to]
+        self._context.call(launch.kernel, arguments, reads=[table, source], writes=[target])
+
+    def _upload_table(self, words: tuple[int, ...]) -> tuple[Storage, object]:
+        dtype = _I64 if self._device._is_cpu else _I32
+        table = transfers.stored(self._device, np.array(words, np.int64).astype(dtype), "")
+        # It is the kernel's, not the user's: like a program's constants, it stays out of `Device.memory()`.
+        self._device._live_bytes -= table._nbytes
+        table._allocation.nbytes = 0
+        return table, buffer_view(table, (len(words),), dtype)
+
+
+def _window(storage: Storage, start: int, touched: tuple[int, int]) -> Storage:
+    """The aligned part of an allocation around the bytes that a kernel touches."""
+    low = (start + touched[0]) // ALIGNMENT * ALIGNMENT
+    high = min(-(-(start + touched[1]) // ALIGNMENT) * ALIGNMENT, whole(storage)._nbytes)
+    return span(storage._allocation, low, high - low)
+
+
+_loaded: dict[Device, Kernels] = {}
+_missed: set[tuple[Device, bool]] = set()
+
+
+def find_kernels(device: Device, *, may_compile: bool) -> Kernels | None:
+    """The device's kernels, or None if they are not in the cache and will not or cannot be compiled."""
+    if may_compile and device not in _loaded and (device, may_compile) not in _missed:
+        from shortrt.compiler import CompilerMissing, build, resolve_target
+
+        target = resolve_target(device)
+        try:
+            program = build(module_text(target.backend), target)
+            _loaded.setdefault(device, Kernels(device, program))
+        except CompilerMissing:
+            _missed.add((device, may_compile))
+    return _loaded.get(device)
