@@ -1,0 +1,20 @@
+// A 5x5 filter over each channel of one 128x128 RGB tile, which comes with a halo of 2 on every side.
+// As in neural networks, the weights are not flipped.
+func.func @conv(%tile: tensor<132x132x3xf32> {iree.abi.name = "tile"},
+                %weights: tensor<5x5xf32> {iree.abi.name = "weights"}) -> tensor<128x128x3xf32> {
+  %zero = arith.constant 0.0 : f32
+  %empty = tensor.empty() : tensor<128x128x3xf32>
+  %zeros = linalg.fill ins(%zero : f32) outs(%empty : tensor<128x128x3xf32>) -> tensor<128x128x3xf32>
+  %filtered = linalg.generic {
+      indexing_maps = [affine_map<(y, x, c, i, j) -> (y + i, x + j, c)>,
+                       affine_map<(y, x, c, i, j) -> (i, j)>,
+                       affine_map<(y, x, c, i, j) -> (y, x, c)>],
+      iterator_types = ["parallel", "parallel", "parallel", "reduction", "reduction"]}
+      ins(%tile, %weights : tensor<132x132x3xf32>, tensor<5x5xf32>) outs(%zeros : tensor<128x128x3xf32>) {
+  ^bb0(%pixel: f32, %weight: f32, %sum: f32):
+    %product = arith.mulf %pixel, %weight : f32
+    %next = arith.addf %sum, %product : f32
+    linalg.yield %next : f32
+  } -> tensor<128x128x3xf32>
+  return %filtered : tensor<128x128x3xf32>
+}
