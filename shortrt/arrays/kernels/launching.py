@@ -36,6 +36,8 @@ class Kernels:
             # Whole allocations: local-task refuses a subspan of a result that is still being computed.
             launch, into, out_of = cpu_launch(plan), whole(target), whole(source)
             to, start = to + launch.to, start + launch.start
+            target = into if target._allocation.uncommitted else target
+            source = out_of if source._allocation.uncommitted else source
         else:
             width = widest(plan.run, to, start, *plan.target, *plan.source)
             launch = gpu_launch(plan, width)
