@@ -12,7 +12,7 @@ from shortrt.compiler import cache
 from shortrt.compiler.fingerprints import digest
 from shortrt.compiler.recipes import Kind, Recipe, default_recipes
 from shortrt.compiler.sources import Source, open_source
-from shortrt.compiler.targets import Target
+from shortrt.compiler.targets import Target, host_cpu
 from shortrt.errors import ArgumentError, CompileError
 
 Shapes = dict[str, tuple[int, ...]]
@@ -32,48 +32,72 @@ def build(
     flags: Iterable[str] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
     recipe: Recipe | None = None,
+    cached_only: bool = False,
 ) -> Path:
     """The .vmfb in the cache for a file, MLIR text or bytes, compiled now if it is not there.
 
-    Without a `recipe`, the target's default ones are tried in order until one compiles.
+    Without a `recipe`, the target's default ones are tried in order until one compiles. With `cached_only`,
+    behave as if there were no compiler.
     """
     opened = open_source(source)
     recipes = [recipe] if recipe else default_recipes(target, _kind(opened))
-    return _cached(opened, target, _checked_flags(flags), _checked_shapes(shapes), recipes)
+    return _cached(opened, target, _checked_flags(flags), _checked_shapes(shapes), recipes, cached_only)
+
+
+def request_key(
+    source: os.PathLike[str] | str | bytes,
+    target: Target,
+    *,
+    flags: Iterable[str] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> str:
+    """A digest of everything but the recipe that `build` would make its program from."""
+    return _key(open_source(source), target, _checked_flags(flags), _checked_shapes(shapes), [])
 
 
 def build_vm(text: str) -> Path:
     """The .vmfb in the cache for a module in the `vm` dialect, which runs on any device."""
-    return _cached(open_source(text), None, (), {}, [Recipe("vm")])
+    return _cached(open_source(text), None, (), {}, [Recipe("vm")], False)
+
+
+def _key(source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]) -> str:
+    try:
+        contents = _source_digests(source), _flag_digests(flags)
+    except OSError as error:
+        raise CompileError(f"Cannot read {error.filename}, which {source.name} needs: {error.strerror}.") from None
+    tools = _compiler_version(), _own_code(_kind(source))
+    return digest(repr((tools, contents, target, flags, sorted(shapes.items()), recipes)).encode())
 
 
 def _cached(
-    source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]
+    source: Source,
+    target: Target | None,
+    flags: tuple[str, ...],
+    shapes: Shapes,
+    recipes: list[Recipe],
+    cached_only: bool,
 ) -> Path:
-    settings = (_compiler_version(), _own_code(_kind(source)), target, flags, sorted(shapes.items()), recipes)
-
-    def current_key() -> str:
-        try:
-            return digest(repr((settings, _source_digests(source), _flag_digests(flags))).encode())
-        except OSError as error:
-            raise CompileError(f"Cannot read {error.filename}, which {source.name} needs: {error.strerror}.") from None
-
-    key = current_key()
-    if entry := cache.find(key):
-        return entry
-    if find_spec("iree.compiler") is None:
-        raise CompilerMissing(
-            f"{source.name} is not in the cache for this target, and IREE's compiler is not installed.\n"
-            "Install it with: pip install iree-base-compiler, or load a .vmfb that was compiled elsewhere."
-        )
-    with cache.claim(key):
+    for _ in range(3):
+        key = _key(source, target, flags, shapes, recipes)
         if entry := cache.find(key):
             return entry
-        program = _compile(source, target, flags, shapes, recipes)
-        if current_key() == key:
-            return cache.store(key, program)
-    # A file was saved meanwhile. There is no telling which version was compiled, so that result belongs to no key.
-    return _cached(source, target, flags, shapes, recipes)
+        if cached_only or find_spec("iree.compiler") is None:
+            raise CompilerMissing(
+                f"{source.name} is not in the cache for this target, and IREE's compiler is not installed.\n"
+                "Install it with: pip install iree-base-compiler, or load a .vmfb that was compiled elsewhere."
+            )
+        if target and target.host not in ("", host_cpu()):
+            raise ArgumentError("This target is the CPU of another machine.\nName the chip, as in cpu:x86-64-v3.")
+        with cache.claim(key):
+            if entry := cache.find(key):
+                return entry
+            program = _compile(source, target, flags, shapes, recipes)
+            # If a file was saved meanwhile, there is no telling which version was compiled.
+            if _key(source, target, flags, shapes, recipes) == key:
+                return cache.store(key, program)
+    raise CompileError(
+        f"{source.name}, or a file that it or a flag names, changes each time it is compiled.\nCompile a copy of it."
+    )
 
 
 def _compile(
@@ -82,7 +106,8 @@ def _compile(
     """Compile with the first recipe that works."""
     import logging
 
-    from shortrt.compiler.process import Job, RecipeFailed, run
+    from shortrt.compiler.jobs import Job, RecipeFailed
+    from shortrt.compiler.process import run
 
     log = logging.getLogger("shortrt")
     ours = [*target.flags, *_EXACT] if target else []
@@ -115,6 +140,9 @@ def merge_flags(*layers: Sequence[str]) -> tuple[str, ...]:
         names = {_name(flag) for flag in layer}
         if "iree-hal-target-backends" in names:  # The older way to say the same.
             names.add("iree-hal-target-device")
+        if any(name.startswith("iree-vulkan-") for name in names):
+            # These have no say over a device that is described in full.
+            merged = [re.sub(r'=#hal.device.target<"vulkan".*', "=vulkan", flag) for flag in merged]
         merged = [flag for flag in merged if _name(flag) not in names] + list(layer)
     return tuple(merged)
 
@@ -195,5 +223,5 @@ def _compiler_version() -> str:
 def _own_code(kind: Kind) -> str:
     """A digest of the part of shortrt that shapes a compiled program, so that changing it outdates the cache."""
     here = Path(__file__).parent
-    files = sorted(here.glob("onnx_*.py")) if kind == "onnx" else []
-    return digest(b"r1" + b"".join(file.read_bytes() for file in files))
+    files = sorted([*here.glob("onnx_*.py"), *here.glob("kernels/*.py")]) if kind == "onnx" else []
+    return digest(b"r2" + b"".join(file.read_bytes() for file in files))

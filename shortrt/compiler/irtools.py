@@ -1,6 +1,6 @@
 """Small conveniences over MLIR's Python bindings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from iree.compiler import ir
@@ -16,11 +16,12 @@ def children(op: ir.Operation) -> Iterator[ir.Operation]:
                 yield child.operation
 
 
-def descendants(op: ir.Operation) -> Iterator[ir.Operation]:
-    """The operations inside one, at any depth."""
+def descendants(op: ir.Operation, skip: str | tuple[str, ...] = ()) -> Iterator[ir.Operation]:
+    """The operations inside one, at any depth, but not inside those whose name starts with `skip`."""
     for child in children(op):
         yield child
-        yield from descendants(child)
+        if not child.name.startswith(skip):
+            yield from descendants(child, skip)
 
 
 def value_of(attributes: Any, name: str) -> Any:
@@ -65,3 +66,60 @@ def exports(module: ir.Operation) -> dict[str, ir.Operation]:
 def attributes_at(function: ir.Operation, group: str, index: int) -> Any:
     """The attributes of one argument (group "arg_attrs") or result ("res_attrs")."""
     return function.attributes[group][index] if group in function.attributes else {}
+
+
+def returns(function: ir.Operation) -> list[ir.Operation]:
+    """The operations through which a function returns."""
+    return [op for op in children(function) if op.name in ("util.return", "func.return")]
+
+
+def producer(value: ir.Value) -> ir.Operation | None:
+    """The operation whose result a value is; None for a block's argument."""
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    """The operations that take a value."""
+    return [use.owner.operation for use in value.uses]
+
+
+def constant(value: ir.Value) -> int | None:
+    """A value's number, if it is an integer constant."""
+    op = producer(value)
+    return int(op.attributes["value"].value) if op is not None and op.name == "arith.constant" else None
+
+
+def of_type(values: Iterable[ir.Value], prefix: str) -> list[ir.Value]:
+    """The values whose type's spelling starts with `prefix`."""
+    return [value for value in values if str(value.type).startswith(prefix)]
+
+
+def set_attribute_at(function: ir.Operation, index: int, name: str, attribute: ir.Attribute) -> None:
+    """Give one argument of a function an attribute."""
+    count = len(function_type(function).inputs)
+    table = [as_dict(attributes_at(function, "arg_attrs", i)) for i in range(count)]
+    table[index][name] = attribute
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(row) for row in table])
+
+
+def as_dict(dictionary: Any) -> dict[str, ir.Attribute]:
+    """A dictionary attribute's entries."""
+    return {entry.name: entry.attr for entry in dictionary}
+
+
+def splice(before: ir.Operation, text: str, result: str = "", **values: ir.Value) -> Any:
+    """Insert operations written as text, which may use `values` by name.
+
+    With `result`, a type, the text defines `%result`, and that is returned.
+    """
+    parameters = ", ".join(f"%{name}: {value.type}" for name, value in values.items())
+    end = f"util.return %result : {result}" if result else "util.return"
+    holder = ir.Operation.parse(f"util.func private @spliced({parameters}) -> ({result}) {{\n{text}\n{end}\n}}")
+    for parameter, value in zip(arguments(holder.operation), values.values(), strict=True):
+        parameter.replace_all_uses_with(value)
+    *body, last = children(holder.operation)
+    answer = last.operands[0] if result else None
+    for op in body:
+        op.move_before(before)
+    last.erase()
+    return answer

@@ -2,82 +2,116 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from threading import Event, Thread
+from typing import IO
 
 from shortrt.compiler.diagnostics import condense
-from shortrt.compiler.recipes import Recipe
-from shortrt.compiler.sources import Source
-from shortrt.compiler.targets import Target
-from shortrt.errors import CompileError
+from shortrt.compiler.jobs import STAGE, Job, RecipeFailed
+from shortrt.errors import ArgumentError, CompileError, Error
 
-_PATIENCE = 2.0  # Seconds before a compilation shows its progress.
+PATIENCE = 2.0  # Seconds before a compilation shows its progress.
+
 _START = "import sys; sys.path[:] = sys.argv[1:]; from shortrt.compiler.worker import main; main()"
-STAGE = b"shortrt-stage: "
-
-
-class Job(NamedTuple):
-    """One run of the compiler. Without a target, the source is in the `vm` dialect."""
-
-    source: Source
-    target: Target | None
-    flags: tuple[str, ...]
-    shapes: dict[str, tuple[int, ...]]
-    recipe: Recipe
-
-
-class RecipeFailed(CompileError):
-    """The compiler gave up on a well-formed source, so another recipe may do better."""
+# NumPy's BLAS would start a thread a core, and LLVM would spend seconds on naming the frames of a crash.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "LLVM_DISABLE_SYMBOLIZATION": "1"}
+_UNKNOWN_CHIP = re.compile(
+    r"Unknown (CPU for|CUDA|ROCM|HIP|Vulkan) target|missing GPU target in|is not a recognized processor"
+)
 
 
 def run(job: Job) -> bytes:
     """The contents of the .vmfb for a job."""
     # The child sees the same packages as we do, but no module that happens to lie in the working directory.
     home = str(Path(__file__).parents[2])
-    paths = [path for path in sys.path if path not in ("", ".", os.getcwd())]
-    command = [sys.executable, "-P", "-c", _START, *paths, *([] if home in paths else [home])]
+    paths = [path for path in sys.path if isinstance(path, str) and os.path.isabs(path)]
+    command = [sys.executable, "-P", "-c", _START, *paths, home]
     pipe = subprocess.PIPE
     try:
-        child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | _QUIET)
+        child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | _ENVIRONMENT)
     except OSError as error:
         raise CompileError(f"Cannot start {sys.executable} to compile {job.source.name}: {error}.") from None
-    with child:
+    assert child.stdin and child.stdout and child.stderr
+    stages, lines = ["starting"], list[str]()
+    listener = Thread(target=_listen, args=(child.stderr, stages, lines), daemon=True)
+    with child, _progress(job.source.name, stages):
         try:
-            answer, messages = _watch(child, job)
-        except BaseException:
+            listener.start()
+            with suppress(BrokenPipeError), child.stdin:  # A child that has died says why below.
+                pickle.dump(job, child.stdin)
+            answer = child.stdout.read()
+            child.wait()
+        finally:
             child.kill()
-            raise
-    text = b"".join(line for line in messages.splitlines(True) if not line.startswith(STAGE)).decode(errors="replace")
+            listener.join()
     # A child that died cannot have answered in full.
     result = pickle.loads(answer) if child.returncode == 0 and answer else None
-    if isinstance(result, bytes):
-        return result
-    if isinstance(result, Exception):
+    messages = "".join(lines)
+    if isinstance(result, Error):
         raise result
-    raise _failure(job, child.returncode, _stage(messages), text)
+    # LLVM only remarks on a CPU that it does not know, and goes on with a generic one.
+    if job.target and _UNKNOWN_CHIP.search(messages):
+        raise _unknown_chip(f"{job.target.backend}:{job.target.chip}", messages)
+    if not isinstance(result, bytes):
+        raise _failure(job, child.returncode, stages[-1], messages)
+    return result
 
 
-# NumPy's BLAS would start a thread a core, and LLVM would spend seconds on naming the frames of a crash.
-_QUIET = {"OPENBLAS_NUM_THREADS": "1", "LLVM_DISABLE_SYMBOLIZATION": "1"}
+def _listen(stream: IO[bytes], stages: list[str], lines: list[str]) -> None:
+    for raw in stream:
+        line = raw.decode(errors="replace")
+        if line.startswith(STAGE):
+            stages.append(line.removeprefix(STAGE).strip())
+        else:
+            lines.append(line)
 
 
-def _watch(child: "subprocess.Popen[bytes]", job: Job) -> tuple[bytes, bytes]:
-    """Hand the job over and wait, with a line of progress if that takes long and somebody is looking."""
-    request = pickle.dumps(job)
-    if not (sys.stderr and sys.stderr.isatty()):
-        return child.communicate(request)
-    from concurrent.futures import ThreadPoolExecutor
-    return child.communicate(request)
+@contextmanager
+def _progress(name: str, stages: list[str]) -> Iterator[None]:
+    """Keep a line with the stage and the time up to date, if compiling takes long and somebody is looking."""
+    terminal, finished = sys.stderr, Event()
+    if not (terminal and terminal.isatty()):
+        yield
+        return
+
+    def show() -> None:
+        if finished.wait(PATIENCE):
+            return
+        from tqdm import tqdm
+
+        with tqdm(file=terminal, leave=False, bar_format="{desc}") as line:
+            while not finished.is_set():
+                line.set_description_str(f"Compiling {Path(name).name}: {stages[-1]}, {time.monotonic() - start:.0f} s")
+                finished.wait(0.25)
+
+    start, painter = time.monotonic(), Thread(target=show, daemon=True)
+    painter.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        painter.join()
 
 
-def _stage(messages: bytes) -> str:
-    """The last stage that the child announced."""
-    _, found, rest = messages.rpartition(STAGE)
-    return rest.partition(b"\n")[0].decode() if found else "starting"
+def _unknown_chip(target: str, messages: str) -> ArgumentError:
+    accepted = re.search(r"List of accepted CPUs: (.*)", messages)
+    names = {
+        "cpu": accepted[1] if accepted else "LLVM's, such as x86-64-v3",
+        "cuda": "sm_60 and later, or one such as ampere or a100",
+        "hip": "gfx90a, gfx942, gfx1100 and the like, or one such as cdna3 or mi300x",
+        "vulkan": "rdna3, ampere, valhall4, adreno and the like, or one such as gfx1100 or rtx4090",
+    }
+    return ArgumentError(
+        f"The compiler does not know the chip {target!r}, or one that flags name.\n"
+        f"It takes these names: {names[target.partition(':')[0]]}."
+    )
 
 
 def _failure(job: Job, status: int, stage: str, messages: str) -> CompileError:
@@ -85,11 +119,11 @@ def _failure(job: Job, status: int, stage: str, messages: str) -> CompileError:
     where = f" for {job.target.backend}:{job.target.chip}" if job.target else ""
     details = condense(messages)
     if stage == "reading flags":
-        return CompileError(f"The compiler refused a flag.\n{details}\nSee: iree-compile --help")
-    if stage == "parsing":
+        return CompileError(f"The compiler refused a flag.\n{details}")
+    if stage == "parsing" and status == 0:
         return CompileError(f"{name} is not valid MLIR.\n{details}")
     if status < 0:
-        cause = signal.Signals(-status).name
-        hint = "It may have run out of memory." if cause == "SIGKILL" else "This is a fault in IREE's compiler."
-        return RecipeFailed(f"The compiler died ({cause}) while {stage} {name}{where}. {hint}\n{details}".strip())
+        cause = signal.strsignal(-status)
+        hint = "It may have run out of memory." if -status == signal.SIGKILL else "This is a fault in IREE."
+        return RecipeFailed(f"The compiler died ({cause}) on {name}{where}, {stage}. {hint}\n{details}".strip())
     return RecipeFailed(f"{name} does not compile{where}.\n{details}")

@@ -1,24 +1,26 @@
 """The child process: one job in on standard input, one .vmfb or exception out on standard output."""
 
-import json
 import os
 import pickle
 import sys
+import threading
 from pathlib import Path
 
 from iree.compiler import ir
 
-from shortrt.compiler import irtools
+from shortrt.compiler import interface, signatures
 from shortrt.compiler.pipeline import Failed, Pipeline, set_flags
-from shortrt.compiler.process import STAGE, Job
+from shortrt.compiler.jobs import STAGE, Job, RecipeFailed
 from shortrt.compiler.sources import plain_text
-from shortrt.errors import Error
+from shortrt.errors import CompileError, Error
 
 
 def main() -> None:
+    """Do one job. The compiler's diagnostics go to standard error, between lines that name the stage reached."""
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     job = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
     result: bytes | Error | None
     try:
         result = _compile(job)
@@ -28,59 +30,65 @@ def main() -> None:
         result = error
     pickle.dump(result, answer)
     answer.close()
-    os._exit(0)
+    os._exit(0)  # Taking the IR apart would only cost time.
+
+
+def _follow_parent(parent: int) -> None:
+    """Stop when nobody is left to want the result."""
+    pause = threading.Event()
+    while os.getppid() == parent:
+        pause.wait(0.5)
+    os._exit(1)
 
 
 def _announce(stage: str) -> None:
-    os.write(2, STAGE + stage.encode() + b"\n")
+    os.write(2, f"\n{STAGE}{stage}\n".encode())
 
 
 def _compile(job: Job) -> bytes:
     _announce("reading flags")
     set_flags(job.flags)
     pipeline = Pipeline()
-    content = job.source.content
-    names = None
-    if job.source.form == "onnx":
-        from shortrt.compiler.onnx_import import import_onnx
-
-        _announce("importing")
-        imported = import_onnx(content, job.shapes or None, job.recipe)
-        data, names = imported.mlir, (imported.input_names, imported.output_names)
-    else:
-        _announce("parsing")
-        data = content.read_bytes() if isinstance(content, Path) else content
-    text = not data.startswith(b"ML\xefR")
-    module = pipeline.parse(plain_text(data) if text else data, job.source.name, text=text)
-    _announce("compiling")
-    if job.target is None:
-        pipeline.advance("end")
-        return pipeline.serialize()
     with pipeline.context, ir.Location.unknown():
-        signatures = {}
-        for name, f in irtools.exports(module).items():
-            t = irtools.function_type(f)
-            def spell(t):
-                s = str(t)
-                if s.startswith("!torch."):
-                    import re
-                    m = re.match(r"!torch.v?tensor<\[(.*)\],(.*)>", s)
-                    return "tensor<" + "".join(d + "x" for d in m[1].split(",") if d) + m[2] + ">"
-                return s
-            ins = [dict(name=names[0][i] if names else irtools.value_of(irtools.attributes_at(f, "arg_attrs", i), "iree.abi.name"), type=spell(x), effect="write" if "iree.abi.output" in irtools.attributes_at(f, "arg_attrs", i) or str(x).startswith(("!hal", "!torch.tensor")) else "clobber") for i, x in enumerate(t.inputs)]
-            outs = [dict(name=names[1][i] if names else None, type=spell(x), aliases=None) for i, x in enumerate(t.results)]
-            for i in range(len(ins)):
-                o = irtools.value_of(irtools.attributes_at(f, "arg_attrs", i), "iree.abi.output")
-                if o is not None:
-                    outs[o]["aliases"] = i
-            if len({o["type"].startswith("tensor") for o in outs}) == 2 and not names:
-                f.attributes["iree.abi.model"] = ir.StringAttr.get("sync")
-            signatures[name] = dict(version=1, inputs=ins, outputs=outs, stateful=True, small=False, parameters=[])
-        pipeline.advance("input")
-        pipeline.advance("stream")
-        for name, f in irtools.exports(module).items():
-            old = {a.name: a.attr for a in f.attributes["iree.reflection"]} if "iree.reflection" in f.attributes else {}
-            old["shortrt.signature"] = ir.StringAttr.get(json.dumps(signatures[name.removesuffix("$async")]))
-            f.attributes["iree.reflection"] = ir.DictAttr.get(old)
+        module, declared = _read_onnx(job, pipeline) if job.source.form == "onnx" else _read_mlir(job, pipeline)
+        if job.target is not None:
+            _announce("lowering")
+            pipeline.advance("input")
+            interfaces = interface.read_lowered(module, declared)
+            interface.choose_calling_models(module)
+            parameters = signatures.declared_parameters(module)
+            _announce("optimising")
+            pipeline.advance("stream")
+            signatures.sign(module, interfaces, parameters)
+        _announce("generating code")
         pipeline.advance("end")
     return pipeline.serialize()
+
+
+def _read_mlir(job: Job, pipeline: Pipeline) -> tuple[ir.Operation, dict[str, interface.Interface]]:
+    _announce("parsing")
+    name, form, content = job.source
+    data = content.read_bytes() if isinstance(content, Path) else content
+    text = plain_text(data) if form == "text" else b""
+    module = pipeline.parse(text if form == "text" else data, name, text=form == "text")
+    if not len(module.regions[0].blocks[0].operations):
+        raise CompileError(f"{name} is empty: it defines no function.\nWrite at least one func.func or util.func.")
+    declared = interface.read_source(module, text, name)
+    interface.fix_shapes(module, declared, job.shapes)
+    return module, declared
+
+
+def _read_onnx(job: Job, pipeline: Pipeline) -> tuple[ir.Operation, dict[str, interface.Interface]]:
+    from shortrt.compiler.onnx_import import import_onnx
+
+    _announce("importing")
+    try:
+        imported = import_onnx(job.source.content, job.shapes or None, job.recipe)
+    except CompileError as error:
+        raise RecipeFailed(*error.args) from None
+    module = pipeline.parse(imported.mlir, job.source.name, text=False)
+    declared = interface.read_source(module, b"", job.source.name)
+    main = declared["main"]
+    for value, name in zip(main.inputs + main.outputs, imported.input_names + imported.output_names, strict=True):
+        value.name = name
+    return module, declared
