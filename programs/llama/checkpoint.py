@@ -1,0 +1,89 @@
+"""A model's files, in a folder or on the Hugging Face Hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from shortrt import Device, LoadError
+from shortrt.errors import require
+
+from . import program
+from .config import Config
+
+ELEMENTS = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
+FILES = ["model*.safetensors*", "tokenizer*.json", "generation_config.json", "chat_template.jinja"]
+
+
+class Checkpoint:
+    """A Llama as transformers saves it. `name` is a folder, or else a model to download."""
+
+    def __init__(self, name: str | Path) -> None:
+        local = Path(name).is_dir()
+        self.folder = Path(name) if local else download(str(name), ["config.json"])
+        self.config = Config.parse(read_json(self.folder / "config.json"))
+        if not local:  # only now, so that a model which cannot run costs no more than its config.json
+            self.folder = download(str(name), ["config.json", *FILES])
+        self.parameters = weight_files(self.folder)
+        self.elements = element_types(self.parameters, self.config)
+
+    def source(self, device: Device) -> str:
+        """The program's MLIR, tiled for `device`."""
+        return program.source(self.config, self.elements, program.hardware(device.uri))
+
+
+def download(name: str, patterns: list[str]) -> Path:
+    hub = require("huggingface_hub", "examples")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise LoadError(f"{name!r} is not a folder, and could not be downloaded: {reason}") from None
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        contents = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+    if not isinstance(contents, dict):
+        raise LoadError(f"{path} must hold a JSON object.")
+    return contents
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    shards = read_json(folder / "model.safetensors.index.json", optional=True).get("weight_map")
+    if not shards:
+        raise LoadError(
+            f"{folder} has neither model.safetensors nor model.safetensors.index.json.\n"
+            "Save the model as safetensors, with transformers' save_pretrained()."
+        )
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def element_types(files: list[Path], config: Config) -> dict[str, str]:
+    """The MLIR element type of each weight, once its shape is known to be the one that the kernels will read."""
+    safetensors = require("safetensors", "examples")
+    found: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for path in files:
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                tensors = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
+                found |= {key: (tensor.get_dtype(), tuple(tensor.get_shape())) for key, tensor in tensors.items()}
+        except (OSError, safetensors.SafetensorError) as error:
+            raise LoadError(f"Cannot read {path}: {error}.") from None
+    elements = {}
+    for key, expected in config.weights().items():
+        if key not in found:
+            raise LoadError(f"config.json calls for the weight {key!r}, which {files[0].parent} lacks.")
+        dtype, shape = found[key]
+        if dtype not in ELEMENTS or shape != expected:
+            raise LoadError(
+                f"The weight {key!r} must be BF16, F16 or F32 of shape {list(expected)} according to config.json, "
+                f"but is {dtype} of shape {list(shape)}."
+            )
+        elements[key] = ELEMENTS[dtype]
+    return elements
