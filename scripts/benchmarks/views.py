@@ -46,7 +46,7 @@ def views() -> Iterator[Row]:
 
 
 def gather(name: str, view: srt.DeviceArray, host: Array, target: float) -> Row:
-    inner = max(1, (8 << 20) // host.nbytes)
+    inner = max(1, (24 << 20) // host.nbytes)
     ours, numpy = interleave(lambda: view.contiguous().wait(), lambda: np.ascontiguousarray(host), inner=inner)
     np.testing.assert_array_equal(view.contiguous().numpy(), host)
     return Row(name, ours, "NumPy", numpy, target=target)
@@ -59,7 +59,7 @@ def scatter(name: str, view: srt.DeviceArray, host: Array) -> Row:
         view[...] = source
         view.wait()
 
-    ours, numpy = interleave(assign, lambda: host.__setitem__(..., values), inner=max(1, (8 << 20) // host.nbytes))
+    ours, numpy = interleave(assign, lambda: host.__setitem__(..., values), inner=max(1, (24 << 20) // host.nbytes))
     return Row(name, ours, "NumPy", numpy, target=1.2)
 
 

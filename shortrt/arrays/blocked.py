@@ -1,6 +1,6 @@
 """Rearranging arrays into blocked formats and back, on the device."""
 
-from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,7 +8,9 @@ from shortrt.arrays.array import DeviceArray, fresh, wrap
 from shortrt.errors import ArgumentError
 from shortrt.layout import BlockedLayout, Layout
 from shortrt.layout.blocked import boxes, logical_order, padded_blocks
-from shortrt.layout.strided import IntsLike
+from shortrt.layout.strided import IntsLike, as_shape
+
+_format = lru_cache(maxsize=256)(BlockedLayout)
 
 
 def pack(x: DeviceArray, tag: str) -> DeviceArray:
@@ -17,12 +19,12 @@ def pack(x: DeviceArray, tag: str) -> DeviceArray:
     >>> pack(zeros((2, 20, 5, 5), np.float32), "nChw16c").shape
     (2, 2, 5, 5, 16)
     """
-    layout = BlockedLayout(_checked(x, "pack").shape, tag)
+    layout = _format(_checked(x, "pack").shape, tag)
     packed = fresh(x.device, layout.physical_shape, x.dtype, "pack()")
     for block in padded_blocks(layout):
         _part(packed, packed._layout[block]).copy_from(np.zeros((), x.dtype))
-    for plain, blocked in _pairs(layout, x, packed):
-        blocked.copy_from(plain)
+    for plain, blocked in _pairs(layout, x._layout, packed._layout):
+        _part(packed, blocked).copy_from(_part(x, plain))
     return packed
 
 
@@ -32,15 +34,15 @@ def unpack(x: DeviceArray, tag: str, shape: IntsLike) -> DeviceArray:
     >>> unpack(zeros((2, 2, 5, 5, 16), np.float32), "nChw16c", (2, 20, 5, 5)).shape
     (2, 20, 5, 5)
     """
-    layout = BlockedLayout(shape, tag)
+    layout = _format(as_shape(shape), tag)
     if _checked(x, "unpack").shape != layout.physical_shape:
         raise ArgumentError(
             f"unpack(): shape {layout.shape} in the format {tag!r} is stored as {layout.physical_shape}, "
             f"but got {x.shape}.\nPass the tag and the shape that it was packed with, or reshape it first."
         )
     unpacked = fresh(x.device, layout.shape, x.dtype, "unpack()")
-    for plain, blocked in _pairs(layout, unpacked, x):
-        plain.copy_from(blocked)
+    for plain, blocked in _pairs(layout, unpacked._layout, x._layout):
+        _part(unpacked, plain).copy_from(_part(x, blocked))
     return unpacked
 
 
@@ -50,12 +52,11 @@ def _checked(x: object, function: str) -> DeviceArray:
     return x
 
 
-def _pairs(layout: BlockedLayout, plain: DeviceArray, packed: DeviceArray) -> Iterator[tuple[DeviceArray, DeviceArray]]:
-    """Views of the same elements in both arrays: one pair if every block is full, a few more if not."""
-    digits = packed._layout.transpose(logical_order(layout))
-    for logical, physical in boxes(layout):
-        box = digits[physical]
-        yield _part(plain, plain._layout[logical].reshape(box.shape)), _part(packed, box)
+@lru_cache(maxsize=256)
+def _pairs(layout: BlockedLayout, plain: Layout, packed: Layout) -> list[tuple[Layout, Layout]]:
+    """The same elements in both arrays: one pair of layouts if every block is full, a few more if not."""
+    digits = packed.transpose(logical_order(layout))
+    return [(plain[logical].reshape(digits[physical].shape), digits[physical]) for logical, physical in boxes(layout)]
 
 
 def _part(x: DeviceArray, layout: Layout) -> DeviceArray:

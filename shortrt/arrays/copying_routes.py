@@ -1,14 +1,12 @@
 """Carrying out a planned copy: by NumPy on mapped memory, by transfers, or by a kernel."""
 
-from functools import lru_cache
-
 import numpy as np
 
+from shortrt.arrays.copying_mapped import SMALL_BYTES, by_numpy, quicker_kernel
 from shortrt.arrays.kernels.launching import find_kernels
-from shortrt.arrays.kernels.tables import cpu_launch
-from shortrt.dtypes import Array, DType
 from shortrt.hal import transfers
 from shortrt.hal.storage import Storage, scratch
+from shortrt.hal.turns import Turn
 from shortrt.layout import row_major
 from shortrt.layout.plan import Plan, list_runs, plan_copy, reach, split
 
@@ -17,73 +15,53 @@ _FEW_RUNS = 16
 _LONG_RUN = 1 << 20
 # Up to here a copy is done long before a kernel could be compiled, so it uses one only if that is in the cache.
 _SMALL_RUNS = 1024
-_SMALL_BYTES = 1 << 19
 
 
 def run(plan: Plan, target: Storage, to: int, source: Storage, start: int) -> None:
     """Copy from byte `start` of `source` to byte `to` of `target`. The two must not overlap."""
     reads, writes = [source], [target]
     device = target._allocation.device
-    with transfers.turn(reads, writes):
-        mapped = target.mappable and source.mappable
-        if (
-            mapped
-            and not (device._is_cpu and _kernel_wins(plan, device._is_async))
-            and transfers.is_idle(reads, writes)
-        ):
-            _by_numpy(plan, transfers.host_bytes(target), to, transfers.host_bytes(source), start)
-            return
-        if _suits_transfers(plan):
-            _by_transfers(plan, target, to, source, start)
-            return
-        small = plan.runs * plan.run <= _SMALL_BYTES if mapped else plan.runs <= _SMALL_RUNS
-        if kernels := find_kernels(device, may_compile=not small):
-            for piece, piece_to, piece_start in split(plan, to, start, kernels.limit):
-                if _suits_transfers(piece):
-                    _by_transfers(piece, target, piece_to, source, piece_start)
-                else:
-                    kernels.launch(piece, target, piece_to, source, piece_start)
-        elif mapped:
-            with transfers.host_access(reads, writes):
-                _by_numpy(plan, transfers.host_bytes(target), to, transfers.host_bytes(source), start)
-        elif small or not _by_way_of_host(plan, target, to, source, start):
-            _by_transfers(plan, target, to, source, start)
+    with Turn(device._turns, reads, writes):
+        if not device._is_cpu:
+            _on_gpu(plan, target, to, source, start)
+        elif not transfers.is_idle(reads, writes):
+            _behind_other_work(plan, target, to, source, start)
+        elif (engine := quicker_kernel(plan, device._is_async)) and (kernels := find_kernels(device, may_compile=True)):
+            kernels.launch(plan, target, to, source, start, inline=engine == "inline")
+        else:
+            into, out_of = target._allocation.host_bytes(), source._allocation.host_bytes()
+            by_numpy(plan, into, target._offset + to, out_of, source._offset + start)
+
+
+def _behind_other_work(plan: Plan, target: Storage, to: int, source: Storage, start: int) -> None:
+    """On a CPU, queue the copy, unless that takes a compile that it is too small for."""
+    large = plan.runs * plan.run > SMALL_BYTES and not _suits_transfers(plan)
+    if plan.shape and (kernels := find_kernels(target.device, may_compile=large)):
+        kernels.launch(plan, target, to, source, start)
+    elif plan.runs <= _SMALL_RUNS:
+        _by_transfers(plan, target, to, source, start)
+    else:
+        with transfers.host_access([source], [target]):
+            by_numpy(plan, transfers.host_bytes(target), to, transfers.host_bytes(source), start)
+
+
+def _on_gpu(plan: Plan, target: Storage, to: int, source: Storage, start: int) -> None:
+    small = plan.runs <= _SMALL_RUNS
+    if not _suits_transfers(plan) and (kernels := find_kernels(target.device, may_compile=not small)):
+        for piece, piece_to, piece_start in split(plan, to, start, kernels.limit):
+            route = _by_transfers if _suits_transfers(piece) else kernels.launch
+            route(piece, target, piece_to, source, piece_start)
+    elif small or not _by_way_of_host(plan, target, to, source, start):
+        _by_transfers(plan, target, to, source, start)
 
 
 def _suits_transfers(plan: Plan) -> bool:
     return plan.runs <= _FEW_RUNS or plan.run >= _LONG_RUN
 
 
-@lru_cache(maxsize=1024)
-def _kernel_wins(plan: Plan, threaded: bool) -> bool:
-    """Whether, on a CPU, the kernel is quicker than NumPy, launch and all."""
-    nbytes = plan.runs * plan.run
-    if nbytes <= _SMALL_BYTES or _suits_transfers(plan):
-        return False
-    return cpu_launch(plan).kernel != "lines"
-
-
 def _by_transfers(plan: Plan, target: Storage, to: int, source: Storage, start: int) -> None:
     for runs in list_runs(plan, to, start):
         transfers.copy_runs(target, source, runs)
-
-
-@lru_cache(maxsize=1024)
-def _numpy_form(plan: Plan) -> tuple[tuple[int, ...], DType, tuple[int, ...], tuple[int, ...]]:
-    """Shape, dtype and both strides. A run is one element, which spares NumPy a loop for each."""
-    if plan.run < 1 << 31:
-        return (
-            plan.shape,
-            np.dtype(f"u{plan.run}" if plan.run in (1, 2, 4, 8) else f"V{plan.run}"),
-            plan.target,
-            plan.source,
-        )
-    return (*plan.shape, plan.run), np.dtype(np.uint8), (*plan.target, 1), (*plan.source, 1)
-
-
-def _by_numpy(plan: Plan, target: Array, to: int, source: Array, start: int) -> None:
-    shape, dtype, target_strides, source_strides = _numpy_form(plan)
-    np.ndarray(shape, dtype, target, to, target_strides)[...] = np.ndarray(shape, dtype, source, start, source_strides)
 
 
 def _by_way_of_host(plan: Plan, target: Storage, to: int, source: Storage, start: int) -> bool:
@@ -99,7 +77,7 @@ def _by_way_of_host(plan: Plan, target: Storage, to: int, source: Storage, start
         return False
     values = np.empty(plan.runs * plan.run, np.uint8)
     window = transfers.download(source.subspan(start + low, high - low))
-    _by_numpy(plan._replace(target=dense[:-1]), values, 0, window, -low)
+    by_numpy(plan._replace(target=dense[:-1]), values, 0, window, -low)
     if scatter.runs == 1:
         transfers.upload(target.subspan(to, values.size), values)
     else:

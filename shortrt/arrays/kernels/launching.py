@@ -17,6 +17,8 @@ _BYTE, _I32, _I64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
 # The bytes that one launch may span. A GPU kernel counts in 32 bits, and Vulkan promises bindings of only 128 MiB.
 _LIMITS = {"vulkan": (1 << 27) - 2 * ALIGNMENT, "cuda": 1 << 29, "hip": 1 << 29}
 
+_FLAGS = {"cpu": ("--iree-llvmcpu-loop-unrolling",)}
+
 
 class Kernels:
     """The copy kernels of one device."""
@@ -29,8 +31,8 @@ class Kernels:
         self._context = Context(device, [Module.open(program)])
         self._table = lru_cache(maxsize=64)(self._upload_table)
 
-    def launch(self, plan: Plan, target: Storage, to: int, source: Storage, start: int) -> None:
-        """Queue a copy whose operands each span at most `limit` bytes."""
+    def launch(self, plan: Plan, target: Storage, to: int, source: Storage, start: int, inline: bool = False) -> None:
+        """Queue a copy whose operands each span at most `limit` bytes. With `inline`, a CPU runs it on this thread."""
         to, start = to + target._offset, start + source._offset
         if self._device._is_cpu:
             # Whole allocations: local-task refuses a subspan of a result that is still being computed.
@@ -49,7 +51,8 @@ class Kernels:
         table, table_view = self._table(launch.table)
         views = [buffer_view(storage, (storage._nbytes,), _BYTE) for storage in (out_of, into)]
         arguments = [table_view, *views, launch.groups, start, to]
-        self._context.call(launch.kernel, arguments, reads=[table, source], writes=[target])
+        context = (inline and self._context.inline()) or self._context
+        context.call(launch.kernel, arguments, reads=[table, source], writes=[target])
 
     def _upload_table(self, words: tuple[int, ...]) -> tuple[Storage, object]:
         dtype = _I64 if self._device._is_cpu else _I32
@@ -73,12 +76,13 @@ _missed: set[tuple[Device, bool]] = set()
 
 def find_kernels(device: Device, *, may_compile: bool) -> Kernels | None:
     """The device's kernels, or None if they are not in the cache and will not or cannot be compiled."""
-    if may_compile and device not in _loaded and (device, may_compile) not in _missed:
+    if device not in _loaded and (device, may_compile) not in _missed:
         from shortrt.compiler import CompilerMissing, build, resolve_target
 
         target = resolve_target(device)
+        flags = _FLAGS.get(target.backend, ())
         try:
-            program = build(module_text(target.backend), target)
+            program = build(module_text(target.backend), target, flags=flags, cached_only=not may_compile)
             _loaded.setdefault(device, Kernels(device, program))
         except CompilerMissing:
             _missed.add((device, may_compile))
