@@ -1,0 +1,173 @@
+"""Sharing memory with other libraries."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from shortrt.arrays import recording
+from shortrt.arrays.array import DeviceArray, from_host, is_broadcast, wrap
+from shortrt.arrays.mapping import is_addressable, memory_of
+from shortrt.dtypes import BITS, FROM_MLIR, Array, DType, as_dtype
+from shortrt.errors import ArgumentError
+from shortrt.hal import transfers
+from shortrt.hal.allocation import share
+from shortrt.hal.device import Device, as_device
+from shortrt.layout import Layout, extent
+
+# DLPack's codes for the types that NumPy does not know. They pass through NumPy as unsigned integers.
+_UNSIGNED = 1
+_CODES = {
+    FROM_MLIR[name]: code
+    for name, code in {
+        "bf16": 4,
+        "f8E4M3FN": 10,
+        "f8E4M3FNUZ": 11,
+        "f8E5M2": 12,
+        "f8E5M2FNUZ": 13,
+        "f8E8M0FNU": 14,
+    }.items()
+}
+_CPU = (1, 0)
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _type_code(capsule: Any) -> ctypes.c_uint8:
+    """The `dtype.code` field of the tensor in a capsule."""
+    name, word = _capsule_name(capsule), ctypes.sizeof(ctypes.c_void_p)
+    tensor = 16 + 2 * word if name == b"dltensor_versioned" else 0  # after the version, context, deleter and flags
+    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + tensor + word + 12)  # data, device, ndim
+
+
+def exposed(x: DeviceArray, refusal: type[Exception]) -> Array:
+    """An ndarray on the array's own memory. From now on, work on that memory is finished before its call returns."""
+    recording.refuse_reading()
+    if not is_addressable(x):
+        raise refusal(f"The host cannot address this {x.dtype.name} array on {x.device}. Allow a copy.")
+    allocation = x._allocation
+    with transfers.host_access(*(([x.storage], []) if allocation.read_only else ([], [x.storage]))):
+        allocation.shared = True
+        memory = memory_of(x)
+    if allocation.read_only or is_broadcast(x._layout):
+        memory.flags.writeable = False
+    return memory
+
+
+def to_dlpack(x: DeviceArray, *, copy: bool | None, **request: Any) -> Any:
+    if BITS[x.dtype] < 8:
+        raise BufferError(f"DLPack cannot carry {x.dtype.name}. Use .bitcast(np.uint8) or .numpy().")
+    if copy is False or (copy is None and is_addressable(x)):
+        memory = exposed(x, BufferError)
+    else:
+        memory = x.numpy()
+    if x.dtype not in _CODES:
+        return memory.__dlpack__(**request)
+    capsule = memory.view(f"u{x.dtype.itemsize}").__dlpack__(**request)
+    _type_code(capsule).value = _CODES[x.dtype]
+    return capsule
+
+
+class _Import:
+    """Another library's tensor, disguised so that NumPy takes it whatever its type."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.dtype: DType | None = None
+
+    def __dlpack__(self, **request: Any) -> Any:
+        capsule = self.source.__dlpack__(**request)
+        code = _type_code(capsule)
+        self.dtype = next((dtype for dtype, known in _CODES.items() if known == code.value), None)
+        if self.dtype is not None:
+            code.value = _UNSIGNED
+        return capsule
+
+    def __dlpack_device__(self) -> Any:
+        return self.source.__dlpack_device__()
+
+
+def host_tensor(obj: Any, copy: bool | None = None) -> Array:
+    """An object that has `__dlpack__`, as an ndarray."""
+    if isinstance(obj, np.ndarray):
+        return obj
+    source: Any = _Import(obj)
+    try:
+        elsewhere = tuple(obj.__dlpack_device__())[0] != _CPU[0]
+        data = np.from_dlpack(source, device="cpu", copy=copy) if elsewhere else np.from_dlpack(source)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise ArgumentError(f"Cannot take this {type(obj).__name__} through DLPack: {error}") from None
+    return data if source.dtype is None else data.view(source.dtype)
+
+
+def from_dlpack(x: Any, /, *, device: Device | str | None = None, copy: bool | None = None) -> DeviceArray:
+    """An array from any object that has `__dlpack__`. A CPU device shares its memory, unless `copy` is True.
+
+    >>> from_dlpack(np.arange(6)[::2]).numpy()
+    array([0, 2, 4])
+    """
+    if isinstance(x, DeviceArray):
+        from shortrt.arrays.creation import asarray
+
+        return asarray(x, device=device, copy=copy)
+    if not hasattr(x, "__dlpack__"):
+        raise ArgumentError(f"from_dlpack(): a {type(x).__name__} has no __dlpack__. Use asarray().")
+    data, target = host_tensor(x, copy), as_device(device)
+    if copy or (copy is None and _why_not_shared(data, None, target)):
+        return from_host(target, data, "from_dlpack()")
+    return shared(data, None, target)
+
+
+def _why_not_shared(data: Array, dtype: DType | None, device: Device) -> str | None:
+    native = as_dtype(data.dtype)
+    if not device._is_cpu:
+        return f"{device} does not work on host memory"
+    if data.dtype != (native if dtype is None else dtype):
+        return f"its dtype is {data.dtype}, not {native if dtype is None else dtype}"
+    if BITS[native] < 8:
+        return "a device packs 4-bit elements, and NumPy does not"
+    if any(stride % data.itemsize for stride, size in zip(data.strides, data.shape, strict=True) if size > 1):
+        return "its strides are not whole elements"
+    return None
+
+
+def shared(data: Array, dtype: DType | None, device: Device) -> DeviceArray:
+    """An array on the memory of `data`, which it keeps alive."""
+    if problem := _why_not_shared(data, dtype, device):
+        raise ArgumentError(f"This array cannot be shared, since {problem}.\nLeave copy=False out.")
+    if not data.size:
+        return from_host(device, data, "asarray()")
+    strides = [stride // data.itemsize for stride in data.strides]
+    low, high = extent(Layout(data.shape, strides))
+    address = data.__array_interface__["data"][0] + low * data.itemsize
+    allocation, start = share(device, data, address, (high - low) * data.itemsize)
+    return wrap(allocation, start, Layout(data.shape, strides, -low), as_dtype(data.dtype))
+
+
+def footprints(values: Sequence[Any]) -> list[Any]:
+    """`values`, with each DeviceArray as an ndarray that overlaps the others as it does. Never read them."""
+    bases: dict[object, int] = {}
+
+    def footprint(x: DeviceArray) -> Array:
+        allocation, layout = x._allocation, x._layout
+        if allocation.shared and is_addressable(x):
+            return memory_of(x)
+        # Made-up addresses, far from each other and from real ones.
+        base = bases.setdefault(allocation, 1 << 60 | len(bases) << 50)
+        if BITS[x.dtype] < 8:
+            return as_strided(
+                _at(base + x.storage.offset, np.dtype(np.uint8)), x.shape, [s // 2 for s in layout.strides]
+            )
+        width = x.dtype.itemsize
+        first = _at(base + x._start + layout.offset * width, np.dtype(f"V{width}"))
+        return as_strided(first, x.shape, [stride * width for stride in layout.strides])
+
+    return [footprint(value) if isinstance(value, DeviceArray) else value for value in values]
+
+
+def _at(address: int, dtype: DType) -> Array:
+    return np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype)

@@ -1,0 +1,108 @@
+"""How NumPy and Python see a DeviceArray: they compute on the host, on a copy."""
+
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from shortrt.dtypes import Array
+
+if TYPE_CHECKING:
+    from shortrt.arrays.array import DeviceArray
+
+_WRITE_FIRST_ARGUMENT = (np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal)
+_READ_NO_VALUES = (np.shape, np.ndim, np.size, np.shares_memory, np.may_share_memory)
+
+
+class HostProtocols(NDArrayOperatorsMixin):
+    """The base of DeviceArray that gives it operators, NumPy's functions and DLPack."""
+
+    __slots__ = ()
+
+    @property
+    def _array(self) -> "DeviceArray":
+        return cast("DeviceArray", self)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            from shortrt.arrays.interop import exposed
+
+            return np.asarray(exposed(self._array, ValueError), dtype, copy=False)
+        return np.asarray(self._array.numpy(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return _on_host(getattr(ufunc, method), inputs, options, writes_first=method == "at")
+
+    def __array_function__(self, function: Any, types: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if function in _READ_NO_VALUES:
+            from shortrt.arrays.interop import footprints
+
+            return function(*footprints(inputs), **dict(zip(options, footprints([*options.values()]), strict=True)))
+        return _on_host(function, inputs, options, writes_first=function in _WRITE_FIRST_ARGUMENT)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Export to the host: the memory itself on a CPU device, else a copy."""
+        from shortrt.arrays.interop import to_dlpack
+
+        return to_dlpack(self._array, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # the CPU, where every export lands
+
+    def __bool__(self) -> bool:
+        return bool(self._array.numpy())
+
+    def __int__(self) -> int:
+        return int(self._array.item())
+
+    def __float__(self) -> float:
+        return float(self._array.item())
+
+    def __complex__(self) -> complex:
+        return complex(self._array.item())
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self._array.numpy()
+
+
+def _on_host(function: Any, inputs: tuple[Any, ...], options: dict[str, Any], writes_first: bool) -> Any:
+    """Call a NumPy function on copies, and write back those that it is meant to change."""
+    copies: list[tuple[DeviceArray, Array, bool]] = []
+
+    def to_host(value: Any, written: bool) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(to_host(item, written) for item in value)
+        if not isinstance(value, HostProtocols):
+            return value
+        copy = value._array.numpy()
+        copy.flags.writeable = written  # any other write would be lost, so it has to raise
+        copies.append((value._array, copy, written))
+        return copy
+
+    def to_user(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(to_user, value))
+        for array, copy, written in copies:
+            if written and value is copy:
+                return array
+            if isinstance(value, np.ndarray) and value.base is copy and 0 not in value.strides:
+                value.flags.writeable = True
+        return value
+
+    result = function(
+        *(to_host(value, writes_first and at == 0) for at, value in enumerate(inputs)),
+        **{name: to_host(value, name == "out") for name, value in options.items()},
+    )
+    for array, copy, written in copies:
+        copy.flags.writeable = True
+        if written:
+            array.copy_from(copy)
+    return to_user(result)

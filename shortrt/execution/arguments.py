@@ -1,0 +1,180 @@
+"""Checking a call's arguments against its signature, before the device sees any of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shortrt.arrays.array import DeviceArray, is_broadcast
+from shortrt.arrays.values import as_numbers, convert
+from shortrt.dtypes import BITS, DType, as_dtype, describe, kind, spell
+from shortrt.errors import ArgumentError
+from shortrt.execution.barriers import Barrier
+from shortrt.execution.signature import Signature
+from shortrt.hal.device import Device
+from shortrt.hal.storage import Storage
+
+_LITERALS = (int, float, complex, list, tuple, range, np.generic)
+
+
+def bind(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+    """The arguments in order."""
+    inputs = signature.inputs
+    if len(args) == len(inputs) and not named:
+        return args
+    names = [value.name for value in inputs]
+    if unknown := [name for name in named if name not in names]:
+        problem = f"has no argument named {unknown[0]!r}"
+    elif twice := [name for name in names[: len(args)] if name in named]:
+        problem = f"got the argument {twice[0]!r} twice"
+    elif len(args) + len(named) != len(inputs):
+        problem = f"takes {len(inputs)} argument{'s' * (len(inputs) != 1)}, but got {len(args) + len(named)}"
+        if missing := [repr(name) for name in names[len(args) :] if name and name not in named]:
+            problem += f"; it lacks {', '.join(missing)}"
+    else:
+        return [*args, *(named[str(name)] for name in names[len(args) :])]
+    raise ArgumentError(f"{signature.name}() {problem}.\nIts signature is {signature}.")
+
+
+class Input:
+    """One input of a function, and the check of what is passed for it."""
+
+    def __init__(self, signature: Signature, at: int, device: Device) -> None:
+        self.value = value = signature.inputs[at]
+        self.device = device
+        self.what = f"{signature.name}(): argument {repr(value.name) if value.name else at}"
+        self._range = range(0)
+        if value.dtype is not None and kind(value.dtype) in "iu" and BITS[value.dtype] >= 8:
+            self._range = range(np.iinfo(value.dtype).min, np.iinfo(value.dtype).max + 1)
+
+    def check(self, argument: Any) -> Any:
+        """The argument as a DeviceArray, Storage, Barrier, ndarray, list, bytes, None or number for the VM."""
+        kind = self.value.kind
+        if kind == "scalar":
+            return self.scalar(argument)
+        inner = argument.value if type(argument) is Barrier else argument
+        if isinstance(inner, DeviceArray | Storage):
+            self._check_resident(inner)
+            return argument
+        if argument is None and kind != "tensor":
+            return None
+        if kind == "list":
+            return self._list(argument)
+        if kind == "bytes" and isinstance(argument, bytes | bytearray | memoryview | str):
+            return argument.encode() if isinstance(argument, str) else bytes(argument)
+        if kind == "bytes":
+            raise self._error(type(argument).__name__, "")
+        return self._host_array(argument)
+
+    def scalar(self, argument: Any) -> int | float:
+        """A scalar as the VM holds it, which turns a number of the wrong kind into 0 and wraps one too large."""
+        value = self.value
+        assert value.dtype is not None
+        if type(argument) is int and argument in self._range:
+            return argument - (argument >> 63 > 0) * (1 << 64)
+        if type(argument) is float and value.code in "fF" and -6e4 < argument < 6e4 and value.dtype.itemsize > 2:
+            return argument
+        if isinstance(argument, Barrier | Storage) or np.ndim(as_numbers(argument, self.what)):
+            found = (
+                type(argument).__name__ if not hasattr(argument, "dtype") else describe(argument.dtype, argument.shape)
+            )
+            raise self._error(found, "Pass a single number.")
+        number = convert(argument, value.dtype, self.what)
+        if value.code in "fF":
+            return float(number)
+        if kind(value.dtype) == "f":  # the VM carries a narrow float as its bits
+            number = number.view(f"u{number.itemsize}")
+        return int(number) - (int(number) >> 63 > 0) * (1 << 64)
+
+    def _host_array(self, argument: Any) -> Any:
+        value = self.value
+        if hasattr(argument, "_stands_in"):
+            raise self._error("a scalar that is being recorded", "Give record() a 0-d array as its example.")
+        if isinstance(argument, _LITERALS) and value.dtype is not None:
+            array = convert(argument, value.dtype, self.what)
+        elif isinstance(argument, bytes | bytearray) and value.kind == "buffer":
+            array = np.frombuffer(argument, np.uint8)
+        elif value.kind == "buffer" and not isinstance(argument, np.ndarray):
+            raise self._error(type(argument).__name__, "Pass a Storage, an array or bytes.")
+        else:
+            array = as_numbers(argument, self.what)
+        if array.dtype is not value.dtype or array.shape != value.shape:
+            try:
+                dtype = as_dtype(array.dtype)
+            except ArgumentError as error:
+                raise ArgumentError(f"{self.what}: {error}") from None
+            self._check_type(dtype, array.shape, resident=False)
+        return array
+
+    def _check_resident(self, argument: DeviceArray | Storage) -> None:
+        value, allocation = self.value, argument._allocation
+        if allocation.device is not self.device and allocation.origin:
+            raise ArgumentError(
+                f"{self.what} is on {allocation.device}, but the program is on {self.device}.\n"
+                "Move it with .to(program.device)."
+            )
+        if value.kind in ("list", "bytes"):
+            raise self._error(type(argument).__name__, "")
+        if isinstance(argument, Storage):
+            if value.kind == "tensor":
+                raise self._error("a Storage", "Give it a type with DeviceArray(storage, shape, dtype).")
+        elif argument._dtype is not value.dtype or argument._layout._shape != value.shape:
+            self._check_type(argument._dtype, argument._layout._shape, resident=True)
+        if value.effect == "write":
+            if allocation.read_only:
+                raise ArgumentError(f"{self.what} is written, but shares read-only host memory.\nPass a .copy().")
+            if isinstance(argument, DeviceArray) and is_broadcast(argument._layout):
+                raise ArgumentError(f"{self.what} is written, but is a broadcast view.\nPass a .copy().")
+
+    def _check_type(self, dtype: DType, shape: tuple[int, ...], resident: bool) -> None:
+        wanted, sizes = self.value.dtype, self.value.shape
+        if wanted is None or sizes is None:
+            return
+        if len(shape) != len(sizes) or any(
+            size is not None and size != n for size, n in zip(sizes, shape, strict=True)
+        ):
+            batched = len(shape) + 1 == len(sizes) and sizes[0] in (None, 1)
+            fix = "Add the leading axis with x[None]." if batched else "Pass an array of that shape."
+        elif dtype == wanted:
+            return
+        elif self.value.signless and kind(dtype) == "u" and BITS[dtype] == BITS[wanted]:
+            fix = f"If the program treats its bits as unsigned, pass .{'bitcast' if resident else 'view'}({spell(wanted)})."
+        else:
+            fix = f"Convert it with {'.numpy()' * resident}.astype({spell(wanted)})."
+        raise self._error(describe(dtype, shape), fix)
+
+    def _list(self, items: Any) -> list[Any]:
+        if not isinstance(items, list | tuple):
+            raise self._error(type(items).__name__, "")
+        return [self._item(item) for item in items]
+
+    def _item(self, item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return self._list(item)
+        if isinstance(item, int):
+            return int(convert(item, np.dtype(np.int64), self.what))
+        if isinstance(item, DeviceArray | Storage):
+            if item.device is not self.device:
+                raise ArgumentError(f"{self.what} holds data on {item.device}, but the program is on {self.device}.")
+            return item
+        return item if item is None or isinstance(item, float) else as_numbers(item, self.what)
+
+    def _error(self, found: str, fix: str) -> ArgumentError:
+        return ArgumentError(f"{self.what} must be {self.value.type}, but got {found}.\n{fix}".strip())
+
+
+def check_axes(signature: Signature, inputs: Sequence[Input], arguments: Sequence[Any]) -> None:
+    """Kernels trust dynamic axes to agree, and run out of bounds if they do not."""
+
+    def size(at: int, axis: int) -> int:
+        argument = arguments[at]
+        return int((argument.value if type(argument) is Barrier else argument).shape[axis])
+
+    for (first, first_axis), *others in signature.equal_axes:
+        for at, axis in others:
+            if size(at, axis) != size(first, first_axis):
+                raise ArgumentError(
+                    f"{inputs[at].what} must have {size(first, first_axis)} elements on axis {axis}, as "
+                    f"{inputs[first].what.partition(': ')[2]} has on axis {first_axis}, but has {size(at, axis)}.\n"
+                    "Pad or slice them to the same size."
+                )

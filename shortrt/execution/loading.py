@@ -1,0 +1,162 @@
+"""From files and text to a Program."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shortrt.errors import ArgumentError, CompileError, LoadError
+from shortrt.execution.parameters import Parameters, StrPath, normalise
+from shortrt.execution.program import Code, Program
+from shortrt.files import atomic_write
+from shortrt.hal.device import Device, as_device
+from shortrt.hal.mapping import map_file
+from shortrt.hal.modules import Module, OnTrace
+
+Shapes = Mapping[str, Sequence[int]]
+Tune = bool | Sequence[Any] | Mapping[str, Any]
+
+
+def compile(
+    path: StrPath,
+    target: Device | str = "local-task",
+    *,
+    output: StrPath | None = None,
+    flags: Iterable[str] = (),
+    shapes: Shapes | None = None,
+    tune: Tune = False,
+) -> Path:
+    """Compile an MLIR or ONNX file. Returns the .vmfb: `output`, or else its place in the cache.
+
+    `target` is a device, a URI, or a chip such as `hip:gfx942`. `flags` go to IREE's compiler, and `shapes` fixes
+    inputs' shapes by name. `tune` times several builds and keeps the fastest: it is True, or sample inputs.
+    """
+    source = _as_path(path)
+    if output is not None and Path(output).exists() and source.exists() and source.samefile(output):
+        raise ArgumentError(f"compile(): the output {output} is the source itself. Give another path.")
+    built = _build(source, target, flags, shapes, tune, None)
+    if output is None:
+        return built
+    try:
+        with atomic_write(output) as file:
+            file.write(map_file(built))
+    except OSError as error:
+        raise CompileError(
+            f"Cannot write {output}: {error.strerror}.\nThe program is in the cache, as {built}."
+        ) from None
+    return Path(output)
+
+
+def load(
+    path: StrPath | Sequence[StrPath],
+    device: Device | str | None = None,
+    *,
+    parameters: Parameters | None = None,
+    flags: Iterable[str] = (),
+    shapes: Shapes | None = None,
+    tune: Tune = False,
+) -> Program:
+    """Load a .vmfb, or an MLIR or ONNX file through the cache. Several paths are linked in order.
+
+    `parameters` is a path, paths, or a dict from scope to those or to a dict of arrays. The rest is as for
+    `compile()`. A .vmfb is native code: load it only from a source that you trust.
+
+    >>> load("programs/add.mlir")(np.ones(8, np.float32), [2] * 8).numpy().sum()
+    np.float32(24.0)
+    """
+    return load_traced(path, device, None, parameters=parameters, flags=flags, shapes=shapes, tune=tune)
+
+
+def loads(
+    source: str | bytes,
+    device: Device | str | None = None,
+    *,
+    parameters: Parameters | None = None,
+    flags: Iterable[str] = (),
+    shapes: Shapes | None = None,
+    tune: Tune = False,
+) -> Program:
+    """`load()` for MLIR text, or for the bytes of a .vmfb, MLIR or ONNX file."""
+    if not isinstance(source, str | bytes | bytearray | memoryview):
+        raise ArgumentError(f"loads() takes text or bytes, but got {type(source).__name__}. For a file, use load().")
+    content = source if isinstance(source, str) else bytes(source)
+    return _load([content], device, None, parameters, flags, shapes, tune)
+
+
+def load_traced(
+    path: StrPath | Sequence[StrPath],
+    device: Device | str | None,
+    on_trace: OnTrace | None,
+    *,
+    parameters: Parameters | None = None,
+    flags: Iterable[str] = (),
+    shapes: Shapes | None = None,
+    tune: Tune = False,
+) -> Program:
+    """`load()`, with `on_trace` called for every set of tensors that the program traces."""
+    paths = [_as_path(each) for each in (path if isinstance(path, list | tuple) else [path])]
+    if not paths:
+        raise ArgumentError("load() needs at least one file.")
+    return _load(paths, device, on_trace, parameters, flags, shapes, tune)
+
+
+def _load(
+    sources: Sequence[Path | str | bytes],
+    device: Device | str | None,
+    on_trace: OnTrace | None,
+    parameters: Parameters | None,
+    flags: Iterable[str],
+    shapes: Shapes | None,
+    tune: Tune,
+) -> Program:
+    target, given = as_device(device), normalise(parameters)
+    flags = flags if isinstance(flags, str) else tuple(flags)
+    compiled = [_is_compiled(source) for source in sources]
+    if (all(compiled) and flags) or (compiled[-1] and (shapes or tune is not False)):
+        raise ArgumentError("flags, shapes and tune apply to a source, but this is a .vmfb.\nLoad its source instead.")
+    modules = []
+    for source, is_compiled in zip(sources, compiled, strict=True):
+        name = str(source) if isinstance(source, Path) else "<source>"
+        if not is_compiled:
+            main = len(modules) == len(sources) - 1
+            source = _build(source, target, flags, shapes if main else None, tune if main else False, parameters)
+        modules.append(Module.from_bytes(source, name) if isinstance(source, bytes) else Module(map_file(source), name))
+    return Program(Code(target, modules, given), on_trace)
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\n" in str(path) or "\0" in str(path):
+        raise ArgumentError(f"Expected the path of a file, but got {path!r:.60}.\nFor text or bytes, use loads().")
+    return Path(path)
+
+
+def _is_compiled(source: Path | str | bytes) -> bool:
+    if isinstance(source, Path):
+        if source.suffix.lower() == ".vmfb":
+            return True
+        try:
+            with open(source, "rb") as file:
+                source = file.read(16) if file.seekable() else b""
+        except OSError as error:
+            raise LoadError(f"Cannot read {source!s}: {error.strerror}.\nCheck the path.") from None
+    return isinstance(source, bytes) and (source.startswith(b"PK\x03\x04") or b"IREE" in (source[4:8], source[8:12]))
+
+
+def _build(
+    source: Path | str | bytes,
+    target: Device | str,
+    flags: Iterable[str],
+    shapes: Shapes | None,
+    tune: Tune,
+    parameters: Parameters | None,
+) -> Path:
+    from shortrt.compiler import build, resolve_target
+
+    if tune is False or tune is None:
+        return build(source, resolve_target(target), flags=flags, shapes=shapes)
+    from shortrt.execution.tuning import tuned
+
+    if isinstance(target, str) and ":" in target and "://" not in target:
+        raise ArgumentError(f"Tuning runs the program, so it needs a device, but {target!r} is a chip.")
+    samples = None if tune is True else tune
+    return tuned(source, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples)

@@ -1,0 +1,129 @@
+"""Program: linked modules on a device, with their state."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self
+
+from shortrt.errors import ArgumentError, LoadError
+from shortrt.execution.function import Caller, Function
+from shortrt.execution.parameters import Given, resolve
+from shortrt.execution.signature import parse_signature
+from shortrt.hal.device import Device
+from shortrt.hal.modules import Context, Module, OnTrace
+from shortrt.hal.parameters import providers
+
+
+class UnknownFunction(ArgumentError, AttributeError, KeyError):
+    """Both `program.f` and `program["f"]` raise this, so `hasattr` works too."""
+
+    __str__ = ArgumentError.__str__  # KeyError's would quote the message
+
+
+class Code:
+    """What the instances of a program share: its modules and weights."""
+
+    def __init__(self, device: Device, modules: Sequence[Module], parameters: Given) -> None:
+        self.device = device
+        self.modules = modules
+        self.parameters = parameters
+        self.providers = providers(resolve(parameters, modules))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, (self.device, self.modules, self.parameters)
+
+
+class Program:
+    """A loaded program. Get one from `load()` or `loads()`.
+
+    Its functions are `program.f` and `program["f"]`, and `program(...)` calls the only one.
+    Any number of threads may share it. A pickled copy starts with fresh state, like `instance()`.
+    """
+
+    def __init__(self, code: Code, on_trace: OnTrace | None = None) -> None:
+        self._code: Code | None = code
+        self._device = code.device
+        self._source = code.modules[-1].info.source
+        self._functions: dict[str, Function] = {}
+        context = Context(code.device, code.modules, code.providers, on_trace)
+        for module in code.modules:
+            for name, export in module.exports(code.device._is_async).items():
+                signature = parse_signature(export.name, export.reflection, export.calling_convention)
+                # As in iree-run-module, the last module is the program. A library's functions go by their full names.
+                name = name if module is code.modules[-1] else f"{module.info.name}.{name}"
+                caller = Caller(context, module.entry(name, export, signature.stateful), signature._replace(name=name))
+                self._functions[name] = Function(code, caller)
+        self._main = [f for name, f in self._functions.items() if name in code.modules[-1].exports(True)]
+        # In the instance's own dict, `program.f` costs no call to `__getattr__`.
+        vars(self).update({n: f for n, f in self._functions.items() if not hasattr(Program, n) and n[:1] != "_"})
+
+    @property
+    def functions(self) -> Mapping[str, Function]:
+        """The functions by name."""
+        return MappingProxyType(self._functions)
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    def __getitem__(self, name: str) -> Function:
+        if name in self._functions:
+            return self._functions[name]
+        # A library's function needs no prefix where that is unambiguous, and the program's own may have one.
+        if len(found := [f for full, f in self._functions.items() if full.partition(".")[2] == name]) == 1:
+            return found[0]
+        if self._code and (own := str(name).removeprefix(f"{self._code.modules[-1].info.name}.")) in self._functions:
+            return self._functions[own]
+        raise UnknownFunction(
+            f"{self._source} has no function {name!r}.\nIt has: {', '.join(self._functions) or 'none'}."
+        )
+
+    def __getattr__(self, name: str) -> Function:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._functions
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if len(self._main) != 1:
+            raise ArgumentError(
+                f"{self._source} has {len(self._main)} functions: {', '.join(self._functions)}.\n"
+                "Call one by name, as program.name(...)."
+            )
+        return self._main[0](*args, **named)
+
+    def _open_code(self) -> Code:
+        if self._code is None:
+            raise LoadError(f"{self._source} was closed.\nLoad it again.")
+        return self._code
+
+    def instance(self) -> "Program":
+        """The same code and weights with fresh state. Instances run in parallel."""
+        return Program(self._open_code())
+
+    def close(self) -> None:
+        """Let go of the program's code, weights and state. Results stay valid, and queued calls finish first."""
+        contexts = {function._caller.context for function in self._functions.values()}
+        for function in self._functions.values():
+            function._close()
+        self._code = None
+        for context in filter(None, contexts):
+            context.drain()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self._open_code(),)
+
+    def __repr__(self) -> str:
+        lines = [f"<Program {self._source} on {self._device}{' (closed)' * (self._code is None)}"]
+        return "\n  ".join(lines + [str(function.signature) for function in self._functions.values()]) + ">"
+
+
+def function_of(code: Code, name: str) -> Function:
+    return Program(code)[name]

@@ -1,0 +1,142 @@
+"""A block of device memory and its barriers."""
+
+import ctypes
+import mmap
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from shortrt.dtypes import Array
+from shortrt.errors import DeviceError
+from shortrt.hal.device import Device
+from shortrt.hal.events import Event
+from shortrt.hal.runtime import FAILURES, reason, rt
+
+# Compiled kernels assume this of every argument, and crash on the CPU without it.
+ALIGNMENT = 64
+
+DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
+HOST_MEMORY = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
+USAGE = int(rt.BufferUsage.DEFAULT)
+MAPPED_USAGE = USAGE | int(rt.BufferUsage.MAPPING) | int(rt.BufferUsage.MAPPING_PERSISTENT)
+
+_HUGE_PAGES_FROM = 4 << 20
+_RAM = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else sys.maxsize
+
+
+class Allocation:
+    """One HAL buffer. Every view of it orders itself by the `writer` and `readers` here.
+
+    The class attributes are the state of a fresh result. Leaving them unset keeps a call cheap.
+    """
+
+    writer: Event | None = None  # the queued operation that writes it last, or that failed to
+    readers: set[Event] | None = None  # the queued operations that read it
+    shared = False  # other libraries hold pointers into it
+    read_only = False
+    owner: object = None  # whatever owns imported memory
+    uncommitted = False  # a result whose memory the device may not have allocated yet
+    marked = False  # see `mark_as_argument`
+    is_host = False
+    _bytes: Array | None = None
+
+    def __init__(self, device: Device, buffer: Any, nbytes: int, origin: str) -> None:
+        self.device = device
+        self.buffer = buffer
+        self.nbytes = nbytes
+        self.origin = origin
+        device._live_bytes = live = device._live_bytes + nbytes
+        if live > device._peak_bytes:
+            device._peak_bytes = live
+
+    def __del__(self) -> None:
+        self.device._live_bytes -= self.nbytes
+
+    @property
+    def mappable(self) -> bool:
+        return self.is_host or self.device._is_cpu
+
+    def host_bytes(self) -> Array:
+        """The memory itself, as uint8. It stays valid for as long as the array lives."""
+        if self._bytes is None:
+            try:
+                self._bytes = np.frombuffer(self.buffer.map(), np.uint8) if self.nbytes else np.empty(0, np.uint8)
+            except FAILURES as error:
+                raise DeviceError(f"Cannot map the memory of {self.origin}: {reason(error)}.") from None
+        return self._bytes
+
+    def address(self) -> int:
+        return int(self.host_bytes().__array_interface__["data"][0])
+
+    def wait_for_memory(self, nbytes: int) -> None:
+        """Wait until a command on `nbytes` of this can be recorded.
+
+        A queued call's result gets its memory when the call starts to run. Until then local-task takes the
+        whole of it, but no subspan, and each of several results is a subspan of one buffer.
+        """
+        if not self.uncommitted or self.writer is None:
+            return
+        if nbytes == self.nbytes and f"(at offset 0 into {nbytes})" in repr(self.buffer):
+            return
+        while self.uncommitted and (writer := self.writer):
+            try:
+                self.buffer.map()
+                self.uncommitted = False
+            except FAILURES:
+                if writer.poll(100_000):
+                    writer.check()
+
+    def mark_as_argument(self) -> None:
+        """Make `is_marked` true of every buffer in this allocation. The HAL offers no other way to relate two."""
+        if not self.marked:
+            self.marked = True
+            self.device._call_hal("buffer.allocation.preserve", self.buffer)
+
+
+def is_marked(device: Device, buffer: Any) -> bool:
+    return not device._call_hal("buffer.allocation.is_terminal", buffer).get_variant(0)
+
+
+def allocate(device: Device, nbytes: int, origin: str, host: bool = False) -> Allocation:
+    """New, uninitialised memory. The buffer is padded to the alignment, so kernels may bind whole words."""
+    device._turns.check_usable()
+    padded = max(ALIGNMENT, -(-nbytes // ALIGNMENT) * ALIGNMENT)
+    # The system would grant more than it has, and kill the process once that is touched.
+    if padded > (_RAM if host or device._is_cpu else sys.maxsize):
+        raise DeviceError(f"Cannot allocate {nbytes:,} bytes on {device}: that is more memory than it has.")
+    kind = (HOST_MEMORY, MAPPED_USAGE) if host else (DEVICE_MEMORY, USAGE)
+    try:
+        buffer = device._allocator.allocate_buffer(*kind, padded)
+    except FAILURES as error:
+        raise DeviceError(f"Cannot allocate {nbytes:,} bytes on {device}: {reason(error)}.") from None
+    allocation = Allocation(device, buffer, nbytes, origin)
+    if host:
+        allocation.is_host = True
+    if nbytes >= _HUGE_PAGES_FROM and device._is_cpu:
+        advise_huge_pages(allocation.address(), nbytes)
+    return allocation
+
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    """Faulting in 4 KiB pages takes several times as long as filling them. NumPy gives the same advice."""
+    if sys.platform == "linux":
+        skip = -address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(nbytes - skip), mmap.MADV_HUGEPAGE)
+
+
+def share(device: Device, owner: Array, address: int, nbytes: int) -> tuple[Allocation, int]:
+    """Host memory as an allocation on a CPU device, and the offset of `address` in it.
+
+    The buffer starts at the aligned address below, so offsets tell the true alignment, as in any other allocation.
+    """
+    device._turns.check_usable()
+    offset = address % ALIGNMENT
+    window: Any = (ctypes.c_char * (offset + nbytes)).from_address(address - offset)
+    window.owner = owner
+    buffer = device._allocator.import_host_allocation(window, HOST_MEMORY, MAPPED_USAGE)
+    allocation = Allocation(device, buffer, offset + nbytes, "shared host memory")
+    allocation.owner, allocation.shared, allocation.read_only = owner, True, not owner.flags.writeable
+    allocation._bytes = np.frombuffer(window, np.uint8)
+    return allocation, offset

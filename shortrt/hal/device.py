@@ -1,0 +1,234 @@
+"""Finding and opening devices."""
+
+import atexit
+import operator
+import os
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from shortrt.errors import ArgumentError, DeviceError
+from shortrt.hal import turns
+from shortrt.hal.events import completion, deadline_for, exiting
+from shortrt.hal.queue import NativeCall, Queue
+from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, reason, rt
+
+if TYPE_CHECKING:
+    from shortrt.hal.memory import MemoryReport
+    from shortrt.hal.storage import Storage
+
+DRIVERS = ("local-task", "local-sync", "vulkan", "cuda", "hip")
+MAX_WORKERS = 64  # the size of IREE's worker mask
+
+
+class Device:
+    """Somewhere to keep arrays and run programs. Get one from `device()` or `devices()`."""
+
+    def __init__(self, uri: str, workers: int | None, hal_driver: Any, index: int, info: dict[str, Any]) -> None:
+        self._uri = uri
+        self._workers = workers
+        self._driver = uri.partition("://")[0]
+        self._is_cpu = self._driver.startswith("local-")
+        self._is_async = self._driver != "local-sync"
+        self._hal_driver = hal_driver
+        self._index = index
+        self._info = info
+        self._hal = hal_driver.create_device_by_uri(uri) if "?" in uri else hal_driver.create_device(info)
+        self._allocator = self._hal.allocator
+        self._turns = turns.Turns()
+        self._queue = Queue(self._hal)
+        self._live_bytes = self._peak_bytes = self._staged_bytes = 0
+        self._staging: list[Storage] = []
+        # The bindings lack subspans and queued fills, but the HAL's VM module exports them.
+        self._hal_module = rt.create_hal_module(INSTANCE, self._hal)
+        self._hal_context = rt.VmContext(INSTANCE, [self._hal_module])
+        self._hal_functions: dict[str, Any] = {}
+        self._ref = self._call_hal("devices.get", 0).get_as_ref(0)
+
+    def _call_hal(self, name: str, *arguments: Any) -> Any:
+        invoke, function, inputs, outputs = self._prepare_hal(name, *arguments)
+        invoke(function, inputs, outputs)
+        return outputs
+
+    def _prepare_hal(self, name: str, *arguments: Any) -> NativeCall:
+        function = self._hal_functions.get(name)
+        if function is None:
+            function = self._hal_functions[name] = self._hal_module.lookup_function(name)
+        inputs, outputs = ValueList(len(arguments)), ValueList(1)
+        for argument in arguments:
+            if isinstance(argument, int):
+                inputs.push_int(argument)
+            else:
+                inputs.push_ref(argument)
+        return self._hal_context.invoke, function, inputs, outputs
+
+    @property
+    def uri(self) -> str:
+        """IREE's name for the device, such as `local-task` or `hip://1`."""
+        return self._uri
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for all work queued so far. Raises `DeviceError` for a failure that nothing else has reported."""
+        self._turns.check_usable()
+        deadline = deadline_for(timeout)
+        for event in self._queue.pending():
+            event.wait(deadline)
+        self._queue.report()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        self._turns.check_usable()
+        yield from completion(self._queue.pending())
+        self._queue.report()
+
+    def memory(self) -> "MemoryReport":
+        """Live and peak bytes, bytes staged implicitly, and the live allocations. Print it for a table."""
+        from shortrt.hal.memory import report
+
+        return report(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._uri, self._workers)
+
+    def __str__(self) -> str:
+        return self._uri if self._workers is None else f"{self._uri} (workers={self._workers})"
+
+    def __repr__(self) -> str:
+        return f"Device({self._uri!r}{'' if self._workers is None else f', workers={self._workers}'})"
+
+
+_lock = threading.RLock()
+_opened: dict[tuple[str, int | None], Device] = {}  # under every spelling that was asked for
+_drivers: dict[tuple[str, int | None], tuple[Any, list[dict[str, Any]]]] = {}
+
+
+def device(uri: str | Device = "local-task", *, workers: int | None = None) -> Device:
+    """The device with this URI. `workers` sets the thread count of `local-task`, by default one a core.
+
+    >>> device("local-task", workers=2) is device("local-task", workers=2)
+    True
+    """
+    if isinstance(uri, Device):
+        return uri if workers is None else device(uri.uri, workers=workers)
+    if not isinstance(uri, str):
+        raise ArgumentError(f"A device must be a Device or a URI such as 'local-task', but got {uri!r}.")
+    if workers is not None:
+        if not hasattr(workers, "__index__") or not 1 <= operator.index(workers) <= MAX_WORKERS:
+            raise ArgumentError(f"workers must be a whole number from 1 to {MAX_WORKERS}, but got {workers!r}.")
+        if uri.partition("://")[0] != "local-task":
+            raise ArgumentError(f"Only local-task has workers, but the device is {uri!r}. Leave workers out.")
+    if found := _opened.get((uri, workers)):
+        return found
+    try:
+        return _open(uri, workers)
+    except DeviceError as error:
+        available = ", ".join(found.uri for found in devices())
+        raise DeviceError(f"Cannot open the device {uri!r}: {error}.\nThese open here: {available}.") from None
+
+
+def as_device(uri: str | Device | None) -> Device:
+    """What a `device=` argument means."""
+    return uri if isinstance(uri, Device) else device("local-task" if uri is None else uri)
+
+
+def devices() -> list[Device]:
+    """Every device that opens on this machine."""
+    found = []
+    for name in DRIVERS:
+        with suppress(DeviceError):
+            for index in range(len(_driver(name, None)[1])):
+                with suppress(DeviceError):
+                    found.append(_open(f"{name}://{index}", None))
+    return found
+
+
+def _reopen(uri: str, workers: int | None) -> Device:
+    return device(uri, workers=workers)
+
+
+def _open(uri: str, workers: int | None) -> Device:
+    name, _, rest = uri.partition("://")
+    path, mark, query = rest.partition("?")
+    with _lock:
+        hal_driver, infos = _driver(name, workers)
+        index = next((i for i, info in enumerate(infos) if path in ("", str(i), info["path"])), None)
+        if index is None:
+            raise DeviceError(f"the {name} driver finds {len(infos)} device{'s' * (len(infos) != 1)}")
+        plain = f"{name}://{index}{mark}{query}" if index or query else name
+        if (plain, workers) not in _opened:
+            try:
+                with _quiet_mesa():
+                    _opened[plain, workers] = pin(Device(plain, workers, hal_driver, index, infos[index]))
+            except FAILURES as error:
+                raise DeviceError(reason(error)) from None
+        return _opened.setdefault((uri, workers), _opened[plain, workers])
+
+
+def _driver(name: str, workers: int | None) -> tuple[Any, list[dict[str, Any]]]:
+    if name not in rt.HalDriver.query():
+        raise DeviceError(f"there is no driver named {name!r}")
+    with _lock:
+        if (name, workers) not in _drivers:
+            try:
+                with _worker_count(workers), _quiet_mesa():
+                    hal_driver = pin(rt.create_hal_driver(name))
+                    _drivers[name, workers] = hal_driver, hal_driver.query_available_devices()
+            except FAILURES as error:
+                raise DeviceError(reason(error)) from None
+        return _drivers[name, workers]
+
+
+@contextmanager
+def _worker_count(workers: int | None) -> Iterator[None]:
+    """A driver reads its thread count from a process-wide flag when it is created."""
+    if workers is None:
+        yield
+        return
+    rt.parse_flags(f"--task_topology_group_count={workers}")
+    try:
+        yield
+    finally:
+        rt.parse_flags("--task_topology_group_count=0")
+
+
+@contextmanager
+def _quiet_mesa() -> Iterator[None]:
+    """Mesa's Vulkan layer looks for a display, and prints an error if this variable is not set."""
+    unset = "XDG_RUNTIME_DIR" not in os.environ
+    os.environ.setdefault("XDG_RUNTIME_DIR", "/nonexistent")
+    try:
+        yield
+    finally:
+        if unset:
+            del os.environ["XDG_RUNTIME_DIR"]
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for inherited in _opened.values():
+        inherited._turns.held[turns.FORKED] = ((), ())
+    _opened.clear()
+    _drivers.clear()
+
+
+@atexit.register
+def _at_exit() -> None:
+    """Get daemon threads out of native code. Work in flight can stay: its device is pinned and holds on to it."""
+    exiting.set()
+    deadline = time.monotonic() + 5
+    for opened in set(_opened.values()):
+        held = opened._turns.held
+        held[turns.EXITING] = ((), ())
+        opened._queue.stop()
+        if not opened._is_cpu:  # a GPU's driver unloads itself at exit, and is better idle by then
+            with suppress(TimeoutError):
+                for event in opened._queue.pending():
+                    event.wait(deadline)
+        while any(isinstance(key, int) for key in held.copy()) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,120 @@
+"""Work in flight: one event for each queued operation."""
+
+import threading
+import time
+from collections.abc import Generator, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from shortrt.errors import DeviceError
+from shortrt.hal.runtime import FAILURES, reason
+
+if TYPE_CHECKING:
+    from shortrt.hal.allocation import Allocation
+
+# A native wait defers Ctrl-C, so long waits are made of short ones.
+SLICE_NS = 50_000_000
+
+# Set when the interpreter starts to shut down.
+exiting = threading.Event()
+
+
+def park_if_exiting() -> None:
+    """Stop a daemon thread here. One that returns from native code during shutdown aborts the process."""
+    if exiting.is_set() and threading.current_thread() is not threading.main_thread():
+        threading.Event().wait()
+
+
+class Failure:
+    """Why an operation failed. Everything that depended on it shares this object."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+        self.reported = False
+
+    def error(self) -> DeviceError:
+        self.reported = True
+        return DeviceError(self.message)
+
+
+class Event:
+    """A queued operation. Until it ends, it keeps alive everything that the operation touches.
+
+    Each has its own semaphore: unordered work cannot share a timeline, and a failure spoils one for good.
+    """
+
+    __slots__ = ("after", "done", "failure", "fallible", "keep", "label", "nbytes", "reads", "semaphore", "writes")
+
+    def __init__(self, label: str, semaphore: Any, after: Sequence["Event"], fallible: bool, keep: object) -> None:
+        self.label = label
+        self.semaphore = semaphore
+        self.after = after
+        self.fallible = fallible
+        self.keep = keep
+        self.nbytes = 0
+        self.reads: Sequence[Allocation] = ()
+        self.writes: Sequence[Allocation] = ()
+        self.done = False
+        self.failure: Failure | None = None
+
+    def poll(self, nanoseconds: int = 0) -> bool:
+        """Whether the operation has ended, well or badly, within the given time."""
+        if self.done:
+            return True
+        after = self.after
+        try:
+            # A failed semaphore reads as a huge value, and only a wait tells why.
+            state = self.semaphore.query()
+            if state != 1 and not ((state or nanoseconds) and self.semaphore.wait(1, nanoseconds)):
+                return False
+        except FAILURES as error:
+            # One failed input ends the operation early, while its other inputs may still be running.
+            if not all(event.poll(nanoseconds) for event in after):
+                return False
+            inherited = next((event.failure for event in after if event.failure), None)
+            self.failure = self.failure or inherited or Failure(f"{self.label} failed on the device: {reason(error)}.")
+        self.release()
+        return True
+
+    def release(self) -> None:
+        """Take the ended operation off its barriers. A failed one stays on what it should have written."""
+        self.done = True
+        for allocation in self.reads:
+            if readers := allocation.readers:
+                readers.discard(self)
+        if self.failure is None:
+            for allocation in self.writes:
+                if allocation.writer is self:
+                    allocation.writer = None
+        self.after = self.reads = self.writes = ()
+        self.keep = None
+
+    def wait(self, deadline: float | None = None) -> None:
+        """Block until the operation has ended. `deadline` is a `time.monotonic()` value."""
+        while not self.done:
+            park_if_exiting()
+            left = SLICE_NS if deadline is None else max(0, min(SLICE_NS, int((deadline - time.monotonic()) * 1e9)))
+            if not self.poll(left) and not left:
+                raise TimeoutError(f"{self.label} is still running. Wait again, or with a longer timeout.")
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure.error()
+
+
+def deadline_for(timeout: float | None) -> float | None:
+    return None if timeout is None else time.monotonic() + min(timeout, 1e9)
+
+
+def completion(events: Iterable[Event]) -> Generator[Any, None, None]:
+    """Await `events`.
+
+    Polling needs no thread and leaves nothing behind when cancelled. IREE's own bridge to asyncio
+    never resolves after a failure.
+    """
+    import asyncio
+
+    started = time.monotonic()
+    for event in events:
+        while not event.poll():
+            waited = time.monotonic() - started
+            yield from asyncio.sleep(0 if waited < 2e-4 else min(waited / 16, 0.005)).__await__()

@@ -1,0 +1,220 @@
+"""VM modules, and the contexts that hold their state and run their functions."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shortrt.dtypes import FROM_HAL, Array, unpack_nibbles
+from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
+from shortrt.hal.device import Device
+from shortrt.hal.device import device as open_device
+from shortrt.hal.events import Event
+from shortrt.hal.mapping import aligned_copy, map_file
+from shortrt.hal.queue import NativeCall, settle
+from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, reason, rt
+from shortrt.hal.storage import Storage
+from shortrt.hal.turns import FORKED, Turn
+from shortrt.hal.vmfb import ExportedFunction, read_info, why_not_runnable
+
+OnTrace = Callable[[str, list[Array]], None]
+
+
+class Entry(NamedTuple):
+    """One exported function."""
+
+    label: str  # as messages name it: `f()`
+    function: Any
+    fenced: bool  # its last two arguments are a fence to wait for and one to signal
+    stateful: bool = True
+
+
+class Module:
+    """The code and constants of one .vmfb. Any number of contexts can share it."""
+
+    def __init__(self, data: memoryview, source: str) -> None:
+        self.data = data
+        self.info = read_info(data, source)
+        try:
+            self.vm = rt.VmModule.wrap_buffer(INSTANCE, data)
+        except FAILURES as error:
+            raise LoadError(f"{source} cannot be loaded: {reason(error)}.\nCompile it again.") from None
+
+    @staticmethod
+    def open(path: str | os.PathLike[str]) -> "Module":
+        return Module(map_file(path), os.fspath(path))
+
+    @staticmethod
+    def from_bytes(data: bytes, source: str) -> "Module":
+        return Module(aligned_copy(data), source)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module.from_bytes, (bytes(self.data), self.info.source)
+
+    def exports(self, fenced: bool) -> dict[str, ExportedFunction]:
+        """The functions by name. Where there is both `f` and `f$async`, the one of the calling model asked for."""
+        found = {function.name: function for function in self.info.functions}
+        for name in [name for name in found if name.endswith("$async")]:
+            twin = found.pop(name)
+            if fenced or name.removesuffix("$async") not in found:
+                found[name.removesuffix("$async")] = twin
+        return found
+
+    def entry(self, name: str, export: ExportedFunction, stateful: bool = True) -> Entry:
+        return Entry(f"{name}()", self.vm.lookup_function(export.name), is_fenced(export), stateful)
+
+
+def is_fenced(export: ExportedFunction) -> bool:
+    return export.name.endswith("$async") or export.reflection.get("iree.abi.model") == "coarse-fences"
+
+
+class Context:
+    """Modules linked on a device, with their own state."""
+
+    def __init__(
+        self, device: Device, modules: Sequence[Module], providers: Sequence[Any] = (), on_trace: OnTrace | None = None
+    ) -> None:
+        device._turns.check_usable()
+        self.device = device
+        self.modules = tuple(modules)
+        self.lock = threading.RLock()  # the VM is not thread-safe
+        self.last: Event | None = None  # the newest queued call that may touch the state
+        self._traced = on_trace is not None
+        self._inline: Context | None = None
+        self._entries: dict[str, Entry] = {}
+        system = [rt.create_hal_module(INSTANCE, device._hal, debug_sink=on_trace and _sink(on_trace))]
+        if any("io_parameters" in module.info.modules for module in modules):
+            system.append(rt.create_io_parameters_module(INSTANCE, *providers))
+        # A context that is given its modules when it is made refuses more, and commands add theirs later.
+        self.vm = rt.VmContext(INSTANCE)
+        self.vm.register_modules(system)
+        self._linked = {"hal", "io_parameters"}
+        for module in modules:
+            self.link(module)
+
+    def link(self, module: Module) -> None:
+        """Add a module and run its initialisers."""
+        info = module.info
+        if problem := why_not_runnable(info, self.device._driver):
+            raise LoadError(problem)
+        if missing := [name for name in info.modules if name not in self._linked]:
+            raise LoadError(
+                f"{info.source} calls the module {missing[0]!r}, which is not loaded.\n"
+                "Give that module's file first: load([library, program])."
+            )
+        try:
+            with self.lock:
+                self.vm.register_modules([module.vm])
+        except FAILURES as error:
+            raise LoadError(f"{info.source} cannot start on {self.device}: {reason(error)}.") from None
+        self._linked.add(info.name)
+
+    def inline(self) -> "Context | None":
+        """A context that runs stateless functions on the calling thread, on this device's memory, if there is one.
+
+        Handing work to local-task's threads costs about ten times as much as a small function does.
+        """
+        if not self.device._is_async:
+            return self
+        if self._inline is None and self.device._is_cpu and len(self.modules) == 1 and not self._traced:
+            self._inline = Context(open_device("local-sync"), self.modules)
+        return self._inline
+
+    def invoke(
+        self, entry: Entry, inputs: Any, reads: Sequence[Storage], writes: Sequence[Storage], keep: object = None
+    ) -> tuple[Any, Event | None]:
+        """Run or queue a function, within the caller's turn. Gives its results, and its event if it was queued."""
+        device, outputs = self.device, ValueList(2)
+
+        def prepare(wait: object, signal: object) -> NativeCall:
+            inputs.push_ref(wait)
+            inputs.push_ref(signal)
+            return self.vm.invoke, entry.function, inputs, outputs
+
+        if not entry.fenced:  # it would not wait for a pending argument, and on Vulkan would read garbage
+            settle(reads, writes)
+        elif device._driver == "local-task":
+            for storage in (*reads, *writes):
+                storage._allocation.wait_for_memory(storage._nbytes)
+        try:
+            with self.lock:
+                follows = self.last if entry.stateful else None
+                if not entry.fenced:
+                    if follows:
+                        follows.wait()
+                    self.vm.invoke(entry.function, inputs, outputs)
+                    return outputs, None
+                event = device._queue.submit(
+                    entry.label, prepare, reads, writes, fallible=True, follows=follows, keep=(self, inputs, keep)
+                )
+                if entry.stateful:
+                    self.last = event
+        except Error:
+            raise
+        except FAILURES as error:
+            raise call_error(entry.label, error) from None
+        if not device._is_async:
+            event.wait()
+            event.check()
+            return outputs, None
+        return outputs, event
+
+    def drain(self) -> None:
+        """Wait for this context's queued calls, which are all that keeps it alive for the device."""
+        if FORKED not in self.device._turns.held:
+            for event in self.device._queue.pending():
+                if isinstance(event.keep, tuple) and event.keep[0] is self:
+                    event.wait()
+
+    def call(self, name: str, args: Sequence[Any], reads: Sequence[Storage], writes: Sequence[Storage]) -> Any:
+        """Run a stateless function of the last module on ints and HAL objects, unchecked: for shortrt's kernels."""
+        if name not in self._entries:
+            module = self.modules[-1]
+            self._entries[name] = module.entry(name, module.exports(self.device._is_async)[name], stateful=False)
+        inputs = ValueList(len(args) + 2)
+        for argument in args:
+            if isinstance(argument, int):
+                inputs.push_int(argument)
+            else:
+                inputs.push_ref(argument)
+        with Turn(self.device._turns, reads, writes):
+            outputs, event = self.invoke(self._entries[name], inputs, reads, writes)
+        if event:
+            self.device._queue.charge(event, sum(storage._nbytes for storage in writes))
+        return outputs
+
+
+def call_error(label: str, error: BaseException) -> Error:
+    """IREE's failure of a call, as shortrt's error."""
+    if "hal.buffer_view.assert" in str(error) or "hal.buffer.assert" in str(error):
+        return ArgumentError(f"{label}: the program refuses an argument: {reason(error)}.")
+    return DeviceError(f"{label} failed: {reason(error)}.")
+
+
+def _sink(on_trace: OnTrace) -> Any:
+    def read(view: Any) -> Array:
+        dtype, source = FROM_HAL[int(view.element_type)], view.get_buffer()
+        data = np.empty(0, np.uint8)
+        if nbytes := view.byte_length:  # the program has waited for it, and moved it where the host can map it
+            data = np.frombuffer(source.map(), np.uint8)[:nbytes].copy()
+        packed = dtype.name.endswith("int4")
+        return (unpack_nibbles(data, int(np.prod(view.shape)), dtype) if packed else data.view(dtype)).reshape(
+            view.shape
+        )
+
+    return rt.HalModuleDebugSink(lambda key, views: on_trace(key, [read(view) for view in views]))
+
+
+@cache
+def null_ref() -> Any:
+    """A null reference, which the bindings can pass but not make. A module written in Python can be handed one."""
+    received: list[Any] = []
+    interface = rt.PyModuleInterface("shortrt_null", lambda _: received)
+    interface.export("take", "0r_v", list.append)
+    module = interface.create()
+    nothing = open_device("local-sync")._call_hal("devices.get", 1)  # there is only a device 0
+    pin(rt.VmContext(INSTANCE, [module])).invoke(module.lookup_function("take"), nothing, ValueList(0))
+    return pin(received[0])

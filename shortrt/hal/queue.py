@@ -1,0 +1,236 @@
+"""Barriers: every operation runs after the earlier ones that it conflicts with."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import starmap
+from typing import TYPE_CHECKING, Any
+
+from shortrt.errors import ArgumentError, DeviceError
+from shortrt.hal.events import SLICE_NS, Event, Failure, exiting
+from shortrt.hal.runtime import FAILURES, reason, rt
+
+if TYPE_CHECKING:
+    from shortrt.hal.allocation import Allocation
+    from shortrt.hal.storage import Storage
+
+# Queueing blocks beyond these, so a loop that never reads stays in bounded memory.
+MAX_OPERATIONS = 128
+MAX_BYTES = 128 << 20
+
+NativeCall = tuple[Any, ...]  # a function of the bindings, then its arguments
+
+
+def dependencies(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> tuple[list[Event], list[Event]]:
+    """The running operations whose output is needed, and those that only have to be out of the way.
+
+    Raises if the memory is the output of an operation that failed.
+    """
+    needed, earlier = [], []
+    for storage in writes:
+        allocation = storage._allocation
+        if allocation.read_only:
+            raise ArgumentError("This array shares read-only host memory, so it cannot be written. Use x.copy().")
+        if allocation.readers:
+            earlier += [event for event in allocation.readers.copy() if not event.poll()]
+    for storage in (*reads, *writes):
+        if (writer := storage._allocation.writer) is not None:
+            if writer.poll():
+                writer.check()
+            elif writer not in needed:
+                needed.append(writer)
+    return needed, earlier
+
+
+def settle(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> None:
+    """Wait until the host may touch this memory."""
+    needed, earlier = dependencies(reads, writes)
+    for event in needed:
+        event.wait()
+        event.check()
+    for event in earlier:
+        event.wait()
+
+
+class Queue:
+    """A device's operations in flight. Callers hold a turn over the memory that they name."""
+
+    def __init__(self, hal_device: Any) -> None:
+        self._hal = hal_device
+        self._lock = threading.RLock()
+        self._flying: deque[Event] = deque()
+        self._nbytes = 0
+        self._failures: deque[Failure] = deque(maxlen=MAX_OPERATIONS)
+        self._gates: deque[tuple[list[Event], Any]] = deque()
+        self._gatekeeper: threading.Thread | None = None
+        self.no_fence = rt.HalFence(0)
+
+    def submit(
+        self,
+        label: str,
+        prepare: Callable[[Any, Any], NativeCall],
+        reads: Sequence["Storage"],
+        writes: Sequence["Storage"],
+        *,
+        fallible: bool = False,
+        follows: Event | None = None,
+        keep: object = None,
+    ) -> Event:
+        """Queue `prepare(wait_fence, signal_fence)` behind what it conflicts with, and behind `follows`.
+
+        `fallible` marks work that can fail by itself, as a call can. If queueing raises, nothing is recorded:
+        its fence would never be signalled.
+        """
+        if self._flying:
+            self._make_room()
+        needed, earlier = dependencies(reads, writes)
+        if follows is not None and not follows.poll():
+            earlier.append(follows)
+        wait = self.no_fence
+        if needed or earlier:
+            # A failed wait fails the waiter. That is right for an input, but not for work that was only in the way.
+            gated = [event for event in earlier if event.fallible and event not in needed]
+            needed += [event for event in earlier if not event.fallible and event not in needed]
+            wait = rt.HalFence(len(needed) + 1)
+            for event in needed:
+                wait.insert(event.semaphore, 1)
+                fallible |= event.fallible
+            if gated:
+                wait.insert(self._gate(gated), 1)
+                needed += gated
+        event = Event(label, self._hal.create_semaphore(0), needed, fallible, keep)
+        event.reads = [storage._allocation for storage in reads]
+        event.writes = [storage._allocation for storage in writes]
+        queued: list[None] = []
+        try:
+            native, *arguments = prepare(wait, rt.HalFence.create_at(event.semaphore, 1))
+            # No bytecode runs between the native call and the append, so Ctrl-C cannot come between them.
+            queued.extend(starmap(native, (arguments,)))
+            shared = self._record(event)
+        except KeyboardInterrupt:
+            if queued:
+                self._record(event)
+            raise
+        except FAILURES:
+            dependencies(reads, writes)  # an input that has just failed is the better explanation
+            raise
+        if shared:  # the host can touch this memory at any time, so nothing may be left running on it
+            event.wait()
+            event.check()
+        return event
+
+    def _record(self, event: Event) -> bool:
+        shared = False
+        with self._lock:
+            for allocation in event.reads:
+                if allocation.readers is None:
+                    allocation.readers = set()
+                allocation.readers.add(event)
+                shared |= allocation.shared
+            for allocation in event.writes:
+                allocation.writer = event
+                shared |= allocation.shared
+            self._flying.append(event)
+        return shared
+
+    def transfer(
+        self,
+        label: str,
+        prepare: Callable[[Any, Any], NativeCall],
+        reads: Sequence["Storage"],
+        writes: Sequence["Storage"],
+    ) -> Event:
+        try:
+            return self.submit(label, prepare, reads, writes)
+        except ArgumentError:
+            raise
+        except FAILURES as error:
+            raise DeviceError(f"{label} failed: {reason(error)}.") from None
+
+    def produces(self, event: Event, allocation: "Allocation") -> None:
+        """Note that `event` fills a new allocation."""
+        with self._lock:
+            allocation.writer = event
+            event.writes = [*event.writes, allocation]
+            self.charge(event, allocation.nbytes)
+        if event.done:
+            event.release()
+
+    def charge(self, event: Event, nbytes: int) -> None:
+        """Count memory that exists only for `event` against the queue's limit."""
+        with self._lock:
+            if not event.done:
+                event.nbytes += nbytes
+                self._nbytes += nbytes
+
+    def _make_room(self) -> None:
+        self.retire(everywhere=False)
+        while self._is_full():
+            self.retire()
+            for event in self.pending()[:1] if self._is_full() else ():
+                event.wait()
+
+    def _is_full(self) -> bool:
+        return len(self._flying) >= MAX_OPERATIONS or (self._nbytes > MAX_BYTES and len(self._flying) > 2)
+
+    def retire(self, everywhere: bool = True) -> None:
+        """Let go of finished work: all of it, or only from the front."""
+        with self._lock:
+            flying = self._flying
+            while flying and flying[0].poll():
+                self._forget(flying.popleft())
+            if everywhere:
+                for event in [event for event in flying if event.poll()]:
+                    flying.remove(event)
+                    self._forget(event)
+
+    def _forget(self, event: Event) -> None:
+        self._nbytes -= event.nbytes
+        event.nbytes = 0
+        if event.failure and not event.failure.reported and event.failure not in self._failures:
+            self._failures.append(event.failure)
+
+    def pending(self) -> list[Event]:
+        with self._lock:
+            return list(self._flying)
+
+    def report(self) -> None:
+        """Raise for failures that nobody has been told of."""
+        with self._lock:
+            self.retire()
+            errors = [failure.error() for failure in self._failures if not failure.reported]
+            self._failures.clear()
+        if errors:
+            raise DeviceError("\n".join(map(str, errors)))
+
+    def _gate(self, events: list[Event]) -> Any:
+        """A semaphore that is signalled once `events` have ended, whether or not they failed."""
+        gate = self._hal.create_semaphore(0)
+        if exiting.is_set():  # too late to start a thread
+            for event in events:
+                event.wait()
+            gate.signal(1)
+            return gate
+        with self._lock:
+            self._gates.append((events, gate))
+            if self._gatekeeper is None:
+                self._gatekeeper = threading.Thread(target=self._open_gates, name="shortrt-gates", daemon=True)
+                self._gatekeeper.start()
+        return gate
+
+    def _open_gates(self) -> None:
+        # First in, first out cannot deadlock: a gate only ever waits for work that was queued before it.
+        while not exiting.is_set():
+            with self._lock:
+                if not self._gates:
+                    self._gatekeeper = None
+                    return
+                events, gate = self._gates[0]
+            if all(event.poll(SLICE_NS) for event in events):
+                self._gates.popleft()
+                gate.signal(1)
+
+    def stop(self) -> None:
+        """At exit: have the gatekeeper leave native code."""
+        if gatekeeper := self._gatekeeper:
+            gatekeeper.join()

@@ -1,0 +1,41 @@
+"""IREE's bindings, the process's one VM instance, and its status messages made readable."""
+
+import ctypes
+import re
+from typing import Any, TypeVar
+
+from iree.runtime import _binding
+
+_T = TypeVar("_T")
+
+rt: Any = _binding
+ValueList: Any = rt.VmVariantList
+BufferView: Any = rt.HalBufferView
+
+# What the bindings raise for a failed status, depending on its code.
+FAILURES = (RuntimeError, ValueError, IndexError)
+
+
+def pin(value: _T) -> _T:
+    """Keep `value` alive for good.
+
+    A device must outlive its buffers and semaphores, and the interpreter tears down in no fixed order.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+rt.disable_leak_checker()  # it would report what is pinned
+INSTANCE = pin(rt.VmInstance())
+
+
+def reason(error: BaseException) -> str:
+    """What went wrong, without IREE's source positions and VM backtrace."""
+    text = str(error)
+    status = re.search(r"\b([A-Z][A-Z_]{5,})(?:; |$)", text)
+    if status:
+        text = text[status.end() :] or status[1].lower().replace("_", " ")
+    text = re.split(r";\s*(?:while invoking|while calling|\n?\[ ?0\])|\n", text)[0].strip("; ")
+    if "empty buffer range" in text:
+        return "this driver cannot run a kernel on an empty array. Skip the call, or use local-task"
+    return text
