@@ -1,12 +1,15 @@
 """From an ONNX file to MLIR bytecode. Importing this module imports neither onnx nor the compiler."""
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shortrt.compiler.jobs import RecipeFailed
+from shortrt.compiler.onnx_external import source_files
 from shortrt.compiler.recipes import Recipe
-from shortrt.errors import require
+from shortrt.errors import ArgumentError, Error, require
+
+__all__ = ["Imported", "import_onnx", "source_files"]
 
 
 class Imported(NamedTuple):
@@ -17,30 +20,44 @@ class Imported(NamedTuple):
     output_names: list[str]
 
 
-def source_files(path: Path) -> list[Path]:
-    """The model's file, then every file that holds external data of it."""
-    return [path]
-
-
 def import_onnx(source: Path | bytes, shapes: Mapping[str, Sequence[int]] | None, recipe: Recipe) -> Imported:
     """Read a model, fix the shapes of its inputs, rewrite it as `recipe` says and convert it."""
-    onnx = require("onnx", "onnx")
-    from iree.compiler import ir
-    from iree.compiler.extras import onnx_importer
+    require("onnx", "onnx")
+    try:
+        return _import(source, shapes or {}, recipe)
+    except Error:
+        raise
+    except Exception as error:  # on a malformed graph, onnx and IREE's importer raise nearly anything
+        name = "The source" if isinstance(source, bytes) else source
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        raise RecipeFailed(f"{name} cannot be imported ({reason}).\nCheck it with onnx.checker.check_model.") from None
 
-    model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
-    for value in model.graph.input:
-        for dim, size in zip(value.type.tensor_type.shape.dim, (shapes or {}).get(value.name, ()), strict=False):
-            dim.dim_value = size
-    if model.opset_import[0].version < 17:
-        model = onnx.version_converter.convert_version(model, 17)
-    if "simplify" in recipe.rewrites:
-        model = require("onnxslim", "onnx").slim(model)
-    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    model.graph.name = "main"
-    info = onnx_importer.ModelInfo(model)
-    module = info.create_module(ir.Context()).operation
-    onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
-    stream = io.BytesIO()
-    module.write_bytecode(stream)
-    return Imported(stream.getvalue(), list(info.main_graph.input_map), [v.name for v in model.graph.output])
+
+def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: Recipe) -> Imported:
+    from shortrt.compiler import onnx_preparing as preparing
+    from shortrt.compiler.onnx_graph import Graph
+    from shortrt.compiler.onnx_lowering import lower_to_kernels
+    from shortrt.compiler.onnx_mlir import to_mlir
+    from shortrt.compiler.onnx_reading import fix_shapes, read_model
+    from shortrt.compiler.onnx_rewrites import guard_gathers, tidy
+
+    model = read_model(source)
+    sound = bool(shapes) and preparing.find_conflict(model) is None
+    fix_shapes(model, shapes)
+    preparing.forget_sizes(model)
+    preparing.upgrade(model)
+    if recipe.simplify:
+        model = preparing.simplify(model)
+    if sound and (conflict := preparing.find_conflict(model)):
+        raise ArgumentError(f"shapes: the model cannot take {dict(shapes)}.\nONNX says: {conflict}")
+    preparing.infer_types(model)
+
+    graph = Graph(model)
+    guard_gathers(graph)
+    if recipe.simplify:
+        tidy(graph)
+    if recipe.machine:
+        graph = Graph(graph.to_model())
+        lower_to_kernels(graph, recipe.machine)
+    mlir = to_mlir(graph.to_model(), graph.kernels)
+    return Imported(mlir, [value.name for value in model.graph.input], graph.outputs)

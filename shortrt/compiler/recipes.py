@@ -1,35 +1,112 @@
 """Recipes: the graph rewrites and compiler flags that make a program fast on a target."""
 
-from dataclasses import dataclass
-from typing import Literal, Protocol
+import re
+from typing import Literal, NamedTuple
+
+from shortrt.compiler.targets import Target
 
 Kind = Literal["onnx", "mlir"]
 
 
-class HasBackend(Protocol):
-    @property
-    def backend(self) -> str: ...
+class Machine(NamedTuple):
+    """What shortrt's kernels know of a CPU, and how they share out work on it. Any values give the right results."""
+
+    lanes: int  # floats in a vector
+    registers: int  # for vectors
+    rows_per_block: int = 128  # of a product: they stay in the cache while the weights stream past
+    tasks_per_worker: int = 4  # below 8
+    winograd: int = 4  # the largest tile of results that a 3x3 convolution may use: 0, 2 or 4
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """One way to compile. `rewrites` names the graph rewrites applied to an ONNX model, in order."""
+class Recipe(NamedTuple):
+    """One way to compile. `simplify` and `machine` apply to ONNX; with a machine it gets shortrt's kernels."""
 
     name: str
     flags: tuple[str, ...] = ()
-    rewrites: tuple[str, ...] = ()
+    simplify: bool = False
+    machine: Machine | None = None
 
 
-PLAIN = Recipe("plain")
+_PLAIN = Recipe("plain")
+_SIMPLIFIED = Recipe("simplified", simplify=True)
+
+# Half of a worker's stack. IREE's own limit, a quarter, refuses many fused reductions.
+_STACK = "--iree-llvmcpu-stack-allocation-limit=65536"
+# Generalised products fuse with the transposes after them, and then run several times slower.
+_TILED = (_STACK, "--iree-opt-data-tiling", "--iree-opt-generalize-matmul=false")
+_IM2COL = "--iree-global-opt-use-im2col-for-convs"
+_EARLY = "--iree-opt-experimental-early-data-tiling"
+# O2 would also drop the assertions that keep dynamic shapes in bounds.
+_O2 = ("--iree-opt-level=O2", "--iree-opt-strip-assertions=false")
+
+_AVX512 = re.compile(r"x86-64-v4|.*avx512|(cannon|cascade|cooper|ice|rocket|tiger)lake.*|.*rapids.*|znver[4-9]")
 
 
-def default_recipes(target: HasBackend, kind: Kind) -> list[Recipe]:
-    """The recipes to try in order until one compiles. The last is always the plain one."""
-    if kind == "onnx":
-        return [Recipe("simplified", rewrites=("simplify",)), PLAIN]
-    return [PLAIN]
+def default_recipes(target: Target, kind: Kind) -> list[Recipe]:
+    """The recipes to try in order until one compiles."""
+    if target.backend != "cpu":
+        return [_SIMPLIFIED, _PLAIN] if kind == "onnx" else [_PLAIN]
+    if kind == "mlir":
+        # Data tiling repacks weights that are not constants on every call or into a second copy, which can cost
+        # several times what it gains. Only tuning can tell.
+        return [_PLAIN, Recipe("large stack", (_STACK,))]
+    machine = _machine(target)
+    return [
+        Recipe("kernels", (*_TILED, _IM2COL), True, machine),
+        Recipe("kernels, untiled", (_STACK,), True, machine),
+        _SIMPLIFIED._replace(flags=(_STACK,)),
+        _PLAIN,
+    ]
 
 
-def candidates(target: HasBackend, kind: Kind) -> list[Recipe]:
-    """The recipes that tuning tries, most promising first."""
-    return default_recipes(target, kind)
+def plain_recipes(target: Target) -> list[Recipe]:
+    """The recipes that change a program least, whose results tuning holds the others to."""
+    return default_recipes(target, "mlir")
+
+
+def candidates(target: Target, kind: Kind) -> list[Recipe]:
+    """What tuning tries besides the default, most promising first."""
+    simplify = kind == "onnx"
+    if target.backend != "cpu":
+        flags = {
+            "O2": _O2,
+            "im2col": (_IM2COL,),
+            "aggressive fusion": ("--iree-dispatch-creation-enable-aggressive-fusion",),
+            "O2, im2col": (*_O2, _IM2COL),
+        }
+        return [Recipe(name, each, simplify) for name, each in flags.items()]
+    flags = {
+        "tiled": (*_TILED, _IM2COL),
+        "tiled early, O2": (*_TILED, _IM2COL, _EARLY, *_O2),
+        "O2": (_STACK, *_O2),
+        "im2col": (_STACK, _IM2COL),
+    }
+    generic = [Recipe(name, each, simplify) for name, each in flags.items()]
+    if kind == "mlir":
+        return generic
+    default, untiled, *_ = default_recipes(target, kind)
+    machine = _machine(target)
+    machines = {
+        "long blocks": machine._replace(rows_per_block=512),
+        "short blocks": machine._replace(rows_per_block=48),
+        "short tasks": machine._replace(tasks_per_worker=7),
+        "small Winograd tiles": machine._replace(winograd=2),
+        "no Winograd": machine._replace(winograd=0),
+    }
+    variants = [default._replace(name=f"kernels, {name}", machine=each) for name, each in machines.items()]
+    early = Recipe("kernels, tiled early, O2", flags["tiled early, O2"], True, machine)
+    return [*variants[:3], untiled, early, *variants[3:], generic[1]]
+
+
+def _machine(target: Target) -> Machine:
+    if target.chip == "host":
+        from numpy._core import _multiarray_umath
+
+        features = vars(_multiarray_umath)["__cpu_features__"]
+        arm, wide, narrow = features.get("ASIMD"), features.get("AVX512F"), not features.get("AVX")
+    else:
+        arm = any("=aarch64" in flag for flag in target.flags)
+        wide, narrow = _AVX512.fullmatch(target.chip), target.chip in ("generic", "x86-64", "x86-64-v2")
+    if wide:
+        return Machine(lanes=16, registers=32)
+    return Machine(lanes=4, registers=32) if arm else Machine(lanes=4 if narrow else 8, registers=16)

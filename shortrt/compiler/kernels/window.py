@@ -1,0 +1,96 @@
+"""Sliding windows over channels-last images of any rank, and the kernels that treat each channel alone."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shortrt.compiler.kernels.code import Index, Value, product, unravel
+from shortrt.compiler.kernels.epilogue import Epilogue, Output
+from shortrt.compiler.kernels.kernel import Kernel, Tensor
+from shortrt.compiler.recipes import Machine
+
+
+@dataclass(frozen=True)
+class Window:
+    """One entry for each spatial axis. `before` and `after` are the padding."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def slack(self, axis: int, size: Index) -> Index:
+        """How far the window can move along an axis of that size."""
+        reach = (self.sizes[axis] - 1) * self.dilations[axis] + 1
+        return size + (self.before[axis] + self.after[axis] - reach)
+
+    def positions(self, axis: int, size: Index) -> Index:
+        return self.slack(axis, size) // self.strides[axis] + 1
+
+
+class Image:
+    """An input of shape [batch, *spatial, channels], as seen through a window. Outside it lies `fill`."""
+
+    def __init__(self, k: Kernel, x: Tensor, window: Window, fill: float = 0.0) -> None:
+        self._k, self._window = k, window
+        self._pointer, (batch, *self._spatial, channels) = k.input(x)
+        assert isinstance(channels, int)
+        self.channels = channels
+        self._fill = k.constant(np.full(self.channels, fill)) if any(window.before + window.after) else None
+        self.positions: list[Index] = [batch]  # the result's shape, less its channels
+        for axis, size in enumerate(self._spatial):
+            if isinstance(slack := window.slack(axis, size), Value):
+                k.require(k.test("sge", slack, 0), "an input is smaller than the window that slides over it")
+            self.positions.append(window.positions(axis, size))
+
+    def corner(self, position: Value) -> list[Value]:
+        """The batch index and first coordinates of the window at a position, counted in row-major order."""
+        batch, *coordinates = unravel(position, self.positions)
+        steps = zip(coordinates, self._window.strides, self._window.before, strict=True)
+        return [batch, *(coordinate * stride - before for coordinate, stride, before in steps)]
+
+    def pixel(self, corner: Sequence[Value], tap: Sequence[Index]) -> Value:
+        """A pointer to the channels under one tap of a window."""
+        k, (index, *starts) = self._k, corner
+        inside = k.test("eq", 0, 0)
+        for start, step, dilation, size in zip(starts, tap, self._window.dilations, self._spatial, strict=True):
+            coordinate = start + step * dilation
+            inside = inside & k.test("ult", coordinate, size)
+            index = index * size + coordinate
+        pointer = self._pointer + index * self.channels
+        return pointer if self._fill is None else k.select(inside, pointer, self._fill)
+
+
+def per_channel(
+    machine: Machine, x: Tensor, window: Window, weights: NDArray[Any] | None, epilogue: Epilogue
+) -> Kernel:
+    """A depthwise convolution with `weights` of shape [*window, channels], or without them a maximum pool."""
+    k = Kernel("max_pool" if weights is None else "depthwise", machine)
+    image = Image(k, x, window, fill=-math.inf if weights is None else 0.0)
+    channels = image.channels
+    ragged = channels % k.lanes != 0
+    factors = None if weights is None else k.constant(weights)
+    work = math.prod(window.sizes) * channels // k.lanes * 4 + 1
+    output = Output(k, [*image.positions, channels], epilogue, product(image.positions), work)
+
+    corner = image.corner(output.item)
+    pixels = [image.pixel(corner, tap) for tap in itertools.product(*map(range, window.sizes))]
+    for column in k.range(0, channels, k.lanes):
+        count = channels - column if ragged else None
+        taps = [k.load(pixel + column, count) for pixel in pixels]
+        if factors is None:
+            result = taps[0]
+            for tap in taps[1:]:
+                result = k.math("arith.maximumf", result, tap)
+        else:
+            result = k.lift(0)
+            for i, tap in enumerate(taps):
+                result = k.fma(tap, k.load(factors + (column + i * channels), count), result)
+        output.store(output.item, column, result, count)
+    return k

@@ -1,0 +1,109 @@
+"""Winograd's 3x3 convolution: a tile of m x m results for (m + 2)^2 multiplications instead of 9 m^2.
+
+Three kernels in a row: `to_tiles`, a grouped product with `tile_weights`, and `from_tiles`.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shortrt.compiler.kernels.code import Code, Value, product, unravel
+from shortrt.compiler.kernels.epilogue import Epilogue, Output
+from shortrt.compiler.kernels.kernel import Kernel, Tensor
+from shortrt.compiler.kernels.window import Image, Window
+from shortrt.compiler.recipes import Machine
+
+# Where the polynomials are evaluated, besides infinity. 1/2 and -2 round less than the textbook's 2 and -2.
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
+
+
+def choose_size(machine: Machine, window: Window, result: Sequence[int], channels: int) -> int:
+    """The fastest m for a result of shape [batch, height, width, columns], or 0 if a direct convolution is."""
+    batch, height, width, columns = result
+    plain = window.sizes == (3, 3) and window.strides == window.dilations == (1, 1)
+    if not plain or channels % machine.lanes or columns % machine.lanes:
+        return 0
+
+    def cost(m: int) -> float:
+        """In multiplications. Fetching a float from beyond the core's cache takes as long as 1.5 vectors of them."""
+        fetch = 1.5 * machine.lanes
+        if m == 0:
+            return 9 * channels * columns * (batch * height * width + fetch) * 0.9  # the rounding is better, too
+        tiles = batch * math.ceil(height / m) * math.ceil(width / m)
+        return (m + 2) ** 2 * (channels * columns * (tiles + fetch) + tiles * (channels + columns) * fetch)
+
+    return min((m for m in (0, *_POINTS) if m <= machine.winograd), key=cost)
+
+
+def _matrices(m: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """The transforms of the image, the weights and the result, by the Toom-Cook construction."""
+    points = _POINTS[m]
+
+    def evaluation(terms: int) -> NDArray[Any]:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    # Moving the denominators to the weights, which are transformed once in float64, leaves the image's exact.
+    scale = np.array([[math.prod(p - q for q in points if q != p)] for p in points] + [[1]])
+    image = np.round(np.linalg.inv(evaluation(m + 2)).T * scale, 6)
+    return image, evaluation(3) / scale, evaluation(m).T
+
+
+def _transform(k: Code, matrix: NDArray[Any], square: Sequence[Sequence[Value]]) -> Sequence[Sequence[Value]]:
+    """matrix @ square @ matrix.T"""
+
+    def dot(factors: NDArray[Any], values: Sequence[Value]) -> Value:
+        (factor, total), *rest = [(float(f), value) for f, value in zip(factors, values, strict=True) if f]
+        total = total * factor
+        for factor, value in rest:
+            total = k.fma(value, factor, total)
+        return total
+
+    for _ in range(2):
+        square = [[dot(factors, row) for row in square] for factors in matrix]
+    return square
+
+
+def tile_weights(weights: NDArray[Any], m: int) -> NDArray[Any]:
+    """From [3, 3, channels, columns] to [(m + 2)^2, channels, columns]."""
+    matrix = _matrices(m)[1]
+    return (np.kron(matrix, matrix) @ weights.reshape(9, -1)).astype(np.float32).reshape(-1, *weights.shape[2:])
+
+
+def to_tiles(machine: Machine, x: Tensor, window: Window, m: int) -> Kernel:
+    """From [batch, height, width, channels] to [batch, tiles down, tiles across, (m + 2)^2 * channels]."""
+    k, side = Kernel("to_tiles", machine), m + 2
+    after = tuple(pad + m - 1 for pad in window.after)  # so that the last, partial tile counts
+    image = Image(k, x, Window((side, side), (m, m), (1, 1), window.before, after))
+    size = side * side * image.channels
+    pointer, tile = k.distribute([*image.positions, size], product(image.positions), work=size)
+    corner = image.corner(tile)
+    pixels = [[image.pixel(corner, (i, j)) for j in range(side)] for i in range(side)]
+    for channel in k.range(0, image.channels, k.lanes):
+        square = _transform(k, _matrices(m)[0], [[k.load(pixel + channel) for pixel in row] for row in pixels])
+        for i, value in enumerate(itertools.chain(*square)):
+            k.store(pointer + (tile * size + i * image.channels + channel), value)
+    return k
+
+
+def from_tiles(machine: Machine, products: Tensor, result: Sequence[int], m: int, epilogue: Epilogue) -> Kernel:
+    """From [batch, tiles down, tiles across, (m + 2)^2 * columns] to `result`, [batch, height, width, columns]."""
+    k, side = Kernel("from_tiles", machine), m + 2
+    pointer, (*tiles, size) = k.input(products)
+    _, height, width, columns = result
+    output = Output(k, [tiles[0], height, width, columns], epilogue, product(tiles), work=size)
+    batch, down, across = unravel(output.item, tiles)
+    finished = k.stack(m * m * k.lanes)
+    for column in k.range(0, columns, k.lanes):
+        start = pointer + (output.item * size + column)
+        square = [[k.load(start + (i * side + j) * columns) for j in range(side)] for i in range(side)]
+        for n, value in enumerate(itertools.chain(*_transform(k, _matrices(m)[2], square))):
+            k.store(finished + n * k.lanes, value)
+        for i in k.range(0, k.smaller(m, height - down * m)):
+            for j in k.range(0, k.smaller(m, width - across * m)):
+                position = (batch * height + down * m + i) * width + across * m + j
+                output.store(position, column, k.load(finished + (i * m + j) * k.lanes))
+    return k

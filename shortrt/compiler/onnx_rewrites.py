@@ -1,0 +1,110 @@
+"""Rewrites of standard operators into others, for every target."""
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from shortrt.compiler.onnx_graph import Graph, attributes, kind
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+def guard_gathers(graph: Graph) -> None:
+    """IREE reads wherever an index points. Keep indices in range, and give NaN for those that were not.
+
+    A bad token id therefore poisons its sequence. An error would have every call wait for the device.
+    """
+    for node in graph.nodes:
+        if kind(node) in ("Gather", "GatherElements") and graph.constant(node.input[1]) is None:
+            _guard(graph, node)
+
+
+def _guard(graph: Graph, node: NodeProto) -> None:
+    (data, indices), (result,) = node.input, node.output
+    data_dims, index_dims, dims = graph.dims(data), graph.dims(indices), graph.dims(result)
+    if not data_dims or index_dims is None or dims is None:
+        return
+    axis = attributes(node).get("axis", 0) % len(data_dims)
+    integer, element = TensorProto.INT64, graph.element_type(data)
+    if isinstance(size := data_dims[axis], int):
+        low, high = graph.integers(-size), graph.integers(size - 1)
+    else:
+        shape = graph.add("Shape", [data], integer, (len(data_dims),))
+        length = graph.add("Gather", [shape, graph.integers(axis)], integer, ())
+        low = graph.add("Neg", [length], integer, ())
+        high = graph.add("Sub", [length, graph.integers(1)], integer, ())
+    if graph.element_type(indices) != integer:
+        indices = graph.add("Cast", [indices], integer, index_dims, to=integer)
+    safe = graph.add("Min", [graph.add("Max", [indices, low], integer, index_dims), high], integer, index_dims)
+    if element not in _FLOATS:
+        graph.define(result, node.op_type, data, safe, axis=axis)
+        return
+    gathered = graph.add(node.op_type, [data, safe], element, dims, axis=axis)
+    valid = graph.add("Equal", [safe, indices], TensorProto.BOOL, index_dims)
+    if node.op_type == "Gather" and (trailing := len(data_dims) - axis - 1):
+        axes = graph.integers(range(len(index_dims), len(index_dims) + trailing))
+        valid = graph.add("Unsqueeze", [valid, axes], TensorProto.BOOL, index_dims + (1,) * trailing)
+    nan = graph.add_constant(np.array(np.nan, helper.tensor_dtype_to_np_dtype(element)))
+    graph.define(result, "Where", valid, gathered, nan)
+
+
+def tidy(graph: Graph) -> None:
+    """Replace what exporters and the opset upgrade write with forms that fuse and vectorise."""
+    for node in graph.nodes:
+        if kind(node) == "Pow":
+            _multiply_out(graph, node)
+        elif kind(node) == "Reshape":
+            _unflatten_softmax(graph, node)
+        elif kind(node) == "Cast" and attributes(node)["to"] == TensorProto.FLOAT:
+            _multiply_as_floats(graph, node)
+
+
+def _multiply_out(graph: Graph, node: NodeProto) -> None:
+    """x^2 and x^3, of layer normalisation and GELU."""
+    x, exponent = node.input
+    dims = graph.dims(x)
+    if dims is None or graph.dims(exponent) not in ((), (1,) * min(len(dims), 1)):
+        return
+    if graph.scalar(exponent) == 2:
+        graph.define(node.output[0], "Mul", x, x)
+    elif graph.scalar(exponent) == 3:
+        graph.define(node.output[0], "Mul", graph.add("Mul", [x, x], graph.element_type(x), dims), x)
+
+
+def _unflatten_softmax(graph: Graph, reshape: NodeProto) -> None:
+    """The upgrade turns Softmax(x) into Reshape(Softmax(Flatten(x)), Shape(x)), needlessly on the last axis."""
+    softmax = graph.producer(reshape.input[0])
+    if softmax is None or kind(softmax) != "Softmax" or attributes(softmax).get("axis", -1) not in (-1, 1):
+        return
+    flatten = graph.producer(softmax.input[0])
+    if flatten is None or kind(flatten) != "Flatten":
+        return
+    x, shape = flatten.input[0], graph.producer(reshape.input[1])
+    dims = graph.dims(x)
+    if not dims or attributes(flatten).get("axis", 1) not in (-1, len(dims) - 1):
+        return
+    restores = shape is not None and kind(shape) == "Shape" and shape.input[0] == x and not shape.attribute
+    if restores or (None not in dims and graph.dims(reshape.output[0]) == dims):
+        graph.define(reshape.output[0], "Softmax", x, axis=-1)
+
+
+def _multiply_as_floats(graph: Graph, cast: NodeProto) -> None:
+    """Cast(MatMulInteger(x, weights)), of dynamic quantisation. IREE sums in 64 bits, several times slower than floats.
+
+    The terms are whole numbers, so every sum below 2^24 is exact, and the cast would have rounded the larger ones.
+    """
+    node = graph.producer(cast.input[0])
+    if node is None or kind(node) not in ("MatMulInteger", "ConvInteger"):
+        return
+    x, weights, x_zero, weights_zero = (*node.input, "", "")[:4]
+    dims, values = graph.dims(x), graph.constant(weights)
+    offset = graph.constant(weights_zero) if weights_zero else np.zeros(())
+    if dims is None or values is None or offset is None or (x_zero and graph.dims(x_zero) not in ((), (1,))):
+        return
+    if node.op_type == "ConvInteger":
+        offset = offset.reshape(-1, *[1] * (values.ndim - 1))
+    real = TensorProto.FLOAT
+    x = graph.add("Cast", [x], real, dims, to=real)
+    if x_zero:
+        x = graph.add("Sub", [x, graph.add("Cast", [x_zero], real, graph.dims(x_zero) or (), to=real)], real, dims)
+    weights = graph.add_constant(values.astype(np.float32) - offset.astype(np.float32))
+    graph.define(cast.output[0], node.op_type.removesuffix("Integer"), x, weights, **attributes(node))
