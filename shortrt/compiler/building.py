@@ -114,23 +114,21 @@ def _compile(
     if target and target.fenced:
         ours.append("--iree-execution-model=async-external")
 
-    def attempt(recipe: Recipe) -> bytes:
-        program = run(Job(source, target, merge_flags(ours, recipe.flags, flags), shapes, recipe))
+    failures: list[tuple[str, RecipeFailed]] = []
+    for recipe in recipes:
+        try:
+            program = run(Job(source, target, merge_flags(ours, recipe.flags, flags), shapes, recipe))
+        except RecipeFailed as error:
+            failures.append((recipe.name, error))
+            log.debug("With the recipe %r: %s", recipe.name, error)
+            continue
+        # A source that no recipe compiles gets its error alone.
+        if failures:
+            failed = " or ".join(repr(name) for name, _ in failures)
+            log.warning("%s does not compile with the recipe %s, so it uses %r.", source.name, failed, recipe.name)
         log.info("Compiled %s with the recipe %r.", source.name, recipe.name)
         return program
-
-    for recipe, following in zip(recipes, recipes[1:], strict=False):
-        try:
-            return attempt(recipe)
-        except RecipeFailed as error:
-            log.warning(
-                "%s does not compile with the recipe %r; trying %r.", source.name, recipe.name, following.name
-            )
-            log.debug("%s", error)
-    try:
-        return attempt(recipes[-1])
-    except RecipeFailed as error:
-        raise CompileError(*error.args) from None
+    raise CompileError(*failures[-1][1].args)
 
 
 def merge_flags(*layers: Sequence[str]) -> tuple[str, ...]:
@@ -224,4 +222,4 @@ def _own_code(kind: Kind) -> str:
     """A digest of the part of shortrt that shapes a compiled program, so that changing it outdates the cache."""
     here = Path(__file__).parent
     files = sorted([*here.glob("onnx_*.py"), *here.glob("kernels/*.py")]) if kind == "onnx" else []
-    return digest(b"r2" + b"".join(file.read_bytes() for file in files))
+    return digest(b"r3" + b"".join(file.read_bytes() for file in files))

@@ -68,6 +68,7 @@ class Effects:
         self._uses: list[tuple[ir.Operation, ir.Value, bool]] = []
         self._seen = {function}
         self.stores: list[ir.Operation] = []  # To globals.
+        self.frees: list[ir.Operation] = []
         self.calls_out = False
         for index, argument in enumerate(irtools.arguments(function)):
             self._start([argument], Memory("argument", index))
@@ -109,6 +110,8 @@ class Effects:
             self._pair(operands, results)
         elif name in _ALLOCATE:
             self._start(results, Memory("fresh", results[0]))
+        elif name == "stream.resource.dealloca":
+            self.frees.append(op)
         elif name in _MAP_CONSTANT or name.startswith("util.global.load"):
             self._start(results, STATE)
         elif name.startswith("util.global.store"):

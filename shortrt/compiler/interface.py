@@ -50,7 +50,7 @@ def read_source(module: ir.Operation, text: bytes, source_name: str) -> dict[str
             written_as = _name_in_text(argument.location, lines, source_name)
             if value.name is None and all(other.name != written_as for other in inputs):
                 value.name = written_as
-        interfaces[irtools.value_of(function.attributes, "iree.module.export") or name] = Interface(inputs, outputs)
+        interfaces[name] = Interface(inputs, outputs)
     return interfaces
 
 
@@ -78,7 +78,6 @@ def read_lowered(module: ir.Operation, declared: dict[str, Interface]) -> dict[s
     for name, function in exports.items():
         if f"{name}$async" in exports:
             continue
-        name = irtools.value_of(function.attributes, "iree.module.export") or name
         kinds = irtools.function_type(function)
         count = len(kinds.inputs) - 2 * is_fenced(function)
         source = declared.get(name) or declared.get(name.removesuffix("$async")) or Interface([], [])

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from iree.compiler import ir
+from iree.compiler._mlir_libs._mlirDialectsLinalg import get_indexing_maps  # Its public home takes 0.1 s to import.
 
 FUNCTIONS = ("func.func", "util.func")
 
@@ -87,6 +88,14 @@ def constant(value: ir.Value) -> int | None:
     """A value's number, if it is an integer constant."""
     op = producer(value)
     return int(op.attributes["value"].value) if op is not None and op.name == "arith.constant" else None
+
+
+def indexing_maps(op: ir.Operation) -> list[ir.AffineMap]:
+    """For each operand of a structured operation, the map from its loops to the operand's axes. Else nothing."""
+    maps = get_indexing_maps(op)
+    if maps is None and op.name == "iree_linalg_ext.attention":
+        maps = op.attributes["indexing_maps"]
+    return [attribute.value for attribute in maps or ()]
 
 
 def of_type(values: Iterable[ir.Value], prefix: str) -> list[ir.Value]:

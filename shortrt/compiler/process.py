@@ -1,14 +1,17 @@
 """Running the compiler in a child process, where its crashes, its memory and its global flags stay."""
 
+import ctypes
 import os
 import pickle
 import re
+import shlex
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from threading import Event, Thread
 from typing import IO
@@ -60,6 +63,8 @@ def run(job: Job) -> bytes:
     if job.target and _UNKNOWN_CHIP.search(messages):
         raise _unknown_chip(f"{job.target.backend}:{job.target.chip}", messages)
     if not isinstance(result, bytes):
+        if flags := _link_with_libm(job, messages):
+            return run(job._replace(flags=(*job.flags, *flags)))
         raise _failure(job, child.returncode, stages[-1], messages)
     return result
 
@@ -98,6 +103,22 @@ def _progress(name: str, stages: list[str]) -> Iterator[None]:
     finally:
         finished.set()
         painter.join()
+
+
+def _link_with_libm(job: Job, messages: str) -> tuple[str, ...]:
+    """Flags for a second try, if all that the code lacks is in the C library.
+
+    IREE's freestanding executables have no `exp`, `tanh` and the like for f64. A shared library finds them in the
+    process that loads it.
+    """
+    missing = re.findall(r"undefined symbol: (\w+)", messages)
+    if not missing or sys.platform != "linux" or any("llvmcpu-link-embedded" in flag for flag in job.flags):
+        return ()
+    spec, process = find_spec("iree.compiler"), ctypes.CDLL(None)
+    if not (spec and spec.origin and all(hasattr(process, name) for name in missing)):
+        return ()
+    linker = shlex.quote(str(Path(spec.origin).with_name("_mlir_libs") / "iree-lld"))
+    return "--iree-llvmcpu-link-embedded=false", f"--iree-llvmcpu-system-linker-path={linker} -flavor gnu"
 
 
 def _unknown_chip(target: str, messages: str) -> ArgumentError:

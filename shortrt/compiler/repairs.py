@@ -6,6 +6,8 @@ argument, another result, a constant or the program's state, depending on the dr
 faults is left exactly as it is.
 """
 
+from collections.abc import Iterable
+
 from iree.compiler import ir
 
 from shortrt.compiler import irtools
@@ -15,6 +17,16 @@ _TIMEPOINT = "!stream.timepoint"
 _RESOURCE = "!stream.resource<external>"
 _SUBMIT = "stream.cmd.execute"
 _WORK = (_SUBMIT, "stream.cmd.parameter.", "stream.file.", "stream.timepoint.import", "util.call", "scf.")
+
+
+def free_only_own_memory(effects: Iterable[Effects]) -> None:
+    """Where branches meet, IREE may free a value that is an argument or the state. Leave those to reference counts."""
+    wrong = [
+        op for each in effects for op in each.frees if {m.kind for m in each.memories(op.operands[0])} != {"fresh"}
+    ]
+    for op in dict.fromkeys(wrong):
+        op.results[0].replace_all_uses_with(_join(op, irtools.of_type(op.operands, _TIMEPOINT)))
+        op.erase()
 
 
 def start_after_wait_fence(function: ir.Operation, effects: Effects, untracked: set[Memory]) -> None:

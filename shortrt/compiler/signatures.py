@@ -7,7 +7,8 @@ from typing import Any
 
 from iree.compiler import ir
 
-from shortrt.compiler import irtools, repairs
+from shortrt.compiler import guards, irtools, repairs
+from shortrt.compiler.axes import constraints
 from shortrt.compiler.effects import STATE, Effects, Memory, overlap
 from shortrt.compiler.interface import Interface, is_fenced
 from shortrt.compiler.workload import is_small
@@ -18,8 +19,58 @@ _STRING = r'"((?:[^"\\]|\\.)*)"'
 _PARAMETER = re.compile(rf"#(?:flow|stream)\.parameter\.named<(?:{_STRING}::)?{_STRING}>")
 
 
-def declared_parameters(module: ir.Operation) -> list[dict[str, Any]]:
-    """The external parameters that a module names, after input conversion."""
+class Signer:
+    """Reads and guards a module just after input conversion, and signs it once it is in the `stream` dialect."""
+
+    def __init__(self, module: ir.Operation, interfaces: dict[str, Interface]) -> None:
+        self._module, self._interfaces = module, interfaces
+        self._parameters = _declared_parameters(module)
+        functions, exports = irtools.functions(module), irtools.exports(module)
+        self._axes = {name: constraints(exports[name], each, functions) for name, each in interfaces.items()}
+        for name, axes in self._axes.items():
+            guards.insert(exports[name], axes.needs)
+
+    def sign(self) -> None:
+        """Analyse, repair and describe each exported function."""
+        module, interfaces = self._module, self._interfaces
+        functions, exports = irtools.functions(module), irtools.exports(module)
+        effects = {name: Effects(exports[name], functions) for name in interfaces}
+        repairs.free_only_own_memory(effects.values())
+        stateful = any(op.name == "util.global" and "is_mutable" in op.attributes for op in irtools.children(module))
+        stateful |= any(each.calls_out or STATE in each.written for each in effects.values())
+        parameters = _still_needed(module, self._parameters)
+        for name, interface in interfaces.items():
+            function, does = exports[name], effects[name]
+            static = not any("?" in value.type for value in (*interface.inputs, *interface.outputs))
+            small = static and not stateful and not parameters and is_small(function, module)
+            copies = _separate_results(function, interface, does)
+            signature = {
+                "version": VERSION,
+                "inputs": [
+                    {
+                        "name": value.name,
+                        "type": value.type,
+                        "effect": _effect(function, interface, index, does, copies),
+                    }
+                    for index, value in enumerate(interface.inputs)
+                ],
+                "outputs": [{"name": v.name, "type": v.type, "aliases": v.aliases} for v in interface.outputs],
+                "equal_axes": self._axes[name].equal,
+                "fixed_axes": self._axes[name].fixed,
+                "stateful": stateful,
+                "small": small,
+                "parameters": parameters,
+            }
+            fenced = is_fenced(function)
+            repairs.finish_call(function, does, fenced, copies)
+            if fenced:
+                raw = {Memory("argument", index) for index, value in enumerate(interface.inputs) if value.is_reference}
+                repairs.start_after_wait_fence(function, does, raw)
+            for twin in {name, name.removesuffix("$async")} & exports.keys():
+                _reflect(exports[twin], json.dumps(signature, separators=(",", ":")))
+
+
+def _declared_parameters(module: ir.Operation) -> list[dict[str, Any]]:
     found = {}
     for top in irtools.children(module):
         for op in (top, *irtools.descendants(top, skip="linalg.")):
@@ -32,38 +83,6 @@ def declared_parameters(module: ir.Operation) -> list[dict[str, Any]]:
                     nbytes = -(-math.prod(kind.shape) * _bits(kind.element_type) // 8)
                     found[scope, key] = {"scope": scope, "key": key, "type": str(kind), "nbytes": nbytes}
     return list(found.values())
-
-
-def sign(module: ir.Operation, interfaces: dict[str, Interface], parameters: list[dict[str, Any]]) -> None:
-    """Analyse, repair and describe each exported function of a module in the `stream` dialect."""
-    functions, exports = irtools.functions(module), irtools.exports(module)
-    effects = {name: Effects(exports[name], functions) for name in interfaces}
-    stateful = any(op.name == "util.global" and "is_mutable" in op.attributes for op in irtools.children(module))
-    stateful |= any(each.calls_out or STATE in each.written for each in effects.values())
-    parameters = _still_needed(module, parameters)
-    for name, interface in interfaces.items():
-        function, does = exports[name], effects[name]
-        static = not any("?" in value.type for value in (*interface.inputs, *interface.outputs))
-        small = static and not stateful and not parameters and is_small(function, module)
-        copies = _separate_results(function, interface, does)
-        signature = {
-            "version": VERSION,
-            "inputs": [
-                {"name": value.name, "type": value.type, "effect": _effect(function, interface, index, does, copies)}
-                for index, value in enumerate(interface.inputs)
-            ],
-            "outputs": [{"name": v.name, "type": v.type, "aliases": v.aliases} for v in interface.outputs],
-            "stateful": stateful,
-            "small": small,
-            "parameters": parameters,
-        }
-        fenced = is_fenced(function)
-        repairs.finish_call(function, does, fenced, copies)
-        if fenced:
-            raw = {Memory("argument", index) for index, value in enumerate(interface.inputs) if value.is_reference}
-            repairs.start_after_wait_fence(function, does, raw)
-        for twin in {name, name.removesuffix("$async")} & exports.keys():
-            _reflect(exports[twin], json.dumps(signature, separators=(",", ":")))
 
 
 def _returned(function: ir.Operation, index: int, effects: Effects) -> set[Memory]:
@@ -114,7 +133,9 @@ def _bits(element: ir.Type) -> int:
 
 
 def _reflect(function: ir.Operation, signature: str) -> None:
-    entries = irtools.as_dict(function.attributes["iree.reflection"]) if "iree.reflection" in function.attributes else {}
+    entries = (
+        irtools.as_dict(function.attributes["iree.reflection"]) if "iree.reflection" in function.attributes else {}
+    )
     entries["shortrt.signature"] = ir.StringAttr.get(signature)
     if is_fenced(function):  # The torch importer does not say so.
         entries["iree.abi.model"] = ir.StringAttr.get("coarse-fences")

@@ -130,7 +130,9 @@ def vulkan_target(chip: "VulkanChip") -> Target:
         int8="shaderInt8",
     )
     storage = those(["b32"], b64="shaderInt64", b16="storageBuffer16BitAccess", b8="storageBuffer8BitAccess")
-    subgroup = "|".join(name for name, bit in (("shuffle", 0x10), ("arithmetic", 0x4)) if chip.subgroup_operations & bit)
+    subgroup = "|".join(
+        name for name, bit in (("shuffle", 0x10), ("arithmetic", 0x4)) if chip.subgroup_operations & bit
+    )
     abilities = [
         f"compute = {compute}, storage = {storage}, subgroup = {subgroup or 'none'}",
         f"dot = {those([], dp4xi8toi32='shaderIntegerDotProduct') or 'none'}",

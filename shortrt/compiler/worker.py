@@ -8,9 +8,10 @@ from pathlib import Path
 
 from iree.compiler import ir
 
-from shortrt.compiler import interface, signatures
-from shortrt.compiler.pipeline import Failed, Pipeline, set_flags
+from shortrt.compiler import interface
 from shortrt.compiler.jobs import STAGE, Job, RecipeFailed
+from shortrt.compiler.pipeline import Failed, Pipeline, set_flags
+from shortrt.compiler.signatures import Signer
 from shortrt.compiler.sources import plain_text
 from shortrt.errors import CompileError, Error
 
@@ -54,12 +55,11 @@ def _compile(job: Job) -> bytes:
         if job.target is not None:
             _announce("lowering")
             pipeline.advance("input")
-            interfaces = interface.read_lowered(module, declared)
+            signer = Signer(module, interface.read_lowered(module, declared))
             interface.choose_calling_models(module)
-            parameters = signatures.declared_parameters(module)
             _announce("optimising")
             pipeline.advance("stream")
-            signatures.sign(module, interfaces, parameters)
+            signer.sign()
         _announce("generating code")
         pipeline.advance("end")
     return pipeline.serialize()

@@ -3,7 +3,6 @@
 import math
 
 from iree.compiler import ir
-from iree.compiler._mlir_libs._mlirDialectsLinalg import get_indexing_maps  # The public module takes 0.1 s to import.
 
 from shortrt.compiler import irtools
 
@@ -71,13 +70,13 @@ def _steps(op: ir.Operation) -> float:
         return math.inf
     if not tensors or not op.name.startswith(("linalg.", "iree_linalg_ext.")):
         return 0
-    if (maps := get_indexing_maps(op)) is None:
+    if not (maps := irtools.indexing_maps(op)):
         largest = max(math.prod(tensor.shape) for tensor in tensors)
         linear = op.name.endswith((".pack", ".unpack", ".scatter", ".gather", ".scan", ".softmax"))
         return float(largest if linear else largest**2)
     extents = {}
     for operand, indexing in zip(op.operands, maps, strict=False):
-        for expression, size in zip(indexing.value.results, getattr(operand.type, "shape", ()), strict=True):
+        for expression, size in zip(indexing.results, getattr(operand.type, "shape", ()), strict=True):
             if isinstance(expression, ir.AffineDimExpr):
                 extents[expression.position] = size
     return float(math.prod(extents.values()))
