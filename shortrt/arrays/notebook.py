@@ -41,11 +41,15 @@ def to_html(x: "DeviceArray") -> str:
             data = base64.b64encode(png).decode()
             picture = data and f'<img alt="Histogram and heat map" src="data:image/png;base64,{data}">'
     left = 'style="text-align:left"'
-    cells = "".join(f"<tr><th {left}>{name}</th><td {left}>{html.escape(text)}</td></tr>" for name, text in rows.items())
+    cells = "".join(
+        f"<tr><th {left}>{name}</th><td {left}>{html.escape(text)}</td></tr>" for name, text in rows.items()
+    )
     return f"<div><strong>DeviceArray</strong><table>{cells}</table>{picture}</div>"
 
 
-def draw(chunks: Iterable[Array], shape: tuple[int, ...], summary: Summary, title: str = "", form: str = "png") -> bytes:
+def draw(
+    chunks: Iterable[Array], shape: tuple[int, ...], summary: Summary, title: str = "", form: str = "png"
+) -> bytes:
     """The picture of a non-empty array that comes as flat pieces in C order. Every element counts, so no NaN hides."""
     figure = require("matplotlib.figure", "plot").Figure(figsize=(10, 3.8), dpi=100, layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(2, 3))

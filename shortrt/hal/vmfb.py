@@ -15,7 +15,15 @@ from shortrt.hal import vmfb_cpu
 from shortrt.hal.vmfb_format import Bytes, Container, Damaged, NotAModule, Table, Truncated
 from shortrt.hal.vmfb_parameters import Parameter, find_parameters
 
-__all__ = ["ExecutableTarget", "ExportedFunction", "ModuleInfo", "Parameter", "read_info", "why_not_runnable"]
+__all__ = [
+    "ExecutableTarget",
+    "ExportedFunction",
+    "ModuleInfo",
+    "Parameter",
+    "is_vmfb",
+    "read_info",
+    "why_not_runnable",
+]
 
 # What the IREE runtime that pyproject.toml admits can run. The bindings do not report either.
 BYTECODE_VERSION = (17, 0)
@@ -60,6 +68,11 @@ class ModuleInfo(NamedTuple):
     imports: tuple[str, ...]  # `module.function`, optional ones included
     targets: tuple[ExecutableTarget, ...]
     parameters: tuple[Parameter, ...]
+
+
+def is_vmfb(head: bytes) -> bool:
+    """Whether a file that begins with `head` (64 bytes are enough) is meant to be a .vmfb."""
+    return head[8:12] == b"IREE" or (head[:4] == b"PK\x03\x04" and head[30:39] == b"module.fb")
 
 
 def read_info(data: Bytes, name: str) -> ModuleInfo:

@@ -13,7 +13,17 @@ from shortrt.tools.array_files.entry import Entry
 from shortrt.tools.array_files.numpy_formats import write_npy, write_npz
 from shortrt.tools.array_files.weight_formats import write_safetensors
 
-__all__ = ["Entry", "format_of", "list_names", "pick", "read_entries", "split_key", "write_npy", "write_npz", "write_safetensors"]
+__all__ = [
+    "Entry",
+    "format_of",
+    "list_names",
+    "pick",
+    "read_entries",
+    "split_key",
+    "write_npy",
+    "write_npz",
+    "write_safetensors",
+]
 
 _READERS: dict[str, Callable[[Path, BinaryIO], list[Entry]]] = {
     "npy": numpy_formats.read_npy,

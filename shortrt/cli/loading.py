@@ -1,0 +1,102 @@
+"""From the flags that name a program to the program itself."""
+
+import argparse
+import os
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from shortrt.errors import ArgumentError
+from shortrt.execution.function import Function
+from shortrt.execution.loading import compile, load, load_traced
+from shortrt.execution.program import Program
+from shortrt.hal.device import Device, device
+from shortrt.hal.mapping import map_file
+from shortrt.hal.modules import OnTrace
+from shortrt.hal.vmfb import is_vmfb, read_info
+
+
+def module_paths(args: argparse.Namespace, cleanup: ExitStack) -> list[Path]:
+    """The files to link, in order: each --module, then the positional one."""
+    names = [*args.module, *([args.file] if args.file else [])]
+    if not names or not all(names):
+        raise ArgumentError("No program is given.\nName a .vmfb, MLIR or ONNX file, or - for standard input.")
+    return [input_path(name, cleanup) for name in names]
+
+
+def input_path(name: str, cleanup: ExitStack) -> Path:
+    """A file that can be read more than once: the one named, or a copy of standard input or of a pipe."""
+    if name != "-" and not Path(name).is_fifo():
+        return Path(name)
+    data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+    if not data:
+        raise ArgumentError(f"{'Standard input' if name == '-' else name} is empty, so there is no program to read.")
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+    path = Path(folder, "stdin.vmfb" if is_vmfb(data) else "stdin")
+    path.write_bytes(data)
+    return path
+
+
+def is_compiled(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return path.suffix.lower() == ".vmfb" or is_vmfb(file.read(128))
+
+
+def is_traceable(path: Path) -> bool:
+    """Whether a file is a source, or was compiled with tracing."""
+    return not is_compiled(path) or "hal.buffer_view.trace" in read_info(map_file(path), str(path)).imports
+
+
+def choose_device(args: argparse.Namespace) -> Device | None:
+    if len(args.device) > 1:
+        raise ArgumentError("--device is given more than once, which is not supported: a program runs on one device.")
+    uri = args.device[0] if args.device else None
+    workers = args.task_topology_group_count or min(args.task_topology_max_group_count, os.cpu_count() or 1)
+    if workers and (uri or "local-task").startswith("local-task"):  # as in IREE, other drivers ignore the count
+        return device(uri or "local-task", workers=workers)
+    return None if uri is None else device(uri)
+
+
+def parameter_files(args: argparse.Namespace) -> list[tuple[str, str]]:
+    """Each --parameters as its scope and path. A path may hold a `=`, so a file of the whole name comes first."""
+    pairs = []
+    for text in args.parameters:
+        scope, equals, path = text.partition("=")
+        pairs.append((scope, path) if equals and not os.path.exists(text) else ("", text))
+    return pairs
+
+
+def parameters(args: argparse.Namespace) -> dict[str, Any] | None:
+    scopes: dict[str, list[str]] = {}
+    for scope, path in parameter_files(args):
+        scopes.setdefault(scope, []).append(path)
+    return scopes or None
+
+
+def load_program(args: argparse.Namespace, paths: list[Path], on_trace: OnTrace | None = None) -> Program:
+    options: dict[str, Any] = {"parameters": parameters(args), "flags": args.flags, "shapes": dict(args.shapes) or None}
+    if on_trace is None:
+        return load(paths, choose_device(args), **options)
+    return load_traced(paths, choose_device(args), on_trace, **options)
+
+
+def compiled(args: argparse.Namespace, paths: list[Path], target: Device) -> list[Path]:
+    """The .vmfb for each file: itself, or its entry in the cache."""
+    shapes = {paths[-1]: dict(args.shapes)}  # a library's inputs are not the program's
+    return [p if is_compiled(p) else compile(p, target, flags=args.flags, shapes=shapes.get(p)) for p in paths]
+
+
+def choose_function(program: Program, name: str) -> Function:
+    """The function of this name or, without one, the only function of the last module."""
+    choices = program._main
+    if not name and len(choices) == 1:
+        return choices[0]
+    try:
+        return program[name.removeprefix("@").removesuffix("$async")]
+    except ArgumentError:
+        problem = f"has no function {name!r}" if name else f"has {len(choices)} functions"
+        listed = "".join(f"\n  {function.signature}" for function in choices)
+        remedy = listed and f"\nChoose one with --function=NAME:{listed}"
+        raise ArgumentError(f"The program {problem}.{remedy}") from None

@@ -1,0 +1,58 @@
+"""The time of each dispatch, from IREE's own tools: its Python bindings cannot profile."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from shortrt.errors import DeviceError
+from shortrt.hal.device import Device
+
+
+class DispatchTime(NamedTuple):
+    name: str
+    launches: float  # in one call
+    seconds: float  # of all those launches
+
+
+def tool(name: str) -> Path:
+    """One of the programs in IREE's runtime package. Its console scripts may not be on the PATH."""
+    spec = find_spec("iree._runtime_libs")
+    folder = Path(spec.origin).parent if spec and spec.origin else Path()
+    return folder / (f"{name}.exe" if os.name == "nt" else name)
+
+
+def profile(flags: Sequence[str], device: Device, calls: int) -> list[DispatchTime]:
+    """Call a function, named with its modules and inputs by `flags`, in iree-benchmark-module. Slowest first."""
+    events = "host-execution" if device._is_cpu else "dispatch-events"
+    with tempfile.TemporaryDirectory() as folder:
+        capture = Path(folder, "calls.ireeprof")
+        _run(
+            "iree-benchmark-module",
+            *flags,
+            f"--device={device.uri}",
+            f"--task_topology_group_count={device._workers or 0}",
+            f"--benchmark_min_time={calls}x",
+            f"--device_profiling_mode={events},executable-metadata",
+            f"--device_profiling_output={capture}",
+        )
+        records = map(json.loads, _run("iree-profile", "dispatch", "--format=jsonl", str(capture)).splitlines())
+    times = []
+    for record in records:
+        if record["type"].endswith("dispatch_group") and (count := record["valid"]) and "total_ns" in record:
+            # The slowest launch is left out: it is the first, which warms the caches and on a GPU may compile.
+            each = (record["total_ns"] - record["max_ns"]) / (count - 1) if count > 1 else record["total_ns"]
+            times.append(DispatchTime(record["key"], record["count"] / calls, each * 1e-9 * record["count"] / calls))
+    return sorted(times, key=lambda time: -time.seconds)
+
+
+def _run(name: str, *flags: str) -> str:
+    done = subprocess.run([tool(name), *flags], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        last = (done.stderr.strip() or f"exit status {done.returncode}").splitlines()[-1]
+        raise DeviceError(f"Profiling failed in {name}: {last[:400]}")
+    return done.stdout

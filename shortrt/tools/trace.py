@@ -1,0 +1,74 @@
+"""What every dispatch of a call reads and writes."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from shortrt.arrays.summary import Summary, summarize
+from shortrt.dtypes import Array
+from shortrt.files import atomic_write
+from shortrt.tools.array_files import write_npy
+
+TRACE_FLAG = "--iree-flow-trace-dispatch-tensors"
+
+
+class TracedTensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    summary: Summary
+    file: str | None
+
+
+@dataclass
+class Dispatch:
+    """One launch. A dispatch that a program uses twice appears twice."""
+
+    number: int
+    name: str
+    inputs: list[TracedTensor] = field(default_factory=list)
+    outputs: list[TracedTensor] = field(default_factory=list)
+
+
+class Tracer:
+    """The callback of a program compiled with TRACE_FLAG. It keeps statistics, and saves tensors in `folder`."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.dispatches: list[Dispatch] = []
+        self._folder = folder
+        self._error: Exception | None = None
+
+    def __call__(self, key: str, tensors: list[Array]) -> None:
+        # IREE's keys are "executable::export inputs" and "... outputs". Any other is the source's own trace.
+        match = re.fullmatch(r"(?:.*::)?@?(.*) (inputs|outputs)", key)
+        name, side = match.groups() if match else (key, "outputs")
+        last = self.dispatches[-1] if self.dispatches else None
+        if side == "inputs" or last is None or last.name != name or last.outputs:
+            self.dispatches.append(last := Dispatch(len(self.dispatches), name))
+        try:
+            setattr(last, side, [self._note(last, f"{side[:-1]}{i}", tensor) for i, tensor in enumerate(tensors)])
+        except Exception as error:  # it cannot pass through IREE's frames intact
+            self._error = self._error or error
+
+    def _note(self, dispatch: Dispatch, role: str, tensor: Array) -> TracedTensor:
+        path = None
+        if self._folder is not None:
+            path = (
+                self._folder / f"{dispatch.number:04}_{re.sub(r'[^A-Za-z0-9_-]', '_', dispatch.name)[:150]}_{role}.npy"
+            )
+            with atomic_write(path) as file:
+                write_npy(file, tensor)
+        return TracedTensor(tensor.dtype.name, tensor.shape, summarize(tensor), path and str(path))
+
+    def check(self) -> None:
+        """Raise whatever went wrong in the callback."""
+        if self._error is not None:
+            raise self._error
+
+    def first(self, *kinds: str) -> Dispatch | None:
+        """The first dispatch with any of `kinds` ("nans", "infs") in its outputs."""
+        return next((dispatch for dispatch in self.dispatches if total(dispatch.outputs, *kinds)), None)
+
+
+def total(tensors: list[TracedTensor], *kinds: str) -> int:
+    return sum(getattr(tensor.summary, kind) for tensor in tensors for kind in kinds)
