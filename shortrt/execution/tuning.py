@@ -1,0 +1,173 @@
+"""Timing several builds of a program on this machine, and remembering the fastest that computes the same."""
+
+import json
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shortrt.compiler import build, cache, request_key, resolve_target
+from shortrt.compiler.fingerprints import digest
+from shortrt.compiler.recipes import Kind, Recipe, candidates, default_recipes, plain_recipes
+from shortrt.compiler.sources import open_source
+from shortrt.compiler.targets import host_cpu
+from shortrt.errors import ArgumentError, CompileError, Error
+from shortrt.execution import tuning_trial as trial
+from shortrt.execution.parameters import Parameters
+from shortrt.execution.tuning_inputs import as_samples, describe_samples
+from shortrt.files import atomic_write
+from shortrt.hal.device import Device
+
+BUDGET = 120.0  # seconds for the candidates, after the default and the plain build are made
+_VERSION = 1  # of a record
+_WORTHWHILE = 0.98  # of the default's time; a smaller gain may be noise
+_GROSS = 1000.0  # times the tolerance: no rounding explains such a difference
+
+T = TypeVar("T")
+log = logging.getLogger("shortrt")
+
+
+class Crashed(Error):
+    """A subprocess died or ran out of time."""
+
+
+def tuned(
+    source: Path | str | bytes,
+    device: Device,
+    *,
+    flags: Iterable[str] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    parameters: Parameters | None = None,
+    samples: Any = None,
+    recipes: Sequence[Recipe] | None = None,
+    budget: float = BUDGET,
+) -> Path:
+    """The fastest build in the cache, among the default and `recipes` (by default the target's candidates).
+
+    `samples` are the arguments to time it on, as a sequence or by name. Without them, inputs are made up.
+    """
+    target, opened, samples = resolve_target(device), open_source(source), as_samples(samples)
+    kind: Kind = "onnx" if opened.form == "onnx" else "mlir"
+    recipes = candidates(target, kind) if recipes is None else recipes
+    flags = flags if isinstance(flags, str) else tuple(flags)
+    request = request_key(opened.content, target, flags=flags, shapes=shapes)
+    setup = trial.Setup(opened.content, device, flags, shapes and dict(shapes), parameters)
+    plain = [] if plain_recipes(target) == default_recipes(target, kind) else plain_recipes(target)
+    by_name = {recipe.name: recipe for recipe in (*plain, *recipes)}
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    facts = request, default_recipes(target, kind), recipes, host_cpu(), cores, str(device), describe_samples(samples)
+    key = digest(repr(facts).encode())
+    record = cache.folder() / "tuning" / f"{key}.json"
+    if (name := _recall(record, by_name)) is None:
+        with cache.claim(key):  # two searches at once would spoil each other's times
+            if (name := _recall(record, by_name)) is None:
+                name = _search(setup, opened.name, plain, recipes, samples, budget)
+                with suppress(OSError):  # without a record the next load tunes again, no more
+                    record.parent.mkdir(parents=True, exist_ok=True)
+                    with atomic_write(record) as file:
+                        file.write(json.dumps({"version": _VERSION, "recipe": name}).encode())
+    log.info("Tuning chose the recipe %r for %s.", name, opened.name)
+    return build(opened.content, target, flags=flags, shapes=shapes, recipe=by_name.get(name))
+
+
+def _recall(record: Path, recipes: Mapping[str, Recipe]) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        facts = json.loads(record.read_bytes())
+        if facts["version"] == _VERSION and facts["recipe"] in ("default", *recipes):
+            return str(facts["recipe"])
+    return None
+
+
+def _search(
+    setup: trial.Setup, name: str, plain: list[Recipe], recipes: Sequence[Recipe], samples: Any, budget: float
+) -> str:
+    """The name of the recipe to use, or "default"."""
+    from tqdm import tqdm
+
+    default = setup.build(None)
+    layout = "{desc} {bar} {n}/{total}, {elapsed}"
+    # Builds that lose go to a cache of their own, since each is as large as the model.
+    with (
+        tempfile.TemporaryDirectory(prefix="shortrt-tuning-") as scratch,
+        tqdm(total=len(recipes) + 1, disable=None, leave=False, bar_format=layout) as progress,
+    ):
+        progress.set_description_str(f"Tuning {Path(name).name}: reference")
+        try:
+            reference = _apart(scratch, 10 * BUDGET, trial.make_reference, setup, default, plain, samples)
+        except Crashed as error:
+            advice = "Give sample inputs, as tune=[...]." if samples is None else "Check the sample inputs."
+            raise ArgumentError(f"{name} cannot be tuned, since its plain build {error}.\n{advice}") from None
+        if reference.recipe and not _default_is_sound(scratch, setup, name, reference, default):
+            return reference.recipe.name
+
+        def attempt(recipe: Recipe, cache_folder: str | None, seconds: float) -> float:
+            """A candidate's time as a multiple of the default's, which is infinite if it is dropped."""
+            progress.set_description_str(f"Tuning {Path(name).name}: {recipe.name}")
+            try:
+                ratio = _apart(cache_folder, seconds, trial.race, setup, reference, default, recipe)
+            except Error as error:
+                log.info("Dropped the recipe %r: %s", recipe.name, str(error).splitlines()[0])
+                return float("inf")
+            log.info("The recipe %r takes %.2f of the default's time.", recipe.name, ratio)
+            return ratio
+
+        ratios: dict[Recipe, float] = {}
+        deadline = time.monotonic() + budget
+        for recipe in recipes:
+            progress.update()
+            if (left := deadline - time.monotonic()) > 0:
+                # One that hangs must leave time for the others.
+                ratios[recipe] = attempt(recipe, scratch, min(left, budget / 2))
+        # The best of several times is partly luck, so the winner has to win again, as the build that will be kept.
+        for recipe in sorted(ratios, key=ratios.__getitem__)[:2]:
+            if ratios[recipe] < _WORTHWHILE and attempt(recipe, None, budget) < _WORTHWHILE:
+                return recipe.name
+    return "default"
+
+
+def _default_is_sound(scratch: str, setup: trial.Setup, name: str, reference: trial.Reference, default: Path) -> bool:
+    """Quantised models turn rounding into small steps, so a small difference from the plain build is only reported."""
+    try:
+        difference = _apart(scratch, 10 * BUDGET, trial.difference, setup, reference, default)
+    except Error as error:
+        log.warning("The default build of %s fails where the plain one does not: %s", name, error)
+        return False
+    if difference > 1:
+        log.warning("The default build of %s differs from the plain one by %.3g tolerances.", name, difference)
+    return difference <= _GROSS
+
+
+def _apart(cache_folder: str | None, seconds: float, function: Callable[..., T], *args: Any) -> T:
+    """Call a function in a new process, where a build that crashes or hangs does no harm."""
+    start = "import sys; sys.path[:] = sys.argv[1:]; from shortrt.execution.tuning_trial import main; main()"
+    paths = [path for path in sys.path if isinstance(path, str) and os.path.isabs(path)]
+    command = [sys.executable, "-P", "-c", start, *paths, str(Path(__file__).parents[2])]
+    environment = os.environ | ({"SHORTRT_CACHE": cache_folder} if cache_folder else {})
+    try:
+        request = pickle.dumps((function, args))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise ArgumentError(f"Tuning cannot pass the inputs to a subprocess: {error}.\nGive NumPy arrays.") from None
+    try:
+        child = subprocess.run(command, input=request, capture_output=True, timeout=seconds, env=environment)
+    except subprocess.TimeoutExpired:
+        raise Crashed(f"did not finish in {seconds:.0f} s") from None
+    except OSError as error:
+        raise CompileError(f"Cannot start {sys.executable} for tuning: {error}.") from None
+    if child.returncode < 0:
+        raise Crashed(f"crashed ({signal.strsignal(-child.returncode)})")
+    if child.returncode:
+        last = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise Crashed(f"failed ({last})")
+    result: T | Error = pickle.loads(child.stdout)
+    if isinstance(result, Error):
+        raise result
+    return result

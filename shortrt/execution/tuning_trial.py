@@ -1,0 +1,205 @@
+"""The parts of tuning that run a build, each in a process of its own."""
+
+import os
+import pickle
+import statistics
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shortrt.arrays.array import DeviceArray
+from shortrt.arrays.creation import asarray
+from shortrt.compiler import build, resolve_target
+from shortrt.compiler.recipes import Recipe
+from shortrt.dtypes import BITS, kind
+from shortrt.errors import ArgumentError, CompileError, Error
+from shortrt.execution.function import Function
+from shortrt.execution.parameters import Parameters, normalise
+from shortrt.execution.program import Code, Program
+from shortrt.execution.tuning_inputs import Samples, fit, make_up
+from shortrt.hal.device import Device
+from shortrt.hal.mapping import map_file
+from shortrt.hal.modules import Module
+from shortrt.hal.storage import Storage
+from shortrt.hal.transfers import download
+
+# As a share of a result's largest magnitude, by the bits of a float. Anything else must be equal.
+_TOLERANCES = {16: 1e-2, 32: 1e-4, 64: 1e-10}
+_SECONDS, _FEWEST_ROUNDS = 1.5, 7  # of a race
+_SHORTEST_TURN = 2e-3
+
+
+class Setup(NamedTuple):
+    """What is being tuned."""
+
+    source: Path | bytes
+    device: Device
+    flags: Sequence[str]
+    shapes: Mapping[str, Sequence[int]] | None
+    parameters: Parameters | None
+
+    def build(self, recipe: Recipe | None) -> Path:
+        return build(self.source, resolve_target(self.device), flags=self.flags, shapes=self.shapes, recipe=recipe)
+
+    def load(self, path: Path) -> Program:
+        name = str(self.source) if isinstance(self.source, Path) else "<source>"
+        return Program(Code(self.device, [Module(map_file(path), name)], normalise(self.parameters)))
+
+
+class Call(NamedTuple):
+    function: str
+    arguments: Sequence[Any]
+    results: list[Any]
+    timed: bool
+
+
+class Reference(NamedTuple):
+    """What the plain build computes. `recipe` is None if the default build had to stand in for it, or is it."""
+
+    recipe: Recipe | None
+    calls: list[Call]
+
+
+def main() -> None:
+    """Call the function that comes on standard input, and answer with its result or its error."""
+    answer = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    try:
+        function, args = pickle.load(sys.stdin.buffer)
+        result = function(*args)
+    except Error as error:
+        result = error
+    with answer:
+        pickle.dump(result, answer)
+
+
+def make_reference(setup: Setup, default: Path, plain: list[Recipe], samples: Samples) -> Reference:
+    """Call every function that can be called. If there are samples, only those that take them are timed later."""
+    path, recipe = default, None
+    for each in plain:
+        with suppress(CompileError):
+            path, recipe = setup.build(each), each
+            break
+    program, calls, problems = setup.load(path), [], []
+    for name, function in program.functions.items():
+        if samples is not None:
+            try:
+                arguments = fit(function, samples)
+            except ArgumentError as error:
+                problems.append(str(error))
+            else:
+                calls.append(Call(name, arguments, _results(program, name, arguments), True))
+                continue
+        for largest_integer in (1, 0):
+            try:
+                arguments = make_up(function, largest_integer)
+                results = _results(program, name, arguments)
+                if any(kind(x.dtype) == "f" and x.size and np.isnan(x).all() for x in results):
+                    raise ArgumentError(f"{name}() gives nothing but NaN for made-up inputs.")
+                calls.append(Call(name, arguments, results, samples is None))
+                break
+            except Error as error:
+                problems.append(f"{error}\nGive sample inputs, as tune=[...] or tune={{name: ...}}.")
+    if not any(call.timed for call in calls):
+        raise ArgumentError(f"Cannot tune: {problems[0] if problems else 'the program has no function.'}")
+    return Reference(recipe, calls)
+
+
+def difference(setup: Setup, reference: Reference, path: Path) -> float:
+    """How far a build's results are from the reference, in tolerances."""
+    return _difference(setup.load(path), reference)
+
+
+def race(setup: Setup, reference: Reference, default: Path, recipe: Recipe) -> float:
+    """Build a candidate, check its results, and give its time as a multiple of the default's."""
+    path = setup.build(recipe)
+    if path.name == default.name:  # entries are named after their contents
+        return 1.0
+    candidate = setup.load(path)
+    if (tolerances := _difference(candidate, reference)) > 1:
+        raise Error(f"its results differ from the plain build's by {tolerances:.3g} tolerances")
+    contenders = [
+        [
+            (program[call.function], _upload(program[call.function], call.arguments))
+            for call in reference.calls
+            if call.timed
+        ]
+        for program in (candidate, setup.load(default))
+    ]
+
+    def turn(calls: list[tuple[Function, list[Any]]], repeats: int) -> float:
+        start = time.perf_counter()
+        for function, arguments in calls * repeats:
+            function(*arguments)
+            setup.device.synchronize()
+        return time.perf_counter() - start
+
+    # They take turns, so that whatever else the machine does weighs on both alike.
+    repeats = int(_SHORTEST_TURN / min(turn(calls, 1) for calls in contenders * 2)) + 1
+    ratios: list[float] = []
+    start = time.perf_counter()
+    while len(ratios) < _FEWEST_ROUNDS or time.perf_counter() - start < _SECONDS:
+        ours, theirs = (turn(calls, repeats) for calls in contenders)
+        ratios.append(ours / theirs)
+        if len(ratios) >= 3 and min(ratios) > 1.5:  # hopeless
+            break
+    return statistics.median(ratios)
+
+
+def _upload(function: Function, arguments: Sequence[Any]) -> list[Any]:
+    """Fresh copies on the device, since a call may write to them."""
+    copies = pickle.loads(pickle.dumps(arguments))
+    return [asarray(x, device=function._caller.device) if isinstance(x, np.ndarray) else x for x in copies]
+
+
+def _results(program: Program, name: str, arguments: Sequence[Any]) -> list[Any]:
+    """All that a function computes from fresh state: its results and what it writes, twice if it has state."""
+    function = program.instance()[name]
+    found = []
+    for _ in range(1 + function.signature.stateful):
+        copies = _upload(function, arguments)
+        found += _flatten(function(*copies))
+        found += _flatten(
+            [x for x, value in zip(copies, function.signature.inputs, strict=True) if value.effect == "write"]
+        )
+    return found
+
+
+def _flatten(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [array for item in value for array in _flatten(item)]
+    if isinstance(value, Storage):
+        return [download(value)]
+    if isinstance(value, bytes):
+        return [np.frombuffer(value, np.uint8)]
+    if isinstance(value, float):
+        return [np.asarray(value, np.float32)]  # its own width is lost
+    return [np.asarray(value)] if isinstance(value, DeviceArray | int | np.generic) else []
+
+
+def _difference(program: Program, reference: Reference) -> float:
+    worst = 0.0
+    for call in reference.calls:
+        for got, expected in zip(_results(program, call.function, call.arguments), call.results, strict=True):
+            worst = max(worst, _tolerances(got, expected))
+    return worst
+
+
+def _tolerances(got: Any, expected: Any) -> float:
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return float("inf")
+    complex_parts = kind(got.dtype) == "c"
+    tolerance = _TOLERANCES.get(BITS[got.dtype] >> complex_parts) if kind(got.dtype) in "fc" else None
+    if tolerance is None:
+        return 0.0 if got.tobytes() == expected.tobytes() else float("inf")
+    got, expected = (x.astype(np.complex128 if complex_parts else np.float64) for x in (got, expected))
+    finite = np.isfinite(expected)
+    if not (np.isfinite(got[finite]).all() and np.array_equal(got[~finite], expected[~finite], equal_nan=True)):
+        return float("inf")
+    error = np.abs(got[finite] - expected[finite]).max(initial=0)
+    return float(error / (tolerance * np.abs(expected[finite]).max(initial=0) + sys.float_info.min))

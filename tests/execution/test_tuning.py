@@ -1,0 +1,123 @@
+"""Tuning keeps the fastest build that computes the same, and remembers it."""
+
+import json
+import logging
+import os
+import time
+
+import numpy as np
+import pytest
+
+import shortrt as srt
+from shortrt.compiler import build, cache, resolve_target
+from shortrt.compiler.recipes import Recipe
+from shortrt.execution import tuning, tuning_trial
+from shortrt.execution.tuning_inputs import as_samples, describe_samples
+
+pytestmark = pytest.mark.needs_compiler
+
+# IREE's plain convolution is more than ten times slower than im2col, far beyond any noise.
+CONVOLUTION = """
+func.func @convolve(%x: tensor<1x64x30x30xf32> {iree.abi.name = "x"}, %w: tensor<64x64x3x3xf32> {iree.abi.name = "w"})
+    -> tensor<1x64x28x28xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<1x64x28x28xf32>
+  %y = linalg.conv_2d_nchw_fchw ins(%x, %w : tensor<1x64x30x30xf32>, tensor<64x64x3x3xf32>)
+      outs(%zeros : tensor<1x64x28x28xf32>) -> tensor<1x64x28x28xf32>
+  return %y : tensor<1x64x28x28xf32>
+}"""
+SQUARE = """
+func.func @square(%x: tensor<?xf64> {iree.abi.name = "x"}) -> tensor<?xf64> {
+  %narrow = arith.truncf %x : tensor<?xf64> to tensor<?xf32>
+  %y = arith.mulf %narrow, %narrow : tensor<?xf32>
+  %wide = arith.extf %y : tensor<?xf32> to tensor<?xf64>
+  return %wide : tensor<?xf64>
+}"""
+WRONG = Recipe("half precision", ("--iree-input-demote-f32-to-f16",))
+BROKEN = Recipe("broken", ("--no-such-flag",))
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO, "shortrt")
+
+
+def test_a_candidate_with_other_results_is_dropped_and_the_choice_is_remembered(own_cache, caplog):
+    def tune(**options):
+        caplog.clear()
+        return tuning.tuned(SQUARE, srt.device(), recipes=[WRONG], **options)
+
+    default = build(SQUARE, resolve_target("local-task"))
+    assert tune() == default
+    assert "Dropped the recipe 'half precision': its results differ" in caplog.text
+    assert list(cache.folder().glob("*/*.vmfb")) == [default]
+    (record,) = cache.folder().glob("tuning/*")
+    assert json.loads(record.read_text()) == {"version": 1, "recipe": "default"}
+
+    record.write_text('{"version": 1, "recipe": "half precision"}')
+    assert tune() != default
+    assert "Dropped" not in caplog.text
+    record.write_text('{"version": 2, "recipe": "half precision"}')
+    assert tune(budget=0) == default
+    assert "Dropped" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_faster_candidate_wins(own_cache, caplog):
+    x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((1, 64, 30, 30), (64, 64, 3, 3)))
+    program = srt.loads(CONVOLUTION, tune={"w": w, "x": srt.asarray(x)})
+    assert "Tuning chose the recipe 'default'" not in caplog.text
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), axis=(2, 3))
+    np.testing.assert_allclose(program(x, w).numpy(), np.einsum("nchwij,fcij->nfhw", windows, w), atol=1e-3)
+    caplog.clear()
+    srt.loads(CONVOLUTION, tune={"x": x, "w": w})
+    assert [record.message.startswith("Tuning chose") for record in caplog.records] == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["counter", "cache_update"])
+def test_programs_with_state_or_writes(own_cache, caplog, programs, device, name):
+    recipes = [BROKEN, Recipe("O2", ("--iree-opt-level=O2",))]
+    assert srt.load(tuning.tuned(programs / f"{name}.mlir", device, recipes=recipes), device).functions
+    assert "Dropped the recipe 'broken'" in caplog.text
+    assert "The recipe 'O2' takes" in caplog.text
+
+
+def test_a_process_that_crashes_or_hangs_is_survived():
+    with pytest.raises(tuning.Crashed, match="crashed"):
+        tuning._apart(None, 120, os.abort)
+    with pytest.raises(tuning.Crashed, match="did not finish"):
+        tuning._apart(None, 0.2, time.sleep, 600)
+
+
+def test_samples_are_checked():
+    with pytest.raises(srt.ArgumentError, match=r"Cannot tune: square\(\) has no argument named 'y'"):
+        srt.loads(SQUARE, tune={"y": np.ones(3)})
+    with pytest.raises(srt.ArgumentError, match="tune must be True, False or sample inputs"):
+        srt.loads(SQUARE, tune="yes")
+
+
+def test_samples_of_other_sizes_are_tuned_apart():
+    samples = np.ones(3), [np.ones(4)], [[1, 2]], [[[1, 2]]], [[[1, 2, 3]]], [5], [6], {"x": 5}, None
+    assert len({repr(describe_samples(as_samples(each))) for each in samples}) == len(samples)
+    assert describe_samples([np.ones(3)]) == describe_samples([np.zeros(3)])
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "same"),
+    [
+        (np.float32([100.001, 1e-3]), np.float32([100, 0]), True),
+        (np.float32([100, 0.1]), np.float32([100, 0]), False),
+        (np.float32([1e-8]), np.float32([2e-8]), False),
+        (np.float64([1 + 1e-7]), np.float64([1]), False),
+        (np.complex64([1 + 1e-6j]), np.complex64([1]), True),
+        (np.float32([np.nan, np.inf, 0]), np.float32([np.nan, np.inf, 0]), True),
+        (np.float32([np.nan, 1]), np.float32([1, 1]), False),
+        (np.float32([np.inf, 1]), np.float32([np.nan, 1]), False),
+        (np.int64([2**60 + 1]), np.int64([2**60]), False),
+        (np.float32([1, 1]), np.float32([1]), False),
+        (np.float32([]), np.float32([]), True),
+    ],
+)
+def test_what_counts_as_the_same_result(got, expected, same):
+    assert (tuning_trial._tolerances(got, expected) <= 1) == same
