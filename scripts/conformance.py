@@ -54,7 +54,7 @@ def collect() -> list[Case]:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the cases divide by zero on purpose
-        found = node.collect_testcases(None)  # type: ignore[arg-type]
+        found = node.collect_testcases(None)
     cases = {}
     for case in found:
         if case.model is not None and case.data_sets:
@@ -106,7 +106,7 @@ def with_iree(case: Case, device: str) -> Outcome:
         compile_ = [find_tool("iree-compile"), source, "-o", module, "--iree-input-demote-f64-to-f32=false"]
         compile_ += ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
         compile_ += ["--iree-llvmcpu-target-cpu=host"]
-        run = [tool("iree-run-module"), f"--module={module}", "--device=local-sync"]
+        run = [str(tool("iree-run-module")), f"--module={module}", "--device=local-sync"]
         run += [f"--function={onnx.load_from_string(case.model).graph.name}"]
         for index, value in enumerate(case.inputs):
             path = Path(folder, f"in{index}.bin")

@@ -53,7 +53,7 @@ def _values(x: "DeviceArray") -> str:
     if shorten and math.prod(np.size(pick) if np.ndim(pick) else int(pick) for pick in picks) > _MOST_ELEMENTS:
         x.wait()
         return "[...]"
-    indices = np.ix_(*(pick if np.ndim(pick) else np.arange(pick) for pick in picks))
+    indices: tuple[Array, ...] = np.ix_(*(pick if np.ndim(pick) else np.arange(pick) for pick in picks))
     layout = x._region().layout
     offsets = sum((i * stride for i, stride in zip(indices, layout.strides, strict=True)), np.array(layout.offset))
     shown = _gather(x._region().storage, np.asarray(offsets), x.dtype)
@@ -75,5 +75,5 @@ def _gather(storage: Storage, offsets: Array, dtype: dtypes.DType) -> Array:
         copy_runs(gathered, storage, [(to, at, nbytes) for to, at, nbytes in runs.tolist()])
         data = download(gathered)
     if packed:
-        return (data[places] >> offsets.reshape(-1) % 2 * 4 & 0xF).astype(np.uint8).view(dtype).reshape(offsets.shape)
+        data, places = dtypes.unpack_nibbles(data, 2 * data.size, dtype), 2 * places + offsets.reshape(-1) % 2
     return data.view(dtype)[places].reshape(offsets.shape)

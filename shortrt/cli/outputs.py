@@ -129,7 +129,11 @@ def write_files(texts: Sequence[str], results: Sequence[Result]) -> None:
     with ExitStack() as files:
         for path, (text, contents) in plans.items():
             try:
-                file = files.enter_context(atomic_write(path) if _is_ordinary(path) else open(path, "wb"))
+                file = (
+                    files.enter_context(atomic_write(path))
+                    if _is_ordinary(path)
+                    else files.enter_context(open(path, "wb"))
+                )
                 if text[0] == "+" and os.path.isfile(path):
                     with open(path, "rb") as old:
                         shutil.copyfileobj(old, file)
@@ -161,9 +165,9 @@ def _write(file: IO[bytes], suffix: str, results: list[Result]) -> None:
 
 
 class Verdict(NamedTuple):
-    """Whether one result is as expected. `index` is None where the fault is with the list of results as a whole."""
+    """Whether one result is as expected. `result` is None where the fault is with the list of results as a whole."""
 
-    index: int | None
+    result: int | None
     match: bool
     message: str
     details: dict[str, Any]

@@ -60,7 +60,7 @@ def main(args: argparse.Namespace) -> int:
         if args.json:
             shown = [{"name": r.name, **outputs.as_json(r.value, r.declared.dtype, limit)} for r in results]
             report = {"function": function.name, "device": program.device.uri, "results": shown}
-            checks = [{"result": v.index, "match": v.match, "message": v.message, **v.details} for v in verdicts]
+            checks = [{"result": v.result, "match": v.match, "message": v.message, **v.details} for v in verdicts]
             print_json(report | ({"match": match, "checks": checks} if args.expected_output else {}))
         else:
             for index, result in enumerate(results):
@@ -69,7 +69,9 @@ def main(args: argparse.Namespace) -> int:
                     print(label + outputs.as_text(result.value, result.declared.dtype, limit))
             for verdict in verdicts:
                 if not verdict.match:
-                    print(f"[FAILED] {'' if verdict.index is None else f'result[{verdict.index}]: '}{verdict.message}")
+                    print(
+                        f"[FAILED] {'' if verdict.result is None else f'result[{verdict.result}]: '}{verdict.message}"
+                    )
             if args.expected_output and match:
                 print("[SUCCESS] all function outputs matched their expected values.")
         if args.print_statistics == "true":

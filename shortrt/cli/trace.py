@@ -30,7 +30,8 @@ def main(args: argparse.Namespace) -> int:
         paths = loading.module_paths(args, cleanup)
         if not any(map(loading.is_traceable, paths)):
             raise ArgumentError(
-                f"{paths[-1]} was compiled without tracing.\nGive its MLIR or ONNX source, or compile it with {TRACE_FLAG}."
+                f"{paths[-1]} was compiled without tracing.\n"
+                f"Give its MLIR or ONNX source, or compile it with {TRACE_FLAG}."
             )
         if args.save:
             args.save.mkdir(parents=True, exist_ok=True)

@@ -130,5 +130,6 @@ def _differences(got: Array, wanted: Array, rtol: float | None, atol: float | No
 def _digits(value: Number | None) -> str:
     """The shortest text that tells a value from its neighbours, in float32 if that holds it exactly."""
     with np.errstate(over="ignore"):
-        single = isinstance(value, float) and float(np.float32(value)) == value
-        return str(np.float32(value) if single else value)
+        if isinstance(value, float) and float(single := np.float32(value)) == value:
+            return str(single)
+    return str(value)

@@ -67,7 +67,7 @@ def _where_it_runs(info: Any) -> tuple[list[str], str | None]:
     from shortrt.hal.device import device
     from shortrt.hal.vmfb import why_not_runnable
 
-    drivers, reasons = [], []
+    drivers, reasons = list[str](), list[str]()
     for kind in dict.fromkeys(target.device for target in info.targets) or ["local"]:
         reason = why_not_runnable(info, "local-task" if kind == "local" else kind)
         if reason is None and kind != "local":

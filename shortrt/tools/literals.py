@@ -12,8 +12,8 @@ from shortrt.arrays.summary import widen
 from shortrt.dtypes import BITS, FROM_MLIR, TO_MLIR, Array, DType, byte_count, kind, unpack_nibbles
 from shortrt.errors import ArgumentError
 
-_COMPLEX = {"cf64": np.dtype(np.complex64), "cf128": np.dtype(np.complex128)}
-_OPAQUE = {f"*{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)}
+_COMPLEX: dict[str, DType] = {"cf64": np.dtype(np.complex64), "cf128": np.dtype(np.complex128)}
+_OPAQUE: dict[str, DType] = {f"*{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)}
 _ELEMENTS = FROM_MLIR | _COMPLEX | _OPAQUE
 _TYPE = re.compile(r"((?:[0-9]+x)*)(" + "|".join(map(re.escape, _ELEMENTS)) + ")")
 _INTEGER = re.compile(r"([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([1-9][0-9]*))")

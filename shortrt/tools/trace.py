@@ -58,7 +58,7 @@ class Tracer:
             )
             with atomic_write(path) as file:
                 write_npy(file, tensor)
-        return TracedTensor(tensor.dtype.name, tensor.shape, summarize(tensor), path and str(path))
+        return TracedTensor(tensor.dtype.name, tensor.shape, summarize(tensor), str(path) if path else None)
 
     def check(self) -> None:
         """Raise whatever went wrong in the callback."""
