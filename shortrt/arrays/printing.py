@@ -43,15 +43,14 @@ def facts(x: "DeviceArray") -> dict[str, str]:
 
 
 def _values(x: "DeviceArray") -> str:
+    x.wait()
     options = np.get_printoptions()
     shorten, edge = x.size > options["threshold"], options["edgeitems"]
     # One element stands in for those that NumPy replaces with "...".
     picks = [np.r_[:edge, 0, n - edge : n] if shorten and n > 2 * edge else n for n in x.shape]
     if not x.size:
-        x.wait()
         return "[]"
     if shorten and math.prod(np.size(pick) if np.ndim(pick) else int(pick) for pick in picks) > _MOST_ELEMENTS:
-        x.wait()
         return "[...]"
     indices: tuple[Array, ...] = np.ix_(*(pick if np.ndim(pick) else np.arange(pick) for pick in picks))
     layout = x._region().layout

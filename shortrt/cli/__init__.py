@@ -22,6 +22,7 @@ COMMANDS = {
     "inspect": "describe a .vmfb or an array file, or compare two array files",
     "bench": "time a function, and each of its dispatches",
     "trace": "show what every dispatch of a function writes, and which made the first NaN",
+    "batch": "run a function over every row of a dataset, on this machine or a Ray cluster",
 }
 
 _COULD_NOT_RUN, _INTERRUPTED = 2, 130

@@ -20,25 +20,22 @@ UNSUPPORTED = {
     "--device_allocator --device_lead_allocator --device_replay_* --device_capture_*": _USE_IREE,
     "--executable_plugin --agents_md": _USE_IREE,
 }
+_WORKER_FLAGS = ("--task_topology_group_count", "--task_topology_max_group_count")
 _LONGEST_FLAG_FILE = 256 << 20
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """Parse a subcommand's words, with flag files expanded in place and `--iree-*` flags kept for the compiler."""
     parser.add_argument("--flagfile", metavar="FILE", help="read more flags from FILE, one to a line")
-    args, unknown = parser.parse_known_args(list(_expand(words, ())))
-    rejected = []
-    for word in unknown:
-        if word.startswith("--iree-") and hasattr(args, "flags"):
-            args.flags.append(word)
-            continue
-        name = word.partition("=")[0]
+    compiles = parser.get_default("flags") is not None
+    words = [f"--flag={word}" if compiles and word.startswith("--iree-") else word for word in _expand(words, ())]
+    for name in (word.partition("=")[0] for word in words if not word.startswith(_WORKER_FLAGS)):
         for patterns, remedy in UNSUPPORTED.items():
             if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
                 raise ArgumentError(f"{name} is a flag of iree-run-module that is not supported.\n{remedy}.")
-        rejected.append(word)
-    if rejected:
-        raise ArgumentError(f"Not understood: {' '.join(rejected)[:200]}\n`{parser.prog} --help` lists the flags.")
+    args, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        raise ArgumentError(f"Not understood: {' '.join(unknown)[:200]}\n`{parser.prog} --help` lists the flags.")
     return args
 
 
@@ -48,13 +45,15 @@ def _expand(words: Iterable[str], open_files: tuple[str, ...]) -> Iterator[str]:
         name, equals, value = word.partition("=")
         if name.startswith("--") and len(value) > 1 and value[0] == value[-1] and value[0] in "\"'":
             value = value[1:-1]  # no shell has been through a flag file
-        if name != "--flagfile":
+        if name == "--flagfile":
+            path = value if equals else next(remaining, "")
+            if os.path.realpath(path) in open_files:
+                raise ArgumentError(f"The flag file {path} includes itself.")
+            yield from _expand(_read_flag_file(path), (*open_files, os.path.realpath(path)))
+        elif word == "--print_statistics":  # IREE's booleans take a value only after =
+            yield f"{word}=true"
+        else:
             yield name + equals + value
-            continue
-        path = value if equals else next(remaining, "")
-        if os.path.realpath(path) in open_files:
-            raise ArgumentError(f"The flag file {path} includes itself.")
-        yield from _expand(_read_flag_file(path), (*open_files, os.path.realpath(path)))
 
 
 def _read_flag_file(path: str) -> Iterator[str]:

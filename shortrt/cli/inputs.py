@@ -15,7 +15,7 @@ from shortrt.errors import ArgumentError
 from shortrt.execution.signature import Signature, Value
 from shortrt.hal.device import Device
 from shortrt.tools.array_files import list_names
-from shortrt.tools.literals import TensorType, check_size, parse_values
+from shortrt.tools.literals import TensorType, check_size, is_type, parse_type, parse_values
 
 _NUMBERED = re.compile(r"(?:arr_|input|arg|output|result)([0-9]{1,9})")
 
@@ -107,8 +107,10 @@ def resolve(item: Given, declared: Value, generator: "np.random.Generator | None
                 raise ArgumentError("only an input can be random.")
             tensor = value.type or _declared_type(declared)
             array = _draw(generator, tensor, value.bounds)
-            return conform(Tensor(array, tensor.signless), declared.dtype, declared.signless)
+            return conform(Tensor.typed(array, tensor), declared.dtype, declared.signless)
         if isinstance(value, str):
+            if declared.kind != "scalar" and is_type(value):
+                return parse_values(parse_type(value), "")
             if declared.kind != "scalar" and declared.shape != ():
                 raise ArgumentError(f"a tensor needs its shape and type.\nWrite {_example(declared)}={value}.")
             return parse_values(_declared_type(declared), value)
@@ -125,9 +127,11 @@ def conform(tensor: Tensor, dtype: DType | None, signless: bool) -> Array:
             raise ArgumentError("the file does not say what type its bytes are, and the signature has no such type.")
         return array.view(dtype)
     own = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    if dtype is None or own == dtype or BITS[own] != BITS[dtype] or kind(own) in "fc" or kind(dtype) in "fc":
+    if dtype is None or own == dtype or BITS[own] != BITS[dtype]:
         return array
-    if kind(dtype) == "b":
+    if kind(own) in "fc" or kind(dtype) in "fc":
+        fits = tensor.opaque
+    elif kind(dtype) == "b":
         fits = _all_below(array, 2)
     else:
         fits = tensor.signless or signless or _all_below(array, 1 << BITS[dtype] - 1)

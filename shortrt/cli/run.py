@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--expected_{name}_threshold", type=flags.amount, default=default, metavar="X", help=text)
     add("--expected_rtol", type=flags.amount, default=1e-5, metavar="X", help="relative tolerance (default: 1e-05)")
     add("--equality_mode", choices=["approximate", "exact"], default="approximate", help="exact compares bits")
-    add("--print_statistics", nargs="?", const="true", choices=["true", "false"], help="print memory use at the end")
+    add("--print_statistics", choices=["true", "false"], help="print memory use at the end")
     flags.add_json_flag(parser)
 
 

@@ -20,6 +20,11 @@ from shortrt.tools.literals import TensorType, from_bytes, is_type, parse_type, 
 class Tensor(NamedTuple):
     array: Array
     signless: bool = False
+    opaque: bool = False  # its bits may be read as any type of their width
+
+    @staticmethod
+    def typed(array: Array, tensor: TensorType) -> "Tensor":
+        return Tensor(array, tensor.signless, tensor.element.startswith("*"))
 
 
 class Random(NamedTuple):
@@ -91,14 +96,16 @@ class _Reader:
             yield from self._arrays(text[0], text[1:])
         elif not equals and os.path.isfile(text):
             raise ArgumentError(f"a file needs an @ before its name.\nWrite @{text}.")
+        elif re.fullmatch(r"0x[0-9a-f]+", text):  # 0xf32 is a number or an empty tensor, as the signature says
+            yield text
         elif not equals and not is_type(head) and not re.match(r"[1-9?][0-9]*x", text):
             yield _random(text, None) or text
         else:
             tensor = parse_type(head)
             if rest[:1] in ("@", "+"):
-                yield Tensor(self._raw(tensor, rest[0], rest[1:]), tensor.signless)
+                yield Tensor.typed(self._raw(tensor, rest[0], rest[1:]), tensor)
             else:
-                yield _random(rest, tensor) or Tensor(parse_values(tensor, rest), tensor.signless)
+                yield _random(rest, tensor) or Tensor.typed(parse_values(tensor, rest), tensor)
 
     def _arrays(self, mode: str, path: str) -> Iterator[Tensor | Archive]:
         path, key = split_key(path)

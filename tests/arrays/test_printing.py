@@ -53,12 +53,17 @@ def test_many_short_axes_are_not_printed_in_full():
     assert values(srt.zeros((), np.int8).broadcast_to((2,) * 30)) == "[...]"
 
 
-def test_a_failed_array_shows_as_failed(device):
-    x = srt.zeros(4, np.float32, device=device)
-    device._queue.submit("<script>()", lambda wait, signal: (signal.fail, "a fault"), [], [x.storage])
-    for view in (x, x[::2], x[:0]):
-        assert "<failed: <script>() failed on the device" in repr(view)
-    page = x._repr_html_()
+def test_a_failed_array_shows_as_failed(device, run_python):
+    # In a process of its own, since a GPU's driver may not recover from a failed fence.
+    done = run_python(f"""
+        import shortrt as srt
+        x = srt.zeros(4, "f4", device={device.uri!r}).wait()
+        x.device._queue.submit("<script>()", lambda wait, signal: (signal.fail, "a fault"), [], [x.storage])
+        print([x, x[::2], x[:0]], x._repr_html_(), sep="PAGE")
+    """)
+    assert done.returncode == 0, done.stderr
+    text, page = done.stdout.split("PAGE")
+    assert text.count("<failed: <script>() failed on the device") == 3
     assert "&lt;script&gt;() failed on the device" in page
     assert "<script>" not in page
 

@@ -51,6 +51,8 @@ PRINTED = [
     ["--function=into", "--input=4xi32=1 2 3 4", "--input=&4xi32"],
     ["--function=nothing", "--device=local-task", "--module_mode=mmap", "--task_topology_group_count=1"],
     ["--function=scalars", "--input=4294967295", "--input=(null)", "--input=nan", "--input=-inf"],
+    ["--function=scalars", "--input=0xf32", "--input=010", "--input=0x1p-1", "--input=1", "--print_statistics"],
+    ["--function=both", "--input=2x3x*32=0000803f", "--input=2x3xf32=2"],
     ["--flagfile=flags.txt"],
     SCALARS,
     BOTH,

@@ -59,7 +59,7 @@ def test_differences(cli):
     assert [array["match"] for array in report["arrays"]] == [True, False, False, False]
     out = cli("inspect", "a.npz", "b.safetensors", status=1).out
     assert all(text in out for text in ("near: 4 of 6 elements", "shape: shapes differ", "extra: only in a.npz"))
-    cli("inspect", "a.npz:near", "b.safetensors:same", "--atol=0.02")
+    cli("inspect", "a.npz:near", "--atol=0.02", "b.safetensors:same")
 
 
 def test_a_plot_shows_one_nan_in_a_million(cli):
