@@ -1,0 +1,64 @@
+"""Joining a Ray cluster, or starting one that stays on loopback."""
+
+import logging
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+from shortrt.errors import ArgumentError, DeviceError, require
+
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    """The `ray` module, connected for the length of the block. A connection that was there before stays."""
+    ray = require("ray", "ray")
+    if ray.is_initialized():
+        if address != "auto":
+            raise ArgumentError(f'This process is connected to Ray already, but ray={address!r}.\nGive ray="auto".')
+        yield ray
+        return
+    with ExitStack() as cleanup:
+        cleanup.callback(ray.shutdown)
+        try:
+            if address == "local":
+                cleanup.enter_context(loopback_only())
+                ray.init("local", include_dashboard=False, **_QUIET)
+            else:
+                _knock(address)
+                ray.init(address, **_QUIET)
+        except Exception as error:  # Ray has no one class for these
+            raise DeviceError(
+                f"Cannot {'start Ray' if address == 'local' else f'join the Ray cluster at {address}'}: {error}\n"
+                "Run this on a node of a cluster and give its head's HOST:PORT or `auto`, or give `local` to start one."
+            ) from None
+        yield ray
+
+
+def _knock(address: str) -> None:
+    """Ray itself would go on trying a wrong address for minutes."""
+    if found := re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]+)", address):
+        socket.create_connection((found[1], int(found[2])), timeout=10).close()
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Have the Ray nodes that start within the block listen on loopback alone, and contact nobody."""
+    from ray._private import node, ray_constants
+
+    # Ray swaps a loopback address that it is given for the machine's public one, unless clusters are switched off.
+    # Its children read that from the environment, and this process read it on import.
+    settings = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        mock.patch.dict(os.environ, settings),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Without a dashboard this process only gathers usage statistics, and even with those off it asks the
+        # metadata services of three clouds where it is. Ray has no option to leave it out.
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        yield
