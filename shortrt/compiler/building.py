@@ -39,9 +39,9 @@ def build(
     Without a `recipe`, the target's default ones are tried in order until one compiles. With `cached_only`,
     behave as if there were no compiler.
     """
-    opened = open_source(source)
-    recipes = [recipe] if recipe else default_recipes(target, _kind(opened))
-    return _cached(opened, target, _checked_flags(flags), _checked_shapes(shapes), recipes, cached_only)
+    opened, flags = open_source(source), _checked_flags(flags)
+    recipes = [recipe] if recipe else default_recipes(target, _kind(opened), flags)
+    return _cached(opened, target, flags, _checked_shapes(shapes), recipes, cached_only)
 
 
 def request_key(
@@ -77,9 +77,11 @@ def _cached(
     recipes: list[Recipe],
     cached_only: bool,
 ) -> Path:
+    # Whoever asks for dumps wants the compiler to run.
+    reuse = not any("dump" in _name(flag) for flag in flags)
     for _ in range(3):
         key = _key(source, target, flags, shapes, recipes)
-        if entry := cache.find(key):
+        if reuse and (entry := cache.find(key)):
             return entry
         if cached_only or find_spec("iree.compiler") is None:
             raise CompilerMissing(
@@ -89,7 +91,7 @@ def _cached(
         if target and target.host not in ("", host_cpu()):
             raise ArgumentError("This target is the CPU of another machine.\nName the chip, as in cpu:x86-64-v3.")
         with cache.claim(key):
-            if entry := cache.find(key):
+            if reuse and (entry := cache.find(key)):
                 return entry
             program = _compile(source, target, flags, shapes, recipes)
             # If a file was saved meanwhile, there is no telling which version was compiled.
@@ -154,8 +156,8 @@ def _kind(source: Source) -> Kind:
 
 
 def _checked_flags(flags: Iterable[str]) -> tuple[str, ...]:
-    checked = () if isinstance(flags, str | bytes) or not isinstance(flags, Iterable) else tuple(flags)
-    if (flags and isinstance(flags, str | bytes)) or not all(isinstance(f, str) and f[:1] == "-" for f in checked):
+    checked = tuple(flags) if isinstance(flags, Iterable) and not isinstance(flags, str) else None
+    if checked is None or not all(isinstance(flag, str) and flag.startswith("-") for flag in checked):
         raise ArgumentError(
             f"flags must be a list of iree-compile flags, each written --name or --name=value, but got {flags!r}.\n"
             'For example: flags=["--iree-opt-level=O2"]'
@@ -182,7 +184,7 @@ def _source_digests(source: Source) -> list[str]:
     own = cache.file_digest(source.content)
     if source.form != "onnx":
         return [own]
-    from shortrt.compiler.onnx_import import source_files
+    from shortrt.compiler.onnx_external import source_files
 
     return [own, *map(cache.file_digest, source_files(source.content))]
 
@@ -192,7 +194,7 @@ def _flag_digests(flags: tuple[str, ...]) -> list[str]:
     digests = []
     for flag in flags:
         value = flag.partition("=")[2]
-        if re.search(r"dump|statistics-file|output|reproducer", _name(flag)):  # Written, not read.
+        if "dump" in _name(flag):  # Written, not read.
             continue
         for word in dict.fromkeys([value, *re.split(r"[\s,=@{}()\"']+", value)]):
             if os.path.isfile(word):
@@ -220,6 +222,13 @@ def _compiler_version() -> str:
 @memoize
 def _own_code(kind: Kind) -> str:
     """A digest of the part of shortrt that shapes a compiled program, so that changing it outdates the cache."""
-    here = Path(__file__).parent
-    files = sorted([*here.glob("onnx_*.py"), *here.glob("kernels/*.py")]) if kind == "onnx" else []
-    return digest(b"r3" + b"".join(file.read_bytes() for file in files))
+    here = os.path.dirname(__file__)
+    names = [name for name in os.listdir(here) if kind == "onnx" or not name.startswith("onnx_")]
+    if kind == "onnx":
+        names += [f"kernels/{name}" for name in os.listdir(f"{here}/kernels")]
+    contents = []
+    for name in sorted(names):
+        if name.endswith((".py", ".mlir")):
+            with open(f"{here}/{name}", "rb") as file:
+                contents.append(file.read())
+    return digest(b"".join(contents))

@@ -1,20 +1,25 @@
 """Digests of file contents, remembered for large files so that a cache hit does not read them."""
 
-import hashlib
 import os
 import time
+from _blake2 import blake2b
 from contextlib import suppress
 from pathlib import Path
 
 from shortrt.files import atomic_write
 
 # Below this, hashing takes about as long as looking the answer up.
-_WORTH_REMEMBERING = 256 << 10
+_LARGE = 256 << 10
 _DIGITS = 32
 
 
 def digest(data: bytes) -> str:
-    """128 bits of SHA-256, which current CPUs compute in hardware."""
+    """A 128-bit cryptographic hash."""
+    # SHA-256 is the fastest on current CPUs, but hashlib loads OpenSSL, which takes longer than a whole cache hit.
+    if len(data) < _LARGE:
+        return blake2b(data, digest_size=_DIGITS // 2).hexdigest()
+    import hashlib
+
     return hashlib.sha256(data).hexdigest()[:_DIGITS]
 
 
@@ -25,7 +30,7 @@ def file_digest(path: Path, notes: Path, *, settle: bool = False) -> str:
     """
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
-        if status.st_size < _WORTH_REMEMBERING:
+        if status.st_size < _LARGE:
             return digest(file.read())
         note = notes / digest(os.fsencode(os.path.realpath(path)))
         identity = _identity(status)
@@ -33,6 +38,8 @@ def file_digest(path: Path, notes: Path, *, settle: bool = False) -> str:
             noted, answer, check = note.read_text().split()
             if noted == identity and check == digest(f"{noted} {answer}".encode()):
                 return answer
+        import hashlib
+
         if settle and 0 < (wait := _unsettled_for(status)) < 0.1:
             time.sleep(wait)
         settled = _unsettled_for(status) <= 0

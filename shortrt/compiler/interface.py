@@ -103,8 +103,7 @@ def choose_calling_models(module: ir.Operation) -> None:
 
 def is_fenced(function: ir.Operation) -> bool:
     """Whether a function's last two arguments are the wait and signal fences of the calling model."""
-    reflection = function.attributes["iree.reflection"] if "iree.reflection" in function.attributes else {}
-    models = (irtools.value_of(function.attributes, "iree.abi.model"), irtools.value_of(reflection, "iree.abi.model"))
+    models = [irtools.value_of(each, "iree.abi.model") for each in (function.attributes, irtools.reflection(function))]
     last = [str(kind) for kind in list(irtools.function_type(function).inputs)[-2:]]
     return "coarse-fences" in models and last == ["!hal.fence"] * 2
 
@@ -209,9 +208,11 @@ def _fix_shape(
     new = ir.Type.parse(f"!torch.vtensor<[{','.join(map(str, shape))}],{torch[2]}>" if torch else fixed)
     # The body keeps its dynamic types, and the compiler carries the sizes through it from this cast.
     argument.set_type(new)
-    here = ir.InsertionPoint.at_block_begin(function.regions[0].blocks[0])
-    cast = ir.Operation.create("torch.tensor_static_info_cast" if torch else "tensor.cast", [old], [argument], ip=here)
-    argument.replace_all_uses_except(cast.result, cast.operation)
+    text = f"%result = {'torch.tensor_static_info_cast' if torch else 'tensor.cast'} %fixed : {new} to {old}"
+    if "ui" in fixed and any(op.name.startswith("stablehlo.") for op in irtools.descendants(function)):
+        text = f"%result = stablehlo.convert %fixed : ({new}) -> {old}"  # Its lowering takes no unsigned tensor.cast.
+    cast = irtools.splice(next(irtools.children(function)), text, str(old), fixed=argument)
+    argument.replace_all_uses_except(cast, irtools.producer(cast))
     inputs = [each.type for each in irtools.arguments(function)]
     signature = ir.FunctionType.get(inputs, irtools.function_type(function).results)
     function.attributes["function_type"] = ir.TypeAttr.get(signature)

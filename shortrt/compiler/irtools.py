@@ -116,6 +116,11 @@ def as_dict(dictionary: Any) -> dict[str, ir.Attribute]:
     return {entry.name: entry.attr for entry in dictionary}
 
 
+def reflection(function: ir.Operation) -> dict[str, ir.Attribute]:
+    """What the runtime will be told about a function."""
+    return as_dict(function.attributes.get("iree.reflection", ()))
+
+
 def splice(before: ir.Operation, text: str, result: str = "", **values: ir.Value) -> Any:
     """Insert operations written as text, which may use `values` by name.
 

@@ -99,7 +99,7 @@ def _separate_results(function: ir.Operation, interface: Interface, effects: Eff
     for index, value in enumerate(interface.outputs):
         memories = _returned(function, index, effects)
         if value.is_reference and len(memories) == 1 and memories <= arguments.keys() - private:
-            value.aliases = list(arguments).index(*memories)
+            value.aliases = list(arguments).index(next(iter(memories)))
         if value.is_tensor and value.aliases is None and overlap(memories, taken):
             copies[index] = value.type
         else:
@@ -133,9 +133,7 @@ def _bits(element: ir.Type) -> int:
 
 
 def _reflect(function: ir.Operation, signature: str) -> None:
-    entries = (
-        irtools.as_dict(function.attributes["iree.reflection"]) if "iree.reflection" in function.attributes else {}
-    )
+    entries = irtools.reflection(function)
     entries["shortrt.signature"] = ir.StringAttr.get(signature)
     if is_fenced(function):  # The torch importer does not say so.
         entries["iree.abi.model"] = ir.StringAttr.get("coarse-fences")

@@ -35,7 +35,7 @@ def open_source(source: os.PathLike[str] | str | bytes) -> Source:
         source = source.encode(errors="replace")
     if isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
-        return Source("<source>", _form("The source", data[:_HEAD], ""), data)
+        return Source("<source>", _form("The data", data[:_HEAD], ""), data)
     if not isinstance(source, os.PathLike):
         raise ArgumentError(f"A source must be a path, MLIR text or bytes, but got {type(source).__name__}.")
     path = Path(source)

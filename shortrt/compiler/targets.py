@@ -5,6 +5,7 @@ import re
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from shortrt.compiler.fingerprints import digest
@@ -47,7 +48,7 @@ def resolve_target(target: "Device | Target | str") -> Target:
     if colon and not chip.startswith("//"):
         return _for_chip(backend, chip)
     if backend in ("local-task", "local-sync"):
-        return _for_host(fenced=backend == "local-task")
+        return _for_host()
     if backend not in ("vulkan", "cuda", "hip"):
         raise _refusal(target)
     return _for_gpu(backend, target)
@@ -64,14 +65,14 @@ def host_cpu() -> str:
             return digest(repr((os.uname().machine, facts)).encode())
     import platform
 
-    from numpy._core import _multiarray_umath
-
-    features = sorted(name for name, present in vars(_multiarray_umath)["__cpu_features__"].items() if present)
+    known = import_module("numpy._core._multiarray_umath").__cpu_features__
+    features = sorted(name for name, present in known.items() if present)
     return digest(repr((sys.platform, platform.machine(), platform.processor(), features)).encode())
 
 
-def _for_host(fenced: bool) -> Target:
-    return Target("cpu", "host", fenced, (*_CPU, "--iree-llvmcpu-target-cpu=host"), host_cpu())
+def _for_host() -> Target:
+    # One for both drivers: local-sync needs no fences, but null ones cost it nothing.
+    return Target("cpu", "host", True, (*_CPU, "--iree-llvmcpu-target-cpu=host"), host_cpu())
 
 
 def _for_gpu(backend: str, target: "Device | str") -> Target:
@@ -92,7 +93,7 @@ def _for_chip(backend: str, chip: str) -> Target:
     if backend not in _EXAMPLES or not re.fullmatch(r"\w[\w.-]*", chip):
         raise _refusal(f"{backend}:{chip}")
     if (backend, chip) == ("cpu", "host"):
-        return _for_host(fenced=True)
+        return _for_host()
     if backend == "cpu":
         return Target(backend, chip, True, (*_CPU, *_cpu_flags(chip)))
     known_as = chip

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from iree.compiler import ir
 
-from shortrt.compiler import interface
-from shortrt.compiler.jobs import STAGE, Job, RecipeFailed
+from shortrt.compiler import interface, irtools
+from shortrt.compiler.jobs import STAGE, Job
 from shortrt.compiler.pipeline import Failed, Pipeline, set_flags
 from shortrt.compiler.signatures import Signer
 from shortrt.compiler.sources import plain_text
@@ -71,9 +71,9 @@ def _read_mlir(job: Job, pipeline: Pipeline) -> tuple[ir.Operation, dict[str, in
     data = content.read_bytes() if isinstance(content, Path) else content
     text = plain_text(data) if form == "text" else b""
     module = pipeline.parse(text if form == "text" else data, name, text=form == "text")
-    if not len(module.regions[0].blocks[0].operations):
-        raise CompileError(f"{name} is empty: it defines no function.\nWrite at least one func.func or util.func.")
     declared = interface.read_source(module, text, name)
+    if not declared and all(op.name in irtools.FUNCTIONS for op in irtools.children(module)):
+        raise CompileError(f"{name} is empty of public functions.\nWrite at least one func.func or util.func public.")
     interface.fix_shapes(module, declared, job.shapes)
     return module, declared
 
@@ -82,10 +82,7 @@ def _read_onnx(job: Job, pipeline: Pipeline) -> tuple[ir.Operation, dict[str, in
     from shortrt.compiler.onnx_import import import_onnx
 
     _announce("importing")
-    try:
-        imported = import_onnx(job.source.content, job.shapes or None, job.recipe)
-    except CompileError as error:
-        raise RecipeFailed(*error.args) from None
+    imported = import_onnx(job.source.content, job.shapes or None, job.recipe)
     module = pipeline.parse(imported.mlir, job.source.name, text=False)
     declared = interface.read_source(module, b"", job.source.name)
     main = declared["main"]

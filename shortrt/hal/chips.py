@@ -47,7 +47,8 @@ def vulkan_chip(device: Device) -> VulkanChip:
     """The abilities and limits of a Vulkan device."""
     report = _report(device)
     facts = re.search(
-        r"^name: ([^\n]*).*^vendor_id: (\w+).*^device_id: (\w+).*^features: ([^\n]*).*^subgroup: size=(\d+) operations=(\w+)",
+        r"^name: ([^\n]*).*^vendor_id: (\w+).*^device_id: (\w+).*"
+        r"^features: ([^\n]*).*^subgroup: size=(\d+) operations=(\w+)",
         report,
         re.MULTILINE | re.DOTALL,
     )

@@ -65,6 +65,17 @@ util.func public @choose(%x: !T, %y: !T, %first: i1) -> !T {
   util.return %r : !T
 }
 
+util.func public @choose_and_add(%x: !D, %y: !D, %first: i1) -> !D {
+  %chosen = scf.if %first -> !D {
+    scf.yield %x : !D
+  } else {
+    %twice = arith.addf %x, %x : !D
+    scf.yield %twice : !D
+  }
+  %r = arith.addf %chosen, %y : !D
+  util.return %r : !D
+}
+
 util.func public @same(%x: !D) -> (!D, !D) {
   util.return %x, %x : !D, !D
 }

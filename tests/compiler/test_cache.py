@@ -1,0 +1,211 @@
+import logging
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import shortrt as srt
+from shortrt.compiler import CompilerMissing, build, cache, fingerprints, request_key, resolve_target
+
+pytestmark = pytest.mark.needs_compiler
+
+TARGET = resolve_target("local-sync")
+SOURCE = "func.func @f(%x: i32) -> i32 { return %x : i32 }"
+LARGE = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "_spares", [])
+    return tmp_path / "cache"
+
+
+def files(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_a_moved_cache_serves_a_moved_source_without_the_compiler(folder, tmp_path, run_python):
+    build(SOURCE, TARGET)
+    folder.rename(tmp_path / "moved")
+    (tmp_path / "f.mlir").write_text(SOURCE)
+    done = run_python(
+        f"""
+        import sys
+        sys.modules["iree.compiler"] = None
+        import shortrt as srt
+        print(srt.load({str(tmp_path / "f.mlir")!r}, "local-sync")(7))
+        print(sorted({{"onnx", "tqdm", "platformdirs", "shortrt.compiler.process"}} & set(sys.modules)))
+        srt.loads({SOURCE!r} + " ", "local-sync")
+        """,
+        env={"SHORTRT_CACHE": str(tmp_path / "moved")},
+    )
+    assert done.stdout.split() == ["7", "[]"], done.stderr
+    assert "pip install iree-base-compiler" in done.stderr
+
+
+def test_cached_only_never_compiles(folder):
+    with pytest.raises(CompilerMissing):
+        build(SOURCE, TARGET, cached_only=True)
+    assert not folder.exists()
+
+
+def test_whatever_shapes_the_program_is_in_the_key(tmp_path):
+    spec = tmp_path / "spec.mlir"
+    keys = [
+        request_key(SOURCE, TARGET),
+        request_key(SOURCE + " ", TARGET),
+        request_key(SOURCE, TARGET._replace(fenced=False)),
+        request_key(SOURCE, TARGET._replace(host="another CPU")),
+        request_key(SOURCE, TARGET, flags=["--iree-opt-level=O2"]),
+        request_key(SOURCE, TARGET, shapes={"x": (1,)}),
+    ]
+    for text in ("one", "two"):
+        spec.write_text(text)
+        keys.append(request_key(SOURCE, TARGET, flags=[f"--iree-codegen-tuning-spec-path={spec}"]))
+        keys.append(request_key(SOURCE, TARGET, flags=[f"--iree-parameter-import=scope={spec}"]))
+    assert len(set(keys)) == len(keys)
+
+
+def test_external_data_is_in_the_key(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    weights = onnx.helper.make_tensor("w", onnx.TensorProto.UINT8, [4], b"1234", raw=True)
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], [weights]))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    before = request_key(tmp_path / "m.onnx", TARGET)
+    (tmp_path / "w.bin").write_bytes(b"4321")
+    assert request_key(tmp_path / "m.onnx", TARGET) != before
+    (tmp_path / "w.bin").unlink()
+    with pytest.raises(srt.CompileError, match=r"Cannot read .*w\.bin"):
+        request_key(tmp_path / "m.onnx", TARGET)
+
+
+def test_shortrts_own_code_and_the_compilers_version_are_in_the_key(tmp_path, run_python):
+    shutil.copytree(Path(srt.__file__).parent, tmp_path / "shortrt")
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        from shortrt.compiler import request_key, resolve_target
+        print(request_key({SOURCE!r}, resolve_target("local-sync")))
+    """
+    keys = [run_python(code).stdout.strip()]
+    with open(tmp_path / "shortrt/compiler/repairs.py", "a") as file:
+        file.write("CHANGED = True\n")
+    keys.append(run_python(code).stdout.strip())
+    (tmp_path / "iree/compiler").mkdir(parents=True)
+    (tmp_path / "iree/compiler/version.py").write_text('VERSION = "99.0"')
+    keys.append(run_python(code).stdout.strip())
+    assert keys[0] == request_key(SOURCE, TARGET)
+    assert len(set(keys)) == 3 and all(keys)
+
+
+def test_a_damaged_entry_is_rebuilt(folder):
+    entry = build(SOURCE, TARGET)
+    entry.write_bytes(entry.read_bytes()[:-1] + b"?")
+    assert srt.loads(SOURCE, "local-sync")(7) == 7
+    assert len(files(folder)) == 1
+
+
+@pytest.mark.parametrize("size", [100, LARGE])
+@pytest.mark.parametrize("damage", ["flip", "truncate", "empty"])
+def test_damage_is_seen_whatever_the_size_and_the_times(size, damage):
+    entry = cache.store("key", b"a" * size)
+    assert cache.find("key") == entry
+    before = entry.stat()
+    with open(entry, "r+b") as file:
+        file.write(b"b") if damage == "flip" else file.truncate(size - 1 if damage == "truncate" else 0)
+    os.utime(entry, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert cache.find("key") is None
+
+
+def test_a_large_file_is_read_once(tmp_path, monkeypatch):
+    path, data = tmp_path / "large", os.urandom(LARGE)
+    path.write_bytes(data)
+    monkeypatch.setattr(fingerprints.time, "time", lambda: path.stat().st_ctime + 10)
+    assert cache.file_digest(path) == fingerprints.digest(data)
+    [note] = files(cache.folder())
+    with monkeypatch.context() as patch:
+        patch.delattr("hashlib.file_digest")
+        assert cache.file_digest(path) == fingerprints.digest(data)
+    identity, _, check = note.read_text().split()
+    note.write_text(f"{identity} {'0' * 32} {check}")
+    assert cache.file_digest(path) == fingerprints.digest(data)
+
+
+def test_a_file_that_could_still_change_unnoticed_is_not_remembered(folder, tmp_path, monkeypatch):
+    path = tmp_path / "large"
+    path.write_bytes(bytes(LARGE))
+    monkeypatch.setattr(fingerprints.time, "time", lambda: path.stat().st_ctime + 0.001)
+    cache.file_digest(path)
+    assert not files(folder)
+
+
+def test_a_source_that_is_saved_while_it_compiles_poisons_nothing(tmp_path, monkeypatch):
+    from shortrt.compiler import process
+
+    path, run = tmp_path / "f.mlir", process.run
+    path.write_text(SOURCE)
+    with monkeypatch.context() as patch:
+        patch.setattr(process, "run", lambda job: path.write_text(SOURCE.replace("@f", "@g")) and run(job))
+        assert list(srt.load(path, "local-sync").functions) == ["g"]
+    with pytest.raises(CompilerMissing):
+        build(SOURCE, TARGET, cached_only=True)
+
+
+def test_processes_that_start_together_compile_once(folder, run_python):
+    code = f"""
+        import logging
+        from shortrt.compiler import build, resolve_target
+        logging.basicConfig(level=logging.INFO)
+        print(build({SOURCE!r}, resolve_target("local-sync")))
+    """
+    with ThreadPoolExecutor(3) as pool:
+        runs = list(pool.map(run_python, [code] * 3))
+    assert [Path(done.stdout.strip()) for done in runs] == files(folder) * 3
+    assert sum("Compiled" in done.stderr for done in runs) == 1
+
+
+def test_a_kill_in_mid_write_leaves_no_entry_and_no_lock(folder, run_python):
+    done = run_python("""
+        import os, signal
+        from shortrt.compiler import cache
+        os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+        with cache.claim("key"):
+            cache.store("key", b"program")
+    """)
+    assert done.returncode == -9
+    assert cache.find("key") is None
+    with cache.claim("key"):
+        entry = cache.store("key", b"program")
+    assert files(folder) == [entry]
+
+
+def test_a_full_disk_leaves_no_half_file(folder, tmp_path, run_python):
+    code = """
+        import resource
+        from shortrt.compiler import cache
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        cache.store("key", bytes(2000))
+    """
+    done = run_python(code, env={"TMPDIR": str(tmp_path)})
+    assert "CompileError: The cache folder" in done.stderr and "set SHORTRT_CACHE" in done.stderr
+    assert not files(tmp_path)
+
+
+def test_an_unwritable_folder_costs_only_a_warning(folder, caplog):
+    folder.write_text("a file where the folder should be, which stops root too")
+    with caplog.at_level(logging.INFO, "shortrt"):
+        assert [srt.loads(SOURCE, "local-sync")(n) for n in (1, 2)] == [1, 2]
+    assert [record.levelname for record in caplog.records] == ["INFO", "WARNING"]
+    assert "SHORTRT_CACHE" in caplog.messages[1]
+
+
+@pytest.mark.parametrize("xdg", ["", "/var/cache/someone"])
+def test_the_default_folder_is_the_platforms(monkeypatch, xdg):
+    import platformdirs
+
+    monkeypatch.delenv("SHORTRT_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", xdg)
+    assert cache.folder().parent == platformdirs.user_cache_path("shortrt", appauthor=False)
