@@ -216,14 +216,13 @@ def _write_nibbles(region: Region, values: Array) -> None:
     _check_writable(layout)
     turned, flips, order = _in_memory_order(layout)
     flat = turned.coalesce()
+    pairs = _paired(region._replace(layout=flat))
     if flat.is_contiguous and flat._offset == 0 and (flat.size + 1) // 2 == storage._allocation.nbytes:
         pairs = Region(storage, Layout(storage._nbytes), _BYTE)  # with an odd count, the other half is padding
-    else:
-        pairs = _paired(region._replace(layout=flat))
     if pairs and values.size == 1 and layout.size % 2 == 0:
         write(pairs, pack_nibbles(np.repeat(values, 2)))
     elif pairs:
-        ordered = np.broadcast_to(values, layout._shape)[(*flips, ...)].transpose(order)
+        ordered = np.broadcast_to(values, layout._shape)[flips].transpose(order)
         write(pairs, pack_nibbles(ordered).reshape(pairs.layout._shape))
     else:
         window = _bytes_of(region)

@@ -15,6 +15,8 @@ _FEW_RUNS = 16
 _LONG_RUN = 1 << 20
 # Up to here a copy is done long before a kernel could be compiled, so it uses one only if that is in the cache.
 _SMALL_RUNS = 1024
+# With no kernel, runs shorter than this take longer to record than to send to the host and back.
+_SHORT_RUN = 1024
 
 
 def run(plan: Plan, target: Storage, to: int, source: Storage, start: int) -> None:
@@ -51,7 +53,7 @@ def _on_gpu(plan: Plan, target: Storage, to: int, source: Storage, start: int) -
         for piece, piece_to, piece_start in split(plan, to, start, kernels.limit):
             route = _by_transfers if _suits_transfers(piece) else kernels.launch
             route(piece, target, piece_to, source, piece_start)
-    elif small or not _by_way_of_host(plan, target, to, source, start):
+    elif small or plan.run >= _SHORT_RUN or not _by_way_of_host(plan, target, to, source, start):
         _by_transfers(plan, target, to, source, start)
 
 

@@ -79,12 +79,3 @@ def split(plan: Plan, to: int, start: int, limit: int) -> Iterator[tuple[Plan, i
                 yield from split(piece, to + first * plan.target[axis], start + first * plan.source[axis], limit)
             return
     yield plan, to, start
-
-
-def magic(divisor: int) -> tuple[int, int]:
-    """(multiplier, shift) such that `n // divisor == ((n * multiplier >> 32) + n) >> shift` for all n < 2**31.
-
-    This is the round-up method of Granlund and Montgomery, with the multiplier's 33rd bit as the `+ n`.
-    """
-    shift = (divisor - 1).bit_length()
-    return -(-(1 << 32 + shift) // divisor) - (1 << 32), shift

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shortrt.layout import Layout, OffsetCalculator
-from shortrt.layout.plan import list_runs, magic, plan_copy, reach, split
+from shortrt.layout.plan import list_runs, plan_copy, reach, split
 
 
 def dot(shape, strides):
@@ -82,12 +82,3 @@ def test_a_copy_between_views_turned_alike_is_one_run():
     turned = Layout((3, 4, 5)).transpose(2, 0, 1)[::-1]
     plan, to, start = plan_copy(turned.shape, turned.strides, turned.strides, 4)
     assert (plan.runs, plan.run, to, start) == (1, 240, -16, -16)
-
-
-def test_multiply_and_shift_divides_exactly():
-    top = (1 << 31) - 1
-    for divisor in [*range(1, 300), *((1 << bits) + step for bits in range(9, 31) for step in (-1, 0, 1)), top]:
-        multiplier, shift = magic(divisor)
-        for n in 0, divisor - 1, divisor, top // divisor * divisor - 1, top // divisor * divisor, top:
-            total = (n * multiplier >> 32) + n
-            assert multiplier < 1 << 32 and total < 1 << 32 and total >> shift == n // divisor

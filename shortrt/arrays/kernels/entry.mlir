@@ -12,7 +12,6 @@ stream.executable private @${name}_kernel {
       %c1 = arith.constant 1 : index
       %c2 = arith.constant 2 : index
       %c3 = arith.constant 3 : index
-      %c4 = arith.constant 4 : index
       %group = stream.dispatch.workgroup.id[0] : index
       %groups = stream.dispatch.workgroup.count[0] : index
 $body

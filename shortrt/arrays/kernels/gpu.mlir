@@ -1,7 +1,6 @@
 // One thread an element. Offsets count elements and fit 31 bits; a negative stride works by wrapping around.
-// The table holds its own length and the number of elements, then five words for each axis, from the innermost out:
-// size, multiplier, shift, source stride, target stride.
-%c5 = arith.constant 5 : index
+// The table holds its own length and the number of elements, then three words for each axis, from the innermost out:
+// size, source stride, target stride.
 %threads = arith.constant $threads : index
 %limit = arith.constant $limit : index
 %table = stream.binding.subspan %table_binding[%c0] : !stream.binding -> memref<?xi32>{%limit}
@@ -17,21 +16,15 @@
 %step = arith.muli %groups, %threads : index
 scf.for %i = %first to %count step %step {
   %linear = arith.index_castui %i : index to i32
-  %at:3 = scf.for %axis = %c2 to %end step %c5
+  %at:3 = scf.for %axis = %c2 to %end step %c3
       iter_args(%rest = %linear, %read = %from, %write = %to) -> (i32, i32, i32) {
     %word1 = arith.addi %axis, %c1 : index
     %word2 = arith.addi %axis, %c2 : index
-    %word3 = arith.addi %axis, %c3 : index
-    %word4 = arith.addi %axis, %c4 : index
     %size = memref.load %table[%axis] : memref<?xi32>
-    %multiplier = memref.load %table[%word1] : memref<?xi32>
-    %shift = memref.load %table[%word2] : memref<?xi32>
-    %source_stride = memref.load %table[%word3] : memref<?xi32>
-    %target_stride = memref.load %table[%word4] : memref<?xi32>
-    // rest / size, without a division, which GPUs have no instruction for.
-    %low, %high = arith.mului_extended %rest, %multiplier : i32
-    %sum = arith.addi %high, %rest : i32
-    %quotient = arith.shrui %sum, %shift : i32
+    %source_stride = memref.load %table[%word1] : memref<?xi32>
+    %target_stride = memref.load %table[%word2] : memref<?xi32>
+    // Multiplying and shifting instead needs two more words an axis, and measures a fifth slower on lavapipe.
+    %quotient = arith.divui %rest, %size : i32
     %whole = arith.muli %quotient, %size : i32
     %coord = arith.subi %rest, %whole : i32
     %source_step = arith.muli %coord, %source_stride : i32

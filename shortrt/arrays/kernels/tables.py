@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from shortrt.arrays.kernels.source import CPU_FIELDS, LINE, THREADS, TRANSPOSE_BLOCKS, WIDTHS
-from shortrt.layout.plan import Plan, magic
+from shortrt.layout.plan import Plan
 
 _MOST_GROUPS = 65535  # all that Vulkan guarantees
 _TILE_BYTES = 16384  # a tile's source and target share the first-level cache
@@ -46,7 +46,7 @@ def gpu_launch(plan: Plan, width: int) -> Launch:
     """For elements of `width` bytes, which must divide the run, the strides and both starts."""
     axes = _axes(plan, width)
     count = prod(axis.size for axis in axes)
-    words = [w for n, source, target in reversed(axes) for w in (n, *magic(n), source // width, target // width)]
+    words = [w for n, source, target in reversed(axes) for w in (n, source // width, target // width)]
     return Launch(f"copy{width}", (len(words) + 2, count, *words), min(-(-count // THREADS), _MOST_GROUPS))
 
 
