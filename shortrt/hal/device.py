@@ -38,7 +38,7 @@ class Device:
         self._hal = hal_driver.create_device_by_uri(uri) if "?" in uri else hal_driver.create_device(info)
         self._allocator = self._hal.allocator
         self._turns = turns.Turns()
-        self._queue = Queue(self._hal)
+        self._queue = Queue(self._hal, self._driver)
         self._live_bytes = self._peak_bytes = self._staged_bytes = 0
         self._staging: list[Storage] = []
         # The bindings lack subspans and queued fills, but the HAL's VM module exports them.

@@ -55,8 +55,11 @@ def settle(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> None:
 class Queue:
     """A device's operations in flight. Callers hold a turn over the memory that they name."""
 
-    def __init__(self, hal_device: Any) -> None:
+    def __init__(self, hal_device: Any, driver: str) -> None:
         self._hal = hal_device
+        # A failure loses a Vulkan device, so there is nothing for a gate to save. Worse, opening one from a thread
+        # of ours races with IREE's own thread over a semaphore, which can itself lose the device.
+        self._survives_failure = driver != "vulkan"
         self._lock = threading.RLock()
         self._flying: deque[Event] = deque()
         self._nbytes = 0
@@ -83,6 +86,7 @@ class Queue:
         """
         if self._flying:
             self._make_room()
+        fallible &= self._survives_failure
         needed, earlier = dependencies(reads, writes)
         if follows is not None and not follows.poll():
             earlier.append(follows)
@@ -150,7 +154,7 @@ class Queue:
     def produces(self, event: Event, allocation: "Allocation") -> None:
         """Note that `event` fills a new allocation."""
         with self._lock:
-            allocation.writer = event
+            allocation.writer, allocation.uncommitted = event, allocation.device._is_cpu
             event.writes = [*event.writes, allocation]
             self.charge(event, allocation.nbytes)
         if event.done:
