@@ -32,6 +32,5 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         checkout = Path(__file__).resolve().parent.parent
         project = checkout if (checkout / "pyproject.toml").exists() else "path/to/shortrt"
-        raise Error(
-            f'This needs the package {module.partition(".")[0]!r} ({error}).\nInstall it with: pip install "{project}[{extra}]"'
-        ) from None
+        command = f'pip install "{project}[{extra}]"'
+        raise Error(f"This needs the package {module!r} ({error}).\nInstall it with: {command}") from None

@@ -2,14 +2,15 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from math import prod
-from threading import get_ident
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from shortrt.arrays import copying, recording
+from shortrt.arrays.copying_mapped import copy_if_idle, write_if_idle
 from shortrt.arrays.protocols import HostProtocols
 from shortrt.arrays.recording import recorders
 from shortrt.arrays.values import convert
@@ -19,6 +20,7 @@ from shortrt.hal import transfers
 from shortrt.hal.allocation import Allocation, allocate
 from shortrt.hal.device import Device, as_device
 from shortrt.hal.events import completion, deadline_for
+from shortrt.hal.runtime import BufferView
 from shortrt.hal.storage import Storage, buffer_view, span
 from shortrt.layout import Layout, bitcast_layout, extent, make_layout, splits_byte
 from shortrt.layout.strided import IntsLike, as_ints
@@ -27,8 +29,9 @@ if TYPE_CHECKING:
     from shortrt.arrays.summary import Summary
 
 MAX_RANK = 64  # NumPy's
-_PACKED = tuple(dtype for dtype, bits in BITS.items() if bits < 8)
-_new = object.__new__
+_PACKED = frozenset(dtype for dtype, bits in BITS.items() if bits < 8)
+_ATOMIC_BYTES = 500  # NumPy copies up to this many elements without letting go of the GIL
+_new, _ndarray = object.__new__, np.ndarray
 
 
 class DeviceArray(HostProtocols):
@@ -41,14 +44,15 @@ class DeviceArray(HostProtocols):
     (16, 16)
     """
 
-    __slots__ = ("__weakref__", "_allocation", "_dtype", "_layout", "_ref", "_start", "_storage", "_type")
+    __slots__ = ("__weakref__", "_allocation", "_dtype", "_layout", "_memory", "_ref", "_start", "_storage", "_type")
     _allocation: Allocation
     _start: int  # the byte of the allocation that `_layout` counts from
     _layout: Layout
     _dtype: DType
     _storage: Storage | None  # made on first use
     _type: object  # what a call last found it to be, if it can be passed as it is,
-    _ref: Any  # and then the buffer view to pass
+    _ref: Any  # and then the buffer view to pass,
+    _memory: Any  # and its buffer
 
     def __init__(self, storage: Storage, shape: IntsLike, dtype: DTypeLike) -> None:
         if not isinstance(storage, Storage):
@@ -201,20 +205,17 @@ class DeviceArray(HostProtocols):
     def numpy(self) -> Array:
         """Wait for the values, and return a copy that is independent of the device."""
         allocation, layout = self._allocation, self._layout
-        turns = allocation.device._turns
-        held = turns.held
-        if layout._contiguous and not (held or recorders) and allocation.device._is_cpu and self._dtype not in _PACKED:
-            # What `copying.read` does when nothing is in the way, at a fraction of its cost.
-            me = get_ident()
-            try:
-                held[me] = ((self,), ())
-                if len(held) == 1 and allocation.writer is None and allocation.nbytes and not allocation.uncommitted:
-                    at = self._start + layout._offset * self._dtype.itemsize
-                    return np.ndarray(layout._shape, self._dtype, allocation.buffer.map(), at).copy()
-            finally:
-                held.pop(me, None)
-                if turns.waiting:
-                    turns.wake()
+        if allocation.nbytes <= _ATOMIC_BYTES and allocation.writer is None and not recorders:
+            if self._type and self._ref is allocation.view:
+                memory = _ndarray(layout._shape, self._dtype, self._ref.deref(BufferView).map())
+            elif allocation.device._is_cpu and layout.is_contiguous and self._dtype not in _PACKED and self.size:
+                at = self._start + layout._offset * self._dtype.itemsize
+                memory = _ndarray(layout._shape, self._dtype, allocation.host_bytes(), at)
+            else:
+                memory = None
+            # No other thread can run between this test and the end of the copy, so it needs no turn.
+            if memory is not None and not allocation.device._turns.held and allocation.writer is None:
+                return memory.copy()
         recording.refuse_reading()
         if 0 in layout._shape:
             self.wait()
@@ -242,22 +243,29 @@ class DeviceArray(HostProtocols):
         self.copy_from(value)
 
     def copy_from(self, src: Any) -> None:
-        """Write `src` into this array: a DeviceArray, host data or a scalar, broadcast as in NumPy."""
+        """Write `src` into this array: a DeviceArray, host data or a scalar, broadcast as in NumPy.
+
+        Host values of another dtype are taken if each fits this one exactly.
+        """
+        if not recorders and type(src) is DeviceArray and copy_if_idle(self, src):
+            return
+        if isinstance(src, DeviceArray) and src._dtype != self._dtype:
+            raise ArgumentError(
+                f"Cannot copy {describe(src._dtype, src.shape)} into {describe(self._dtype, self.shape)}.\n"
+                "Convert it in a program, or on the host with .numpy().astype(dtype)."
+            )
+        if recorders and (recorder := recording.current()):
+            recorder.write(self, src)
+            return
         if isinstance(src, DeviceArray):
-            if src._dtype != self._dtype:
-                raise ArgumentError(
-                    f"Cannot copy {describe(src._dtype, src.shape)} into {describe(self._dtype, self.shape)}.\n"
-                    "Convert it in a program, or on the host with .numpy().astype(dtype)."
-                )
-            src = src._with(_broadcast(src._layout, self.shape))
-        elif not hasattr(src, "_stands_in"):
+            src = src._fitted(self.shape)
+        else:
             src = convert(src, self._dtype, "The value to write")
             if src.ndim and src.shape != self.shape:
                 _broadcast(Layout(src.shape), self.shape)  # for its error
                 src = src.reshape(src.shape[max(0, src.ndim - self.ndim) :])
-        if recorders and (recorder := recording.current()):
-            recorder.write(self, src)
-            return
+            if write_if_idle(self, src):
+                return
         if isinstance(src, DeviceArray) and src.device is not self.device:
             src = src.numpy()
         target = self._region()
@@ -269,6 +277,11 @@ class DeviceArray(HostProtocols):
             copying.write(target, src)
         else:
             copying.fill(target, src)
+
+    def _fitted(self, shape: tuple[int, ...]) -> "DeviceArray":
+        if shape == self._layout._shape:
+            return self
+        return wrap(self._allocation, self._start, _broadcast(self._layout, shape), self._dtype)
 
     def __setitem__(self, key: Any, src: Any) -> None:
         self[key].copy_from(src)
@@ -294,11 +307,10 @@ class DeviceArray(HostProtocols):
 
     def wait(self, timeout: float | None = None) -> "DeviceArray":
         """Wait until the values are written. Raises `TimeoutError` after `timeout` seconds."""
-        allocation = self._allocation
         if recorders:
             recording.refuse_reading()
-        if (writer := allocation.writer) is not None:
-            allocation.device._turns.check_usable()
+        if (writer := self._allocation.writer) is not None:
+            self.device._turns.check_usable()
             writer.wait(deadline_for(timeout))
             writer.check()
         return self
@@ -358,6 +370,11 @@ def dense_layout(shape: IntsLike) -> Layout:
     return layout
 
 
+@lru_cache(maxsize=1024)
+def _dense(shape: tuple[int, ...], dtype: DType) -> tuple[Layout, int]:
+    return dense_layout(shape), byte_count(prod(shape), dtype)
+
+
 def wrap(allocation: Allocation, start: int, layout: Layout, dtype: DType) -> DeviceArray:
     array = _new(DeviceArray)
     array._allocation, array._start, array._layout, array._dtype = allocation, start, layout, dtype
@@ -367,10 +384,10 @@ def wrap(allocation: Allocation, start: int, layout: Layout, dtype: DType) -> De
 
 def fresh(device: Device, shape: IntsLike, dtype: DType, origin: str, host: bool = False) -> DeviceArray:
     """A new, uninitialised array, or a stand-in for one while recording."""
-    layout = dense_layout(shape)
-    nbytes = byte_count(prod(layout._shape), dtype)
+    layout, nbytes = _dense(as_ints(shape, "shape"), dtype)
     if recorders and (recorder := recording.current()):
-        return wrap(recorder.allocate(device, nbytes), 0, layout, dtype)
+        stand_in: DeviceArray = recorder.allocate(device, layout._shape, dtype)
+        return stand_in
     return wrap(allocate(device, nbytes, origin, host), 0, layout, dtype)
 
 

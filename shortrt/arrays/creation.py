@@ -27,7 +27,7 @@ def zeros(shape: IntsLike, dtype: DTypeLike = np.float64, *, device: Device | st
     (2, 3)
     """
     array = fresh(as_device(device), shape, as_dtype(dtype), "zeros()")
-    array.copy_from(np.zeros((), array.dtype))
+    array.copy_from(np.zeros((), array.dtype)[()])
     return array
 
 
@@ -65,6 +65,8 @@ def asarray(
             raise ArgumentError("asarray(): another dtype or device needs a copy, but copy=False. Leave copy out.")
     else:
         target = as_device(device)
+    if hasattr(obj, "_stands_in"):
+        return full(np.shape(obj.example), obj, wanted, device=target)
     literal = isinstance(obj, int | float | complex | list | tuple | range)
     if copy is False:
         from shortrt.arrays.interop import shared

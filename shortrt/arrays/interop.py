@@ -61,10 +61,8 @@ def exposed(x: DeviceArray, refusal: type[Exception]) -> Array:
 def to_dlpack(x: DeviceArray, *, copy: bool | None, **request: Any) -> Any:
     if BITS[x.dtype] < 8:
         raise BufferError(f"DLPack cannot carry {x.dtype.name}. Use .bitcast(np.uint8) or .numpy().")
-    if copy is False or (copy is None and is_addressable(x)):
-        memory = exposed(x, BufferError)
-    else:
-        memory = x.numpy()
+    in_place = is_addressable(x) if copy is None else not copy
+    memory = exposed(x, BufferError) if in_place else x.numpy()
     if x.dtype not in _CODES:
         return memory.__dlpack__(**request)
     capsule = memory.view(f"u{x.dtype.itemsize}").__dlpack__(**request)
@@ -97,7 +95,7 @@ def host_tensor(obj: Any, copy: bool | None = None) -> Array:
         return obj
     source: Any = _Import(obj)
     try:
-        elsewhere = tuple(obj.__dlpack_device__())[0] != _CPU[0]
+        elsewhere = obj.__dlpack_device__()[0] != _CPU[0]
         data = np.from_dlpack(source, device="cpu", copy=copy) if elsewhere else np.from_dlpack(source)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ArgumentError(f"Cannot take this {type(obj).__name__} through DLPack: {error}") from None

@@ -1,6 +1,7 @@
 """Checking a call's arguments against its signature, before the device sees any of them."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from shortrt.arrays.values import as_numbers, convert
 from shortrt.dtypes import BITS, DType, as_dtype, describe, kind, spell
 from shortrt.errors import ArgumentError
 from shortrt.execution.barriers import Barrier
+from shortrt.execution.handles import is_direct, view_ref
 from shortrt.execution.signature import Signature
 from shortrt.hal.device import Device
 from shortrt.hal.storage import Storage
@@ -17,11 +19,9 @@ from shortrt.hal.storage import Storage
 _LITERALS = (int, float, complex, list, tuple, range, np.generic)
 
 
-def bind(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+def bind(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
     """The arguments in order."""
     inputs = signature.inputs
-    if len(args) == len(inputs) and not named:
-        return args
     names = [value.name for value in inputs]
     if unknown := [name for name in named if name not in names]:
         problem = f"has no argument named {unknown[0]!r}"
@@ -32,8 +32,14 @@ def bind(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) ->
         if missing := [repr(name) for name in names[len(args) :] if name and name not in named]:
             problem += f"; it lacks {', '.join(missing)}"
     else:
-        return [*args, *(named[str(name)] for name in names[len(args) :])]
+        return (*args, *(named[str(name)] for name in names[len(args) :]))
     raise ArgumentError(f"{signature.name}() {problem}.\nIts signature is {signature}.")
+
+
+@cache
+def array_type(device: Device, kind: str, dtype: DType | None, shape: object, only_read: bool) -> object:
+    """One object for each type of array, so that a check is one `is`."""
+    return object()
 
 
 class Input:
@@ -43,6 +49,13 @@ class Input:
         self.value = value = signature.inputs[at]
         self.device = device
         self.what = f"{signature.name}(): argument {repr(value.name) if value.name else at}"
+        # An array whose `_type` is this has passed the check, and can be handed to the VM as it is.
+        self.type = array_type(device, value.kind, value.dtype, value.shape, value.effect == "read")
+        # An ndarray of this dtype needs no repacking.
+        self.host_dtype = (
+            value.dtype if value.kind == "tensor" and value.dtype is not None and BITS[value.dtype] >= 8 else None
+        )
+        self._shape: object = None  # the last one that fitted
         self._range = range(0)
         if value.dtype is not None and kind(value.dtype) in "iu" and BITS[value.dtype] >= 8:
             self._range = range(np.iinfo(value.dtype).min, np.iinfo(value.dtype).max + 1)
@@ -52,11 +65,17 @@ class Input:
         kind = self.value.kind
         if kind == "scalar":
             return self.scalar(argument)
+        if type(argument) is DeviceArray:
+            if argument._type is not self.type:
+                self._admit(argument)
+            return argument
+        if type(argument) is np.ndarray and argument.dtype is self.host_dtype and argument.shape == self._shape:
+            return argument
         inner = argument.value if type(argument) is Barrier else argument
         if isinstance(inner, DeviceArray | Storage):
             self._check_resident(inner)
             return argument
-        if argument is None and kind != "tensor":
+        if argument is None and self.value.dtype is None:
             return None
         if kind == "list":
             return self._list(argument)
@@ -65,6 +84,18 @@ class Input:
         if kind == "bytes":
             raise self._error(type(argument).__name__, "")
         return self._host_array(argument)
+
+    def _admit(self, array: DeviceArray) -> None:
+        self._check_resident(array)
+        allocation = array._allocation
+        usable = (
+            allocation.origin
+            and self.value.kind != "buffer"
+            and (self.value.effect == "read" or not allocation.read_only)
+        )
+        if usable and (array._type or is_direct(array)):
+            view_ref(array)
+            array._type, array._memory = self.type, None
 
     def scalar(self, argument: Any) -> int | float:
         """A scalar as the VM holds it, which turns a number of the wrong kind into 0 and wraps one too large."""
@@ -98,12 +129,11 @@ class Input:
             raise self._error(type(argument).__name__, "Pass a Storage, an array or bytes.")
         else:
             array = as_numbers(argument, self.what)
-        if array.dtype is not value.dtype or array.shape != value.shape:
-            try:
-                dtype = as_dtype(array.dtype)
-            except ArgumentError as error:
-                raise ArgumentError(f"{self.what}: {error}") from None
-            self._check_type(dtype, array.shape, resident=False)
+        try:
+            dtype = as_dtype(array.dtype)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.what}: {error}") from None
+        self._check_type(dtype, array.shape, resident=False)
         return array
 
     def _check_resident(self, argument: DeviceArray | Storage) -> None:
@@ -118,7 +148,7 @@ class Input:
         if isinstance(argument, Storage):
             if value.kind == "tensor":
                 raise self._error("a Storage", "Give it a type with DeviceArray(storage, shape, dtype).")
-        elif argument._dtype is not value.dtype or argument._layout._shape != value.shape:
+        elif argument._dtype is not value.dtype or argument._layout._shape != self._shape:
             self._check_type(argument._dtype, argument._layout._shape, resident=True)
         if value.effect == "write":
             if allocation.read_only:
@@ -136,9 +166,11 @@ class Input:
             batched = len(shape) + 1 == len(sizes) and sizes[0] in (None, 1)
             fix = "Add the leading axis with x[None]." if batched else "Pass an array of that shape."
         elif dtype == wanted:
+            self._shape = shape
             return
         elif self.value.signless and kind(dtype) == "u" and BITS[dtype] == BITS[wanted]:
-            fix = f"If the program treats its bits as unsigned, pass .{'bitcast' if resident else 'view'}({spell(wanted)})."
+            method = "bitcast" if resident else "view"
+            fix = f"If the program treats its bits as unsigned, pass .{method}({spell(wanted)})."
         else:
             fix = f"Convert it with {'.numpy()' * resident}.astype({spell(wanted)})."
         raise self._error(describe(dtype, shape), fix)

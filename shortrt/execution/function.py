@@ -1,12 +1,13 @@
 """Function: one entry point of a loaded program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from shortrt.arrays import recording
 from shortrt.arrays.recording import recorders
 from shortrt.errors import LoadError
 from shortrt.execution.arguments import Input, bind, check_axes
+from shortrt.execution.direct import INDIRECT, Direct
 from shortrt.execution.marshal import Marshalled
 from shortrt.execution.quick import quick_call
 from shortrt.execution.results import Results
@@ -22,40 +23,44 @@ if TYPE_CHECKING:
 class Caller:
     """Everything about calling one function that can be decided before the first call."""
 
-    def __init__(self, context: Context, entry: Entry, signature: Signature) -> None:
+    def __init__(self, context: Context, entry: Entry, signature: Signature, code: "Code | None") -> None:
+        self.code = code
         self.device = context.device
         self.context: Context | None = context  # None once the program is closed
         self.entry = entry
         self.signature = signature
         self.inputs = [Input(signature, at, self.device) for at in range(len(signature.inputs))]
+        self._direct = Direct(self.device, entry, signature, self.inputs)
 
     def open_context(self) -> Context:
         if (context := self.context) is None:
             raise LoadError(f"{self.entry.label} belongs to a program that was closed.\nLoad it again.")
         return context
 
-    def check(self, args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
-        arguments = list(map(Input.check, self.inputs, bind(self.signature, args, named)))
+    def call(self, /, *args: Any, **named: Any) -> Any:
+        """The path that takes any arguments."""
+        context, device = self.context or self.open_context(), self.device
+        if named or len(args) != len(self.inputs):
+            args = bind(self.signature, args, named)
+        if recorders and (recorder := recording.current()):
+            return recorder.call(self, args)
+        arguments = list(map(Input.check, self.inputs, args))
         if self.signature.equal_axes:
             check_axes(self.signature, self.inputs, arguments)
-        return arguments
-
-    def call(self, *args: Any, **named: Any) -> Any:
-        """The path that takes any arguments."""
-        context = self.open_context()
-        if recorders and (recorder := recording.current()):
-            return recorder.call(self, bind(self.signature, args, named))
-        device, marshalled = self.device, Marshalled(self.inputs, self.check(args, named))
+        if (results := self._direct.call(context, arguments)) is not INDIRECT:
+            return results
+        marshalled = Marshalled(self.inputs, arguments)
         with Turn(device._turns, *marshalled.touched()):
             inputs, reads, writes = marshalled.stage()
             if self.signature.small and device._is_async and is_idle(reads, writes):
                 context = context.inline() or context
-            outputs, event = context.invoke(self.entry, inputs, reads, writes, marshalled)
+            outputs, event = context.invoke(self.entry, inputs, reads, writes)
             if event is not None:
                 device._queue.charge(event, sum(p.array.nbytes for p in marshalled.arrays if p.effect == "host"))
             marshalled.write_back()
-            results = Results(device, self.entry.label, event, marshalled.arrays)
-            return results.collect(self.signature, outputs, marshalled.values)
+            return Results(device, self.entry.label, event, marshalled.arrays).collect(
+                self.signature, outputs, marshalled.values
+            )
 
 
 class Function:
@@ -65,11 +70,10 @@ class Function:
     """
 
     # `__call__` is a slot so that each function can have its own, with no method in between.
-    __slots__ = ("__call__", "__weakref__", "_caller", "_code")
+    __slots__ = ("__call__", "__weakref__", "_caller")
     __call__: Callable[..., Any]
 
-    def __init__(self, code: "Code", caller: Caller) -> None:
-        self._code: Code | None = code
+    def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self.__call__ = quick_call(caller) or caller.call
 
@@ -84,13 +88,13 @@ class Function:
 
     def _close(self) -> None:
         self.__call__ = self._caller.call
-        self._code = self._caller.context = None
+        self._caller.code = self._caller.context = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         from shortrt.execution.program import function_of
 
         self._caller.open_context()
-        return function_of, (self._code, self.name)
+        return function_of, (self._caller.code, self.name)
 
     def __repr__(self) -> str:
         return f"<Function {self.signature} on {self._caller.device}>"

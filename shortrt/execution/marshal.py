@@ -7,14 +7,13 @@ import numpy as np
 
 from shortrt.arrays.array import DeviceArray, from_host, is_broadcast, wrap
 from shortrt.arrays.interop import footprints
-from shortrt.dtypes import BITS
 from shortrt.errors import ArgumentError
 from shortrt.execution.arguments import Input
 from shortrt.execution.barriers import Barrier
-from shortrt.hal.allocation import ALIGNMENT
+from shortrt.execution.handles import exact_storage, is_direct, view_ref
 from shortrt.hal.modules import null_ref
 from shortrt.hal.runtime import ValueList, rt
-from shortrt.hal.storage import Storage, buffer, buffer_view, scratch
+from shortrt.hal.storage import Storage, buffer, scratch
 from shortrt.layout import Layout
 
 _BYTE = np.dtype(np.uint8)
@@ -56,26 +55,6 @@ def as_bytes(storage: Storage) -> DeviceArray:
     return wrap(storage._allocation, storage._offset, Layout(storage._nbytes), _BYTE)
 
 
-def is_direct(array: DeviceArray) -> bool:
-    """Whether kernels can work on the array's own memory."""
-    layout = array._layout
-    return layout.is_contiguous and not (array._start * 8 + layout._offset * BITS[array._dtype]) % (ALIGNMENT * 8)
-
-
-def exact_storage(array: DeviceArray) -> Storage:
-    """Just the bytes of a contiguous array."""
-    storage, nbytes = array.storage, array.nbytes
-    return storage if storage._nbytes == nbytes else storage.subspan(0, nbytes)
-
-
-def view_ref(array: DeviceArray) -> Any:
-    """The buffer view of a direct array, made once."""
-    if array._type is None:
-        array._ref = buffer_view(exact_storage(array), array._layout._shape, array._dtype).ref
-        array._type = True
-    return array._ref
-
-
 def gathered(array: DeviceArray) -> DeviceArray:
     copy = wrap(scratch(array.device, array.nbytes)._allocation, 0, Layout(array.shape), array._dtype)
     copy.copy_from(array)
@@ -106,7 +85,7 @@ class Marshalled:
     def _separate(self, written: Passed) -> None:
         """As in NumPy, a call sees its other arguments as they were before it wrote this one."""
         for other in self.arrays:
-            if other is written or other.private or not _share_memory(written.array, other.array):
+            if other is written or other.private or not share_memory(written.array, other.array):
                 continue
             if written.effect == other.effect == "write":
                 raise ArgumentError(
@@ -144,14 +123,15 @@ class Marshalled:
     def write_back(self) -> None:
         changed = []
         for passed in self.arrays:
-            if passed.home is not None and passed.array is not passed.home:
-                if passed.before is None or passed.before.numpy().tobytes() != passed.array.numpy().tobytes():
-                    changed.append((passed.home, passed.array))
+            if passed.home is None or passed.array is passed.home:
+                continue
+            if passed.before is None or passed.before.numpy().tobytes() != passed.array.numpy().tobytes():
+                changed.append((passed.home, passed.array))
         for home, copy in changed:
             home.copy_from(copy)
 
 
-def _share_memory(a: DeviceArray, b: DeviceArray) -> bool:
+def share_memory(a: DeviceArray, b: DeviceArray) -> bool:
     if a._allocation is not b._allocation and not a._allocation.shared:
         return False
     if not a.storage._overlaps(b.storage):

@@ -46,13 +46,15 @@ class Program:
         self._functions: dict[str, Function] = {}
         context = Context(code.device, code.modules, code.providers, on_trace)
         for module in code.modules:
-            for name, export in module.exports(code.device._is_async).items():
+            for name, export in module.exports().items():
                 signature = parse_signature(export.name, export.reflection, export.calling_convention)
                 # As in iree-run-module, the last module is the program. A library's functions go by their full names.
                 name = name if module is code.modules[-1] else f"{module.info.name}.{name}"
-                caller = Caller(context, module.entry(name, export, signature.stateful), signature._replace(name=name))
-                self._functions[name] = Function(code, caller)
-        self._main = [f for name, f in self._functions.items() if name in code.modules[-1].exports(True)]
+                caller = Caller(
+                    context, module.entry(name, export, signature.stateful), signature._replace(name=name), code
+                )
+                self._functions[name] = Function(caller)
+        self._main = [f for name, f in self._functions.items() if name in code.modules[-1].exports()]
         # In the instance's own dict, `program.f` costs no call to `__getattr__`.
         vars(self).update({n: f for n, f in self._functions.items() if not hasattr(Program, n) and n[:1] != "_"})
 
@@ -91,7 +93,7 @@ class Program:
                 f"{self._source} has {len(self._main)} functions: {', '.join(self._functions)}.\n"
                 "Call one by name, as program.name(...)."
             )
-        return self._main[0](*args, **named)
+        return self._main[0].__call__(*args, **named)
 
     def _open_code(self) -> Code:
         if self._code is None:
@@ -109,6 +111,8 @@ class Program:
             function._close()
         self._code = None
         for context in filter(None, contexts):
+            for dependent in list(context.dependents):
+                dependent._close()
             context.drain()
 
     def __enter__(self) -> Self:

@@ -1,12 +1,12 @@
 """A short path for calls whose cost is mostly the binding's own.
 
-It applies to a function of fixed shapes that finishes before it returns, called while no other thread uses the
-device, on arguments that nothing queued is using and that can be passed as they are. In that state barriers
-have nothing to order. Any other call, and every mistake, goes to `Caller.call`.
+It serves a function of small, fixed shapes and one result, which has finished when it returns. If no other thread
+is using the device, and the arguments have passed their checks before and have no queued work on them, barriers
+have nothing to order. Any other call, and every mistake, goes to `Caller.call`. Calling a Python function costs
+2% of the whole here, hence the one long one.
 """
 
 from collections.abc import Callable
-from functools import cache
 from math import prod
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -15,87 +15,61 @@ import numpy as np
 
 from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.recording import recorders
-from shortrt.dtypes import BITS, TO_HAL
-from shortrt.execution.marshal import Passed, is_direct, view_ref
-from shortrt.execution.results import Results
-from shortrt.execution.signature import Value
-from shortrt.hal.allocation import DEVICE_MEMORY, USAGE, Allocation
-from shortrt.hal.device import Device
+from shortrt.dtypes import BITS
+from shortrt.execution.arguments import Input, array_type
+from shortrt.execution.direct import bare_upload
+from shortrt.execution.handles import exact_storage
+from shortrt.execution.signature import Signature, Value
+from shortrt.hal.allocation import Allocation
 from shortrt.hal.modules import call_error
 from shortrt.hal.runtime import FAILURES, BufferView, ValueList
+from shortrt.hal.storage import buffer
 from shortrt.layout import Layout
 
 if TYPE_CHECKING:
     from shortrt.execution.function import Caller
 
-# A host argument larger than this is not worth a buffer that stays allocated.
-_REUSE_UP_TO = 256 << 10
-
-
-def _is_fixed(value: Value) -> bool:
-    return value.dtype is not None and BITS[value.dtype] >= 8 and value.shape is not None and None not in value.shape
-
-
-@cache
-def _array_type(device: Device, dtype: object, shape: object) -> object:
-    """One object for each type of array, so that a check is one `is`."""
-    return object()
+# Argument buffers and the last result are kept from one call to the next, so they must be small.
+_KEEP_UP_TO = 64 << 10
 
 
 class _Slot:
-    """One tensor input."""
+    """One tensor input, and the buffer that its host arguments reuse."""
 
-    __slots__ = ("device", "dtype", "host", "nbytes", "ref", "reusable", "shape", "type")
+    __slots__ = ("dtype", "host", "ref", "shape", "type")
 
-    def __init__(self, device: Device, value: Value) -> None:
-        self.device = device
-        self.dtype: Any = value.dtype
-        self.shape: Any = value.shape
-        self.nbytes: int = prod(self.shape) * self.dtype.itemsize
-        self.type = _array_type(device, self.dtype, self.shape)
-        self.reusable = value.effect == "read"  # else the program might keep or return the buffer
-        self.host: Any = None  # the memory of the buffer `ref`
+    def __init__(self, input: Input) -> None:
+        self.dtype, self.shape, self.type = input.host_dtype, input.value.shape, input.type
+        self.host: Any = None  # the memory of the buffer view `ref`
         self.ref: Any = None
 
-    def accepts(self, array: DeviceArray) -> bool:
-        allocation = array._allocation
-        fits = allocation.device is self.device and array._dtype == self.dtype and array.shape == self.shape
-        if fits and is_direct(array) and allocation.writer is None and not allocation.shared:
-            view_ref(array)
-            array._type = self.type
-        return array._type is self.type
 
-    def upload(self, data: Any) -> Any:
-        memory = self.device._allocator.allocate_buffer(DEVICE_MEMORY, USAGE, self.nbytes)
-        host, ref = (
-            np.ndarray(self.shape, self.dtype, memory.map()),
-            BufferView(memory, self.shape, TO_HAL[self.dtype]).ref,
-        )
-        host[...] = data
-        if self.reusable:
-            self.host, self.ref = host, ref
-        return ref
+def _nbytes(value: Value) -> int:
+    """The size of a tensor of fixed shape and whole-byte elements, else 0."""
+    if value.dtype is None or value.shape is None or BITS[value.dtype] < 8 or value.is_index:
+        return 0
+    return prod(size or 0 for size in value.shape) * value.dtype.itemsize
+
+
+def _qualifies(signature: Signature) -> bool:
+    arrays = [value for value in signature.inputs if value.kind != "scalar"]
+    if len(signature.outputs) != 1 or not (signature.small or not signature.fenced):
+        return False
+    # A foreign function's result could be part of a larger argument, which takes more to find out.
+    limit = _KEEP_UP_TO if signature.described else _nbytes(signature.outputs[0])
+    effect = "read" if signature.described else "unknown"
+    return 0 < _nbytes(signature.outputs[0]) <= _KEEP_UP_TO and all(
+        0 < _nbytes(value) <= limit and value.effect == effect for value in arrays
+    )
 
 
 def quick_call(caller: "Caller") -> Callable[..., Any] | None:
     """The short path for a function, if it can have one."""
     signature, device, general, label = caller.signature, caller.device, caller.call, caller.entry.label
-    tensors = [value for value in (*signature.inputs, *signature.outputs) if value.kind != "scalar"]
-    if not device._is_cpu or not all(_is_fixed(value) and 0 not in (value.shape or ()) for value in tensors):
+    if not device._is_cpu or not _qualifies(signature):
         return None
-    effects = {value.effect for value in signature.inputs if value.kind != "scalar"}
-    if (signature.fenced and not signature.small) or not effects <= {"read", "unknown"}:
-        return None
-    if not signature.outputs or any(value.kind == "scalar" for value in signature.outputs):
-        return None
-    slots: list[Any] = [_Slot(device, i.value) if i.value.kind == "tensor" else i for i in caller.inputs]
-    made = [_Slot(device, value) for value in signature.outputs]
-    foreign = "unknown" in effects
-    # A foreign function could return part of a larger argument, which takes more to detect.
-    limit = min(_REUSE_UP_TO, *(slot.nbytes for slot in made)) if foreign else _REUSE_UP_TO
-    if foreign and any(type(slot) is _Slot and slot.nbytes > limit for slot in slots):
-        return None
-    plain = len(made) == 1 and not foreign
+    foreign, result = not signature.described, signature.outputs[0]
+    slots: list[Any] = [_Slot(input) if input.value.kind == "tensor" else input for input in caller.inputs]
     context = caller.open_context()
     if signature.small:
         context = context.inline() or context
@@ -104,73 +78,101 @@ def quick_call(caller: "Caller") -> Callable[..., Any] | None:
 
     count, turns, held, lock = len(slots), device._turns, device._turns.held, context.lock
     invoke, function = context.vm.invoke, caller.entry.function
-    no_fence = device._queue.no_fence.ref if signature.fenced else None
-    result = made[0]
-    layout, dtype, nbytes, result_type = Layout(result.shape), result.dtype, result.nbytes, result.type
+    no_fence = device._queue.no_fence.ref if signature.fenced else None  # a small function cannot fail once started
+    layout, nbytes, outputs = Layout([size or 0 for size in result.shape or ()]), _nbytes(result), ValueList(1)
+    dtype: Any = result.dtype
+    result_type = array_type(device, result.kind, dtype, result.shape, not foreign)
+    host_inputs = None  # the argument list of a call on reused buffers alone
     new, ndarray = object.__new__, np.ndarray
 
-    def run(args: tuple[Any, ...]) -> Any:
-        """The results, or None if the arguments need the general path."""
-        inputs, at = ValueList(count + 2), 0
-        for argument in args:
-            slot = slots[at]
-            at += 1
-            if type(slot) is not _Slot:
-                number = slot.scalar(argument)
-                inputs.push_int(number) if type(number) is int else inputs.push_float(number)
-            elif type(argument) is DeviceArray:
-                allocation = argument._allocation
-                if allocation.writer or (foreign and allocation.readers):
-                    return None
-                if argument._type is not slot.type and not slot.accepts(argument):
-                    return None
-                inputs.push_ref(argument._ref)
-            elif type(argument) is not ndarray or argument.dtype is not slot.dtype or argument.shape != slot.shape:
-                return None
-            elif slot.host is not None:
-                slot.host[...] = argument
-                inputs.push_ref(slot.ref)
-            elif slot.nbytes <= limit:
-                inputs.push_ref(slot.upload(argument))
-            else:
-                return None
-        if no_fence:
-            inputs.push_ref(no_fence)
-            inputs.push_ref(no_fence)
-        outputs = ValueList(1)
-        try:
-            invoke(function, inputs, outputs)
-        except FAILURES as error:
-            raise call_error(label, error) from None
-        if not plain:
-            return collect(args, outputs)
-        array = new(DeviceArray)
-        array._ref = ref = outputs.get_as_ref(0)
-        array._allocation = Allocation(device, ref.deref(BufferView).get_buffer(), nbytes, label)
-        array._start = 0
-        array._layout = layout
-        array._dtype = dtype
-        array._type = result_type
-        array._storage = None
-        return array
-
-    def collect(args: tuple[Any, ...], outputs: Any) -> Any:
-        passed = [Passed(i, x) for i, x in zip(caller.inputs, args, strict=True) if type(x) is DeviceArray]
-        return Results(device, label, None, passed).collect(signature, outputs, ())
-
     def call(*args: Any, **named: Any) -> Any:
-        if not (named or held or recorders or context.last) and len(args) == count:
-            me = get_ident()
-            try:
-                held[me] = ((), args) if foreign else (args, ())
-                if len(held) == 1:
-                    with lock:
-                        if (results := run(args)) is not None:
-                            return results
-            finally:
-                held.pop(me, None)
-                if turns.waiting:
-                    turns.wake()
-        return general(*args, **named)
+        nonlocal host_inputs
+        if named or held or recorders or context.last or len(args) != count:
+            return general(*args, **named)
+        me = get_ident()
+        try:
+            held[me] = ((), args) if foreign else (args, ())
+            if len(held) > 1:
+                raise _NotQuick
+            with lock:
+                inputs, at = None, 0
+                if host_inputs is not None and type(args[0]) is ndarray:
+                    for x in args:
+                        slot = slots[at]
+                        if type(x) is not ndarray or x.dtype is not slot.dtype or x.shape != slot.shape:
+                            break
+                        slot.host[...] = x
+                        at += 1
+                    else:
+                        inputs = host_inputs
+                if inputs is None:
+                    inputs, at, reused = ValueList(count + 2), 0, 0
+                    for x in args:
+                        slot = slots[at]
+                        at += 1  # noqa: SIM113 (enumerate is slower)
+                        if type(slot) is not _Slot:
+                            number = slot.scalar(x)
+                            inputs.push_int(number) if type(number) is int else inputs.push_float(number)
+                        elif type(x) is DeviceArray:
+                            if x._type is not slot.type or x._allocation.writer or (foreign and x._allocation.readers):
+                                raise _NotQuick
+                            inputs.push_ref(x._ref)
+                        elif type(x) is not ndarray or x.dtype is not slot.dtype or x.shape != slot.shape:
+                            raise _NotQuick
+                        elif slot.host is not None:
+                            slot.host[...] = x
+                            inputs.push_ref(slot.ref)
+                            reused += 1
+                        else:
+                            host, ref = bare_upload(device, x, x.dtype)
+                            inputs.push_ref(ref)
+                            if not foreign:  # which might keep or return it
+                                slot.host, slot.ref = host, ref
+                    if no_fence is not None:
+                        inputs.push_ref(no_fence)
+                        inputs.push_ref(no_fence)
+                    if reused == count > 0:
+                        host_inputs = inputs
+                try:
+                    invoke(function, inputs, outputs)
+                except FAILURES as error:
+                    raise call_error(label, error) from None
+                array = new(DeviceArray)
+                array._ref = ref = outputs.get_as_ref(0)
+                if foreign:
+                    array._memory = memory = ref.deref(BufferView).get_buffer().ref
+                    for x in args:
+                        if type(x) is DeviceArray and (x._memory or _memory_of(x)) == memory:
+                            return DeviceArray(exact_storage(x), layout._shape, dtype)
+                array._allocation = allocation = new(Allocation)  # as its constructor does
+                allocation.device = device
+                allocation.nbytes = nbytes
+                allocation.origin = label
+                allocation.view = ref
+                device._live_bytes = live = device._live_bytes + nbytes
+                if live > device._peak_bytes:
+                    device._peak_bytes = live
+                array._start = 0
+                array._layout = layout
+                array._dtype = dtype
+                array._type = result_type
+                array._storage = None
+                return array
+        except _NotQuick:
+            pass
+        finally:
+            held.pop(me, None)
+            if turns.waiting:
+                turns.wake()
+        return general(*args)
 
     return call
+
+
+def _memory_of(array: DeviceArray) -> Any:
+    array._memory = buffer(exact_storage(array)).ref
+    return array._memory
+
+
+class _NotQuick(Exception):
+    """The arguments need the general path."""

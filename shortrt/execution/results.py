@@ -9,7 +9,8 @@ import numpy as np
 from shortrt.arrays.array import DeviceArray, wrap
 from shortrt.dtypes import BITS, FROM_HAL, DType, kind
 from shortrt.errors import DeviceError
-from shortrt.execution.marshal import Passed, exact_storage, gathered
+from shortrt.execution.handles import exact_storage
+from shortrt.execution.marshal import Passed, gathered
 from shortrt.execution.signature import Signature, Value
 from shortrt.hal.allocation import Allocation, is_marked
 from shortrt.hal.device import Device
@@ -85,7 +86,6 @@ class Results:
         allocation = Allocation(self._device, memory, nbytes, self._label)
         self._made.append(allocation)
         if self._event is not None:
-            allocation.uncommitted = self._device._is_cpu
             self._device._queue.produces(self._event, allocation)
         return allocation
 

@@ -36,6 +36,7 @@ class Value(NamedTuple):
     effect: Effect = "unknown"
     aliases: int | None = None  # of an output: the input whose memory it is
     code: str = "r"  # how the VM passes it: r as a reference, i and I as 32- and 64-bit integers, f and F as floats
+    is_index: bool = False  # its elements are as wide as the target's addresses
 
     @property
     def type(self) -> str:
@@ -56,6 +57,7 @@ class Signature(NamedTuple):
     fenced: bool  # a call returns once it is queued
     stateful: bool = True
     small: bool = False  # cheaper to run than to queue
+    described: bool = True  # by shortrt's compiler, which sees to it that results alias nothing undeclared
     equal_axes: tuple[tuple[tuple[int, int], ...], ...] = ()  # groups of (input, axis) that must have one size
 
     def __str__(self) -> str:
@@ -92,6 +94,7 @@ def parse_signature(name: str, reflection: dict[str, str], calling_convention: s
         fenced,
         facts.get("stateful", True),
         facts.get("small", False),
+        "version" in facts,
         tuple(tuple((at, axis) for at, axis in group) for group in facts.get("equal_axes", ())),
     )
 
@@ -115,7 +118,7 @@ def _value(facts: dict[str, Any], code: str) -> Value:
         dtype, shape = parse_tensor_type(text)
     signless = re.search(r"(^|[x<])i(4|8|16|32|64)\b", text) is not None
     effect = facts.get("effect", "unknown")
-    return Value(facts.get("name"), kind, dtype, shape, signless, effect, facts.get("aliases"), code)
+    return Value(facts.get("name"), kind, dtype, shape, signless, effect, facts.get("aliases"), code, "index" in text)
 
 
 def _parse_declaration(text: str) -> dict[str, Any]:

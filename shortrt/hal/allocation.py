@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from shortrt.dtypes import Array
 from shortrt.errors import DeviceError
 from shortrt.hal.device import Device
 from shortrt.hal.events import Event
-from shortrt.hal.runtime import FAILURES, reason, rt
+from shortrt.hal.recycling import LARGEST, SMALLEST, Recycler
+from shortrt.hal.runtime import FAILURES, BufferView, reason, rt
 
 # Compiled kernels assume this of every argument, and crash on the CPU without it.
 ALIGNMENT = 64
@@ -40,6 +42,7 @@ class Allocation:
     uncommitted = False  # a result whose memory the device may not have allocated yet
     marked = False  # see `mark_as_argument`
     is_host = False
+    view: Any = None  # a reference to a buffer view of all of it, from which `buffer` is taken on first use
     _bytes: Array | None = None
 
     def __init__(self, device: Device, buffer: Any, nbytes: int, origin: str) -> None:
@@ -53,6 +56,10 @@ class Allocation:
 
     def __del__(self) -> None:
         self.device._live_bytes -= self.nbytes
+
+    @cached_property
+    def buffer(self) -> Any:
+        return self.view.deref(BufferView).get_buffer()
 
     @property
     def mappable(self) -> bool:
@@ -100,15 +107,16 @@ def is_marked(device: Device, buffer: Any) -> bool:
 
 
 def allocate(device: Device, nbytes: int, origin: str, host: bool = False) -> Allocation:
-    """New, uninitialised memory. The buffer is padded to the alignment, so kernels may bind whole words."""
+    """New, uninitialised memory. On a GPU the buffer is padded, so that kernels can bind whole words."""
     device._turns.check_usable()
-    padded = max(ALIGNMENT, -(-nbytes // ALIGNMENT) * ALIGNMENT)
+    padded = max(nbytes, 1) if device._is_cpu else max(4, nbytes + -nbytes % 4)
     # The system would grant more than it has, and kill the process once that is touched.
     if padded > (_RAM if host or device._is_cpu else sys.maxsize):
         raise DeviceError(f"Cannot allocate {nbytes:,} bytes on {device}: that is more memory than it has.")
     kind = (HOST_MEMORY, MAPPED_USAGE) if host else (DEVICE_MEMORY, USAGE)
+    recycled = device._is_cpu and not host and SMALLEST <= padded <= LARGEST
     try:
-        buffer = device._allocator.allocate_buffer(*kind, padded)
+        buffer = (_recycler(os.getpid()) if recycled else device._allocator).allocate_buffer(*kind, padded)
     except FAILURES as error:
         raise DeviceError(f"Cannot allocate {nbytes:,} bytes on {device}: {reason(error)}.") from None
     allocation = Allocation(device, buffer, nbytes, origin)
@@ -119,11 +127,21 @@ def allocate(device: Device, nbytes: int, origin: str, host: bool = False) -> Al
     return allocation
 
 
+@cache
+def _recycler(process: int) -> Recycler:
+    return Recycler()
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def advise_huge_pages(address: int, nbytes: int) -> None:
     """Faulting in 4 KiB pages takes several times as long as filling them. NumPy gives the same advice."""
     if sys.platform == "linux":
         skip = -address % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(nbytes - skip), mmap.MADV_HUGEPAGE)
+        _libc().madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(nbytes - skip), mmap.MADV_HUGEPAGE)
 
 
 def share(device: Device, owner: Array, address: int, nbytes: int) -> tuple[Allocation, int]:

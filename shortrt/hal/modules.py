@@ -1,7 +1,9 @@
 """VM modules, and the contexts that hold their state and run their functions."""
 
+import copy
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, reason, rt
 from shortrt.hal.storage import Storage
 from shortrt.hal.turns import FORKED, Turn
 from shortrt.hal.vmfb import ExportedFunction, read_info, why_not_runnable
+from shortrt.hal.vmfb_format import Container
 
 OnTrace = Callable[[str, list[Array]], None]
 
@@ -29,7 +32,8 @@ class Entry(NamedTuple):
     label: str  # as messages name it: `f()`
     function: Any
     fenced: bool  # its last two arguments are a fence to wait for and one to signal
-    stateful: bool = True
+    stateful: bool
+    symbol: str  # `module.function`
 
 
 class Module:
@@ -54,17 +58,30 @@ class Module:
     def __reduce__(self) -> tuple[Any, ...]:
         return Module.from_bytes, (bytes(self.data), self.info.source)
 
-    def exports(self, fenced: bool) -> dict[str, ExportedFunction]:
-        """The functions by name. Where there is both `f` and `f$async`, the one of the calling model asked for."""
+    def renamed(self, name: str) -> "Module":
+        """A copy under another name of the same length. Nearly every module is called `module`."""
+        module = copy.copy(self)
+        module.data = aligned_copy(bytes(self.data))
+        at, length = Container(self.data).root._vector(0, 1)
+        module.data[at : at + length] = name.encode()
+        module.info, module.vm = self.info._replace(name=name), rt.VmModule.wrap_buffer(INSTANCE, module.data)
+        return module
+
+    def exports(self) -> dict[str, ExportedFunction]:
+        """The functions by name. Where there is both `f` and `f$async`, the one with fences."""
         found = {function.name: function for function in self.info.functions}
         for name in [name for name in found if name.endswith("$async")]:
-            twin = found.pop(name)
-            if fenced or name.removesuffix("$async") not in found:
-                found[name.removesuffix("$async")] = twin
+            found[name.removesuffix("$async")] = found.pop(name)
         return found
 
     def entry(self, name: str, export: ExportedFunction, stateful: bool = True) -> Entry:
-        return Entry(f"{name}()", self.vm.lookup_function(export.name), is_fenced(export), stateful)
+        return Entry(
+            f"{name}()",
+            self.vm.lookup_function(export.name),
+            is_fenced(export),
+            stateful,
+            f"{self.info.name}.{export.name}",
+        )
 
 
 def is_fenced(export: ExportedFunction) -> bool:
@@ -91,7 +108,9 @@ class Context:
         # A context that is given its modules when it is made refuses more, and commands add theirs later.
         self.vm = rt.VmContext(INSTANCE)
         self.vm.register_modules(system)
-        self._linked = {"hal", "io_parameters"}
+        self._linked: dict[str, Module] = {}
+        self._guests: dict[Module, str] = {}
+        self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()  # what must close when its program does
         for module in modules:
             self.link(module)
 
@@ -100,7 +119,7 @@ class Context:
         info = module.info
         if problem := why_not_runnable(info, self.device._driver):
             raise LoadError(problem)
-        if missing := [name for name in info.modules if name not in self._linked]:
+        if missing := [name for name in info.modules if name not in (*self._linked, "hal", "io_parameters")]:
             raise LoadError(
                 f"{info.source} calls the module {missing[0]!r}, which is not loaded.\n"
                 "Give that module's file first: load([library, program])."
@@ -110,7 +129,27 @@ class Context:
                 self.vm.register_modules([module.vm])
         except FAILURES as error:
             raise LoadError(f"{info.source} cannot start on {self.device}: {reason(error)}.") from None
-        self._linked.add(info.name)
+        self._linked[info.name] = module
+
+    def add(self, name: str, make: Callable[[], Module]) -> Module:
+        """The module of this name, which is made and linked if it is not there yet."""
+        if name not in self._linked:
+            module = make()
+            with self.lock:
+                if name not in self._linked:
+                    self.link(module)
+        return self._linked[name]
+
+    def symbol(self, origin: "Context", entry: Entry) -> str:
+        """The name under which modules here can import a function. One from another context must be stateless."""
+        if origin is self:
+            return entry.symbol
+        module = origin.modules[0]
+        with self.lock:
+            if module not in self._guests:
+                self._guests[module] = f"{len(self._guests):0{len(module.info.name.encode())}x}"
+                self.link(module.renamed(self._guests[module]))
+        return self._guests[module] + entry.symbol.removeprefix(module.info.name)
 
     def inline(self) -> "Context | None":
         """A context that runs stateless functions on the calling thread, on this device's memory, if there is one.
@@ -119,12 +158,12 @@ class Context:
         """
         if not self.device._is_async:
             return self
-        if self._inline is None and self.device._is_cpu and len(self.modules) == 1 and not self._traced:
-            self._inline = Context(open_device("local-sync"), self.modules)
+        if self._inline is None and self.device._is_cpu and len(self.modules) <= 1 and not self._traced:
+            self._inline = Context(open_device("local-sync"), self.modules or list(self._linked.values()))
         return self._inline
 
     def invoke(
-        self, entry: Entry, inputs: Any, reads: Sequence[Storage], writes: Sequence[Storage], keep: object = None
+        self, entry: Entry, inputs: Any, reads: Sequence[Storage], writes: Sequence[Storage]
     ) -> tuple[Any, Event | None]:
         """Run or queue a function, within the caller's turn. Gives its results, and its event if it was queued."""
         device, outputs = self.device, ValueList(2)
@@ -134,21 +173,28 @@ class Context:
             inputs.push_ref(signal)
             return self.vm.invoke, entry.function, inputs, outputs
 
-        if not entry.fenced:  # it would not wait for a pending argument, and on Vulkan would read garbage
+        queued = entry.fenced and device._is_async
+        if not queued:  # with no fences it would not wait for a pending argument, and on Vulkan would read garbage
             settle(reads, writes)
         elif device._driver == "local-task":
             for storage in (*reads, *writes):
-                storage._allocation.wait_for_memory(storage._nbytes)
+                if storage._allocation.uncommitted:
+                    storage._allocation.wait_for_memory(storage.nbytes)
         try:
             with self.lock:
                 follows = self.last if entry.stateful else None
-                if not entry.fenced:
+                if not queued:
                     if follows:
                         follows.wait()
+                    if entry.fenced:  # local-sync, where only the semaphore tells of some failures
+                        done = device._hal.create_semaphore(0)
+                        prepare(device._queue.no_fence, rt.HalFence.create_at(done, 1))
                     self.vm.invoke(entry.function, inputs, outputs)
+                    if entry.fenced and done.query() != 1:
+                        done.wait(1)
                     return outputs, None
                 event = device._queue.submit(
-                    entry.label, prepare, reads, writes, fallible=True, follows=follows, keep=(self, inputs, keep)
+                    entry.label, prepare, reads, writes, fallible=True, follows=follows, keep=(self, inputs)
                 )
                 if entry.stateful:
                     self.last = event
@@ -156,10 +202,6 @@ class Context:
             raise
         except FAILURES as error:
             raise call_error(entry.label, error) from None
-        if not device._is_async:
-            event.wait()
-            event.check()
-            return outputs, None
         return outputs, event
 
     def drain(self) -> None:
@@ -173,7 +215,7 @@ class Context:
         """Run a stateless function of the last module on ints and HAL objects, unchecked: for shortrt's kernels."""
         if name not in self._entries:
             module = self.modules[-1]
-            self._entries[name] = module.entry(name, module.exports(self.device._is_async)[name], stateful=False)
+            self._entries[name] = module.entry(name, module.exports()[name], stateful=False)
         inputs = ValueList(len(args) + 2)
         for argument in args:
             if isinstance(argument, int):
@@ -191,6 +233,8 @@ def call_error(label: str, error: BaseException) -> Error:
     """IREE's failure of a call, as shortrt's error."""
     if "hal.buffer_view.assert" in str(error) or "hal.buffer.assert" in str(error):
         return ArgumentError(f"{label}: the program refuses an argument: {reason(error)}.")
+    if reason(error).startswith("with these arguments"):  # the checks that shortrt compiles in
+        return ArgumentError(f"{label}: {reason(error)}.")
     return DeviceError(f"{label} failed: {reason(error)}.")
 
 

@@ -77,7 +77,7 @@ def _allocations(values: Iterable[Any]) -> set[object]:
 
 
 def _meet(some: Sequence["Storage"], others: Sequence["Storage"]) -> bool:
-    return any(a._overlaps(b) for a in some for b in others)
+    return any(a._overlaps(getattr(b, "storage", b)) for a in some for b in others)
 
 
 class Turn:

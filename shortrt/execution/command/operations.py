@@ -1,0 +1,107 @@
+"""What a recording consists of, as plain, comparable data.
+
+A *value* is a block of memory under a tag: an argument, a closed-over allocation, the packed host block,
+a new array or a result. Operations work on views of values.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+from shortrt.dtypes import BITS, DType, byte_count, describe
+from shortrt.execution.barriers import Access
+from shortrt.execution.function import Caller
+from shortrt.layout import Layout, extent
+
+HOST = "host"  # the tag of the block that holds all host arguments
+
+
+class View(NamedTuple):
+    """An array in the value `tag`, whose layout counts from the byte `start`."""
+
+    tag: str
+    start: int
+    layout: Layout
+    dtype: DType
+    raw: bool = False  # it is a Storage
+    access: Access | None = None
+
+    @property
+    def first_bit(self) -> int:
+        return self.start * 8 + self.layout.offset * BITS[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return byte_count(prod(self.layout.shape), self.dtype)
+
+    def may_overlap(self, other: "View") -> bool:
+        (a, b), (c, d) = self._bits(), other._bits()
+        return self.tag == other.tag and max(a, c) < min(b, d)
+
+    def _bits(self) -> list[int]:
+        return [self.start * 8 + end * BITS[self.dtype] for end in extent(self.layout)]
+
+
+class Number(NamedTuple):
+    """A scalar that is known only during a replay: an argument or a result."""
+
+    tag: str
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One call, copy or fill.
+
+    A call's `inputs` are its arguments, and `results` the tags of what it returns. A copy has a target
+    and a source, and a fill a target and the bytes of an element.
+    """
+
+    tag: str
+    kind: Literal["call", "copy", "fill"]
+    inputs: tuple[Any, ...]
+    results: tuple[str, ...] = ()
+    _caller: Caller | None = None
+    _text: str = field(default="", compare=False)
+
+    @property
+    def function(self) -> str | None:
+        """The name of the function that a call calls."""
+        return self._caller and self._caller.signature.name
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def views(operation: Operation) -> Iterator[tuple[View, str]]:
+    """An operation's views, each with what the operation does to it."""
+    if operation._caller is None:
+        effects = ["write", "read"]
+    else:
+        effects = [value.effect for value in operation._caller.signature.inputs]
+    for view, effect in zip(operation.inputs, effects, strict=True):
+        if type(view) is View:
+            yield view, "read" if effect == "unknown" and view.access == "read" else effect
+
+
+def uses(operation: Operation) -> list[str]:
+    return [operand.tag for operand in operation.inputs if type(operand) in (View, Number)]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One row of a command's argument table. A host argument has an `offset` into the packed block."""
+
+    name: str
+    direction: Literal["in", "inout"]
+    dtype: DType
+    shape: tuple[int, ...]
+    offset: int | None
+
+    @property
+    def nbytes(self) -> int:
+        return byte_count(prod(self.shape), self.dtype)
+
+    def __str__(self) -> str:
+        where = "device" if self.offset is None else f"host, offset {self.offset}"
+        return f"{self.name}: {describe(self.dtype, self.shape)}, {self.direction}, {where}"
