@@ -82,6 +82,8 @@ def main() -> None:
         run(options)
     except srt.Error as error:
         parser.exit(2, f"{type(error).__name__}: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "\n")
 
 
 if __name__ == "__main__":

@@ -57,29 +57,34 @@ def attend(queries: Tensor, cache: Tensor, layer: Value, position: Value, tiling
     head_dim = static(cache.shape[4])
     heads, lanes = static(width) // head_dim, math.gcd(tiling.lanes, head_dim)
     sharing, columns = heads // static(cache.shape[2]), range(0, head_dim, lanes)
-    group = max((n for n in range(1, SUM_REGISTERS // len(columns) + 1) if sharing % n == 0), default=1)
+    room = 1 if b.gpu else SUM_REGISTERS // len(columns)
+    group = max((n for n in range(1, room + 1) if sharing % n == 0), default=1)
+    # Keys taken at once. Unrolled code gains a GPU nothing, and costs its driver minutes.
+    block = 1 if b.gpu else lanes
     mixes, softmax = Tensor(b, (count, heads, splits, head_dim)), Tensor(b, (count, heads, splits, 2))
 
     with b.kernel("attend", heads // group, count, splits) as (part, token, split):
         own = [part * group + h for h in range(group)]
         past = Past(cache, layer, own[0] // sharing, position + token + 1, columns, cold=count == 1)
-        share = ceil_div(past.length, splits * lanes) * lanes
+        share = ceil_div(past.length, splits * block) * block
         stop = ((split + 1) * share).at_most(past.length)
 
         size = 2 + len(columns)  # for each head: the highest score, the weights' sum, the values' sum
-        state = [b.lift(LOWEST), *[b.lift(0.0, lanes=lanes)] * (size - 1)] * group
-        for start in b.loop(split * share, stop, lanes, carry=state):
+        state = [b.lift(LOWEST), b.lift(0.0, lanes=block), *[b.lift(0.0, lanes=lanes)] * len(columns)] * group
+        for start in b.loop(split * share, stop, block, carry=state):
             asking = [[queries.load(token, head * head_dim + c, lanes=lanes) for c in columns] for head in own]
-            visible = b.iota(lanes).below((stop - start).cast("index_cast", "i32"))
             weights = []
-            for h, scores in enumerate(past.scores(asking, start, lanes)):
+            for h, scores in enumerate(past.scores(asking, start, block)):
                 before, total, *mix = state[h * size : (h + 1) * size]
-                scores = b.select(visible, scores, LOWEST)
+                if block == 1:
+                    scores = fold([scores])
+                else:
+                    scores = b.select(b.iota(block).below((stop - start).cast("index_cast", "i32")), scores, LOWEST)
                 highest = fold([scores], Value.at_least).at_least(before)
                 fade = b.apply("math.exp", before - highest)
                 weights.append(b.apply("math.exp", scores - highest))
                 state[h * size : (h + 1) * size] = [highest, total * fade + weights[h], *(m * fade for m in mix)]
-            for i in range(lanes):
+            for i in range(block):
                 values = past.load(VALUES, start + i)
                 for h, weight in enumerate(w[i] for w in weights):
                     for j, value in enumerate(values, h * size + 2):
@@ -91,25 +96,23 @@ def attend(queries: Tensor, cache: Tensor, layer: Value, position: Value, tiling
             softmax.store(fold([total]), token, head, split, 1)
             for column, m in zip(columns, mix, strict=True):
                 mixes.store(m, token, head, split, column)
-    return merge(mixes, softmax, columns)
+    return merge(mixes, softmax, lanes)
 
 
-def merge(mixes: Tensor, softmax: Tensor, columns: range) -> Tensor:
+def merge(mixes: Tensor, softmax: Tensor, lanes: int) -> Tensor:
     """Weigh each split's result by its part of the whole softmax."""
-    b, (count, heads, splits, head_dim), lanes = mixes.builder, mixes.shape, columns.step
-    y = Tensor(b, (count, heads * head_dim))
-    together = 1 if b.gpu else static(heads)
-    with b.kernel("merge", count, heads // together) as (token, part):
-        for head in b.loop(part * together, (part + 1) * together):
-            highest = [b.lift(LOWEST)]
+    b, (count, heads, splits, head_dim) = mixes.builder, mixes.shape
+    width = static(heads * head_dim)
+    y, share = Tensor(b, (count, width)), lanes if b.gpu else width
+    with b.kernel("merge", count, width // share) as (token, part):
+        for column in b.loop(part * share, (part + 1) * share, lanes):
+            head, highest = column // head_dim, [b.lift(LOWEST)]
             for split in b.loop(0, splits, carry=highest):
                 highest[0] = highest[0].at_least(softmax.load(token, head, split, 0))
-            sums = [b.lift(0.0), *[b.lift(0.0, lanes=lanes)] * len(columns)]
+            sums = [b.lift(0.0), b.lift(0.0, lanes=lanes)]
             for split in b.loop(0, splits, carry=sums):
                 weight = b.apply("math.exp", softmax.load(token, head, split, 0) - highest[0])
-                total = softmax.load(token, head, split, 1)
-                parts = [total, *(mixes.load(token, head, split, column, lanes=lanes) for column in columns)]
-                sums[:] = [old + new * weight for old, new in zip(sums, parts, strict=True)]
-            for column, mix in zip(columns, sums[1:], strict=True):
-                y.store(mix / sums[0], token, head * head_dim + column)
+                sums[0] += weight * softmax.load(token, head, split, 1)
+                sums[1] += weight * mixes.load(token, head, split, column % head_dim, lanes=lanes)
+            y.store(sums[1] / sums[0], token, column)
     return y

@@ -58,7 +58,7 @@ class Value:
         return self.builder.apply("arith.remui", self, other)
 
     def __getitem__(self, lane: int) -> Value:
-        return self.builder.shuffle(self, self, [lane])
+        return self if self.lanes == 1 else self.builder.shuffle(self, self, [lane])
 
     def at_most(self, limit: Index) -> Value:
         return self.builder.apply("arith.minui", self, limit)
@@ -207,7 +207,7 @@ class Builder:
             return halves.cast("extf", "f32")
         # A GPU may have no 16-bit types, so each half moves to the top of a word of its own.
         floats = []
-        for word in [words] if words.lanes == 1 else [words[i] for i in range(words.lanes)]:
+        for word in (words[i] for i in range(words.lanes)):
             for top in (self.apply("arith.shli", word, 16), self.apply("arith.andi", word, -0x10000)):
                 floats.append(top.cast("bitcast", "f32") if element == "bf16" else self._from_half(top))
         return self.emit(f"vector.from_elements {listed(floats)} : vector<{lanes}xf32>", "f32", lanes)

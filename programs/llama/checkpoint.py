@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from shortrt import Device, LoadError
 from shortrt.errors import require
 
@@ -11,7 +13,7 @@ from . import program
 from .config import Config
 
 ELEMENTS = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
-FILES = ["model*.safetensors*", "tokenizer*.json", "generation_config.json", "chat_template.jinja"]
+FILES = ["config.json", "model*.safetensors*", "*token*.json", "generation_config.json", "chat_template.jinja"]
 
 
 class Checkpoint:
@@ -22,7 +24,7 @@ class Checkpoint:
         self.folder = Path(name) if local else download(str(name), ["config.json"])
         self.config = Config.parse(read_json(self.folder / "config.json"))
         if not local:  # only now, so that a model which cannot run costs no more than its config.json
-            self.folder = download(str(name), ["config.json", *FILES])
+            self.folder = download(str(name), FILES, progress=not any(self.folder.glob("*.safetensors")))
         self.parameters = weight_files(self.folder)
         self.elements = element_types(self.parameters, self.config)
 
@@ -31,10 +33,18 @@ class Checkpoint:
         return program.source(self.config, self.elements, program.hardware(device.uri))
 
 
-def download(name: str, patterns: list[str]) -> Path:
+class NoProgress(tqdm):  # type: ignore[type-arg]
+    """The Hub's client draws its bars even when every file is at hand."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*args, **options)
+
+
+def download(name: str, patterns: list[str], progress: bool = False) -> Path:
     hub = require("huggingface_hub", "examples")
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=None if progress else NoProgress))
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise LoadError(f"{name!r} is not a folder, and could not be downloaded: {reason}") from None

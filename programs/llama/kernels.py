@@ -92,7 +92,7 @@ class Tile:
         """For each token and row, a vector whose lanes add up to their product."""
         b, width = self.x.builder, static(self.x.shape[1])
         line = 16 * weight.packing  # elements to a 64-byte cache line
-        step = math.gcd(width, line if len(self.tokens) == 1 else self.lanes)
+        step = math.gcd(width, line if rows == 1 and not b.gpu else self.lanes)
         sums = [b.lift(0.0, lanes=self.lanes)] * (len(self.tokens) * rows)
         for start in b.loop(0, width, step, carry=sums):
             for i in range(0, step * rows, line):

@@ -1,6 +1,8 @@
 """The MLIR of a Llama: `prefill` for any number of tokens, and `decode` for one."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,10 +11,12 @@ from .builder import Builder, Tensor, Value, listed
 from .config import Config
 from .kernels import Kernels, Linear, Tiling
 
+LONGEST_GPU_LOOP = 16384  # Mesa's lavapipe silently leaves a thread's loops after 65,535 iterations in all
+
 # For prefill and for decode. A GPU thread takes little, so that there are many; a CPU fills its vector registers.
 TILINGS = {
     "gpu": (
-        Tiling(lanes=4, rows=4, tokens=4, row_block=4, token_block=4, splits=1),
+        Tiling(lanes=4, rows=2, tokens=2, row_block=2, token_block=2, splits=1),
         Tiling(lanes=4, rows=2, tokens=1, row_block=2, token_block=1, splits=32),
     ),
     "avx512": (
@@ -44,6 +48,8 @@ def source(config: Config, elements: Mapping[str, str], hardware: str) -> str:
     types = [[elements[key] for key in config.layer_weights(layer)] for layer in range(config.layers)]
     alike = [types.index(own) for own in types]
     for name, tiling in zip(("prefill", "decode"), TILINGS[hardware], strict=True):
+        if b.gpu:
+            tiling = replace(tiling, splits=max(tiling.splits, math.ceil(config.context / LONGEST_GPU_LOOP)))
         kernels = Kernels(b, tiling)
         for layer in sorted(set(alike)):
             layer_function(name, layer, kernels, config, weights)
@@ -71,6 +77,9 @@ def entry_function(
     require(position.below(room), "position must lie inside the cache")
     require(end.below(room + 1), "the tokens do not fit in the cache from this position on")
     require(end.below(config.context + 1), f"the tokens run past the model's context of {config.context} positions")
+    if b.gpu:  # Vulkan's offsets have 32 bits
+        most = 2**32 // (4 * math.prod(config.cache_shape(1))) - 1
+        require(room.below(most + 1), f"on a GPU one sequence's cache must stay under 4 GiB, or {most} positions")
     b.lines += [f"%{key} = util.global.load immutable @{key} : {weight.type}" for key, weight in weights.items()]
 
     frequencies = Tensor(b, (config.head_dim // 2,), name="%frequencies")

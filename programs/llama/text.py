@@ -52,7 +52,8 @@ class Tokenizer:
         return str(self._tokenizer.decode(tokens))
 
     def _chat(self, prompt: str) -> str:
-        settings = read_json(self._model.folder / "tokenizer_config.json", optional=True)
+        settings = read_json(self._model.folder / "special_tokens_map.json", optional=True)
+        settings |= read_json(self._model.folder / "tokenizer_config.json", optional=True)
         file = self._model.folder / "chat_template.jinja"
         template = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
         if isinstance(template, list):

@@ -46,7 +46,9 @@ def bandwidth_probe(device: srt.Device, nbytes: int) -> Callable[[], object]:
     with b.kernel("read", parts) as (part,):
         total = [b.lift(0.0, lanes=16)]
         for i in b.loop(0, length, 16, carry=total):
-            total[0] += sum(data.load(stream, part, i, lanes=16) for stream in range(streams))
+            for stream in range(streams):
+                data.prefetch(stream, part, i + 256)
+                total[0] += data.load(stream, part, i, lanes=16)
         sums.store(total[0], part, 0)
     b.lines.append(f"util.return {sums.name} : {sums.type} }}")
     read, ones = srt.loads(b.text(), device), srt.full((streams, parts, length), 1, np.float32, device=device)
@@ -71,28 +73,32 @@ def run() -> Iterator[Row]:
     def prefill(count: int) -> int:
         return int(program.prefill(ids[:count], 0, cache)[0].numpy().argmax())
 
-    def decode(position: int) -> int:
+    def decode(position: int, cache: srt.DeviceArray = cache) -> int:
         return int(program.decode(ids[position : position + 1], position, cache)[0].numpy().argmax())
 
     def peer_prefill(count: int) -> int:
         return int(peer(peer_ids[:, :count], logits_to_keep=1).logits.argmax())
 
     def peer_decode() -> int:
-        token = int(peer(peer_ids[:, 10:11], past_key_values=past).logits.argmax())
+        token = int(peer(peer_ids[:, 10:11], cache=past).logits.argmax())
         past.crop(-1)
         return token
 
     with torch.inference_mode():
-        past = peer(peer_ids[:, :10]).past_key_values
+        past = peer(peer_ids[:, :10]).cache
         if (prefill(1000), decode(10)) != (peer_prefill(1000), peer_decode()):
             raise RuntimeError("shortrt and transformers choose different tokens")
 
+        ours, theirs = interleave(partial(decode, 10), peer_decode, rounds=11, inner=8)
+        yield Row("SmolLM2-135M, decode step", ours, "transformers", theirs, target=0.5)
+
         probe = bandwidth_probe(device, weight_bytes)
-        early, late, theirs, read = interleave(
-            lambda: decode(10), lambda: decode(1000), peer_decode, probe, rounds=15, inner=4
-        )
-        yield Row("SmolLM2-135M, decode step", early, "transformers", theirs, target=0.5)
+        # A step that copied its cache would take twice as long in the larger one.
+        large = srt.zeros(model.config.cache_shape(model.config.context), np.float32, device=device)
+        steps = partial(decode, 10), partial(decode, 1000), partial(decode, 10, large)
+        early, late, roomy, read = interleave(*steps, probe, rounds=15, inner=4)
         yield Row("SmolLM2-135M, decode step at position 1,000", late, "position 10", early, target=1.5)
+        yield Row("SmolLM2-135M, decode step in a full-size cache", roomy, "one of 1,001 positions", early)
         speeds = weight_bytes / early / 1e9, weight_bytes / read / 1e9
         yield Row("SmolLM2-135M, weights read while decoding", speeds[0], "memory bandwidth", speeds[1], unit="GB/s")
 

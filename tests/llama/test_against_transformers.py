@@ -60,7 +60,8 @@ def test_greedy_tokens(generate, reference, prompt, count, flags):
 
 def test_streamed_text(generate, reference):
     prompt = "Café 日本語, Café 日本語, Café"
-    assert generate("--prompt", prompt, "--tokens", 12).stdout == reference(prompt, 12)[1].rstrip("\ufffd") + "\n"
+    result = generate("--prompt", prompt, "--tokens", 10)
+    assert (result.stdout, result.stderr) == (reference(prompt, 10)[1] + "\n", "")
 
 
 @pytest.mark.parametrize(

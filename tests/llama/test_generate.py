@@ -55,6 +55,7 @@ def test_a_prompt_longer_than_the_context(tiny, generate):
     assert result.stderr.startswith("ArgumentError: The prompt has 641 tokens, but the model's context holds 640.")
 
 
+@pytest.mark.slow
 def test_damaged_weights_are_an_error_and_not_text(tiny, generate):
     path = tiny.folder / "model-0.safetensors"
     path.write_bytes(path.read_bytes()[:-64] + b"\xff" * 64)

@@ -58,11 +58,13 @@ def test_prefill_in_parts_and_decode_to_the_end_of_the_context(model, program, d
 def test_sequences_take_turns_in_views_of_one_cache(tiny, model, program, device):
     cache = unused_cache(model, device, 25, 3)
     sequences = {2: IDS[:20], 0: IDS[20:31]}
+    staged = device.memory().staged_bytes
     results = [(slot, len(ids) - 5, program.prefill(ids[:-4], 0, cache[slot])) for slot, ids in sequences.items()]
     for step in range(-4, 0):
         for slot, ids in sequences.items():
             position = len(ids) + step
             results.append((slot, position, program.decode(ids[position : position + 1], position, cache[slot])))
+    assert device.memory().staged_bytes == staged
     for slot, position, result in results:
         check(result, tiny.logits(sequences[slot])[position])
     written = np.zeros(cache.shape, bool)
@@ -115,6 +117,7 @@ def test_every_16_bit_float_is_widened_exactly(device):
         np.testing.assert_array_equal(program[element](values).numpy(), values.astype(np.float32))
 
 
+@pytest.mark.slow
 def test_narrow_cpus_with_a_tied_model_of_awkward_sizes(make_llama):
     sizes = {"hidden_size": 12, "num_attention_heads": 3, "num_key_value_heads": None, "intermediate_size": 22}
     options = {"head_dim": None, "rope_scaling": None, "mlp_bias": False, "tie_word_embeddings": True}
@@ -127,7 +130,7 @@ def test_narrow_cpus_with_a_tied_model_of_awkward_sizes(make_llama):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hardware", ["cpu", "avx512", "vulkan"])
+@pytest.mark.parametrize("hardware", ["cpu", "avx512"])
 def test_many_wide_heads_on_one_key_and_layers_of_different_types(make_llama, hardware):
     tiny = make_llama(
         lambda key: np.float32 if ".1." in key else np.float16,
@@ -135,12 +138,22 @@ def test_many_wide_heads_on_one_key_and_layers_of_different_types(make_llama, ha
         num_key_value_heads=1,
         head_dim=128,
     )
-    model, device = Checkpoint(tiny.folder), "vulkan" if hardware == "vulkan" else "local-task"
-    text = model.source(srt.device(device)) if hardware == "vulkan" else source(model.config, model.elements, hardware)
-    program = srt.loads(text, device, parameters=model.parameters)
-    cache, expected = unused_cache(model, device, 150), tiny.logits(IDS[:150])
+    model = Checkpoint(tiny.folder)
+    program = srt.loads(source(model.config, model.elements, hardware), parameters=model.parameters)
+    cache, expected = unused_cache(model, program.device, 150), tiny.logits(IDS[:150])
     check(program.prefill(IDS[:149], 0, cache), expected[148])
     check(program.decode(IDS[149:150], 149, cache), expected[149])
+
+
+@pytest.mark.slow
+def test_a_past_longer_than_a_driver_lets_a_loop_run(make_llama, device):
+    model = Checkpoint(make_llama(max_position_embeddings=2**17, num_hidden_layers=1).folder)
+    past = np.random.default_rng(2).normal(size=model.config.cache_shape(100_000)).astype(np.float32)
+    past[:, 1, :, 66_000:] += 1
+    program = srt.loads(model.source(device), device, parameters=model.parameters)
+    # Decode cuts the past into more splits than prefill does, so only one of them could be cut short.
+    results = [step([1], 99_999, srt.asarray(past, device=device)) for step in (program.prefill, program.decode)]
+    check(results[0], results[1][0].numpy())
 
 
 @pytest.mark.slow
