@@ -22,7 +22,9 @@ from shortrt.errors import ArgumentError, CompileError, Error
 
 PATIENCE = 2.0  # Seconds before a compilation shows its progress.
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from shortrt.compiler.worker import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; {}from shortrt.compiler.worker import main; main()"
+# MLIR's bindings import NumPy if they can, which is an eighth of a small compilation. Only ONNX needs it.
+_WITHOUT_NUMPY = "sys.modules['numpy'] = None; "
 # NumPy's BLAS would start a thread a core, and LLVM would spend seconds on naming the frames of a crash.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "LLVM_DISABLE_SYMBOLIZATION": "1"}
 _UNKNOWN_CHIP = re.compile(
@@ -35,7 +37,8 @@ def run(job: Job) -> bytes:
     # The child sees the same packages as we do, but no module that happens to lie in the working directory.
     home = str(Path(__file__).parents[2])
     paths = [path for path in sys.path if isinstance(path, str) and os.path.isabs(path)]
-    command = [sys.executable, "-P", "-c", _START, *paths, home]
+    start = _START.format("" if job.source.form == "onnx" else _WITHOUT_NUMPY)
+    command = [sys.executable, "-P", "-c", start, *paths, home]
     pipe = subprocess.PIPE
     try:
         child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | _ENVIRONMENT)

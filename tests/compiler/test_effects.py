@@ -146,6 +146,26 @@ def test_state_is_shared_with_neither_arguments_nor_results(device):
     np.testing.assert_array_equal(state.get(), np.where([0, 1, 0, 0], 7, X + Y) + 3 * X)
 
 
+def test_an_empty_argument_can_be_returned(effects):
+    assert [result.numpy().shape for result in effects.same(np.ones(0, np.float32))] == [(0,), (0,)]
+
+
+def test_what_another_module_does_to_an_argument_stays_hidden(device, tmp_path):
+    (tmp_path / "caller.mlir").write_text("""
+        module @caller {
+          func.func private @module.insert(tensor<8xf32>, tensor<4xf32>) -> tensor<8xf32>
+          func.func @main(%x: tensor<8xf32>, %y: tensor<4xf32>) -> tensor<8xf32> {
+            %r = call @module.insert(%x, %y) : (tensor<8xf32>, tensor<4xf32>) -> tensor<8xf32>
+            return %r : tensor<8xf32>
+          }
+        }""")
+    main = srt.load([HERE / "effects.mlir", tmp_path / "caller.mlir"], device).main
+    x = srt.asarray(LONG, device=device)
+    np.testing.assert_array_equal(main(x, Y), replaced(2, Y))
+    np.testing.assert_array_equal(x, LONG)
+    assert main.signature.stateful
+
+
 class Bare:
     """A program called through IREE alone, so that the test holds its fences."""
 

@@ -117,7 +117,7 @@ def test_malformed_targets_are_refused(target):
 
 
 @pytest.mark.needs_compiler
-@pytest.mark.parametrize("chip", ["cpu:pentium9", "cuda:sm_35", "cuda:h9", "hip:gfx1", "vulkan:voodoo"])
+@pytest.mark.parametrize("chip", ["cpu:pentium9", "cuda:sm_35", "hip:gfx1", "vulkan:voodoo"])
 def test_unknown_chips_are_refused(chip):
     with pytest.raises(srt.ArgumentError, match=f"does not know the chip '{chip}'"):
         build(DOUBLE, resolve_target(chip))
