@@ -10,6 +10,7 @@ from shortrt.hal.runtime import pin, rt
 # Smaller buffers are zeroed in no time, and larger ones are fresh pages, which come zeroed.
 SMALLEST, LARGEST = 256 << 10, 32 << 20
 _KEPT = 4
+_PATIENCE = 256  # requests, after which it starts afresh
 
 
 class Recycler:
@@ -21,11 +22,15 @@ class Recycler:
         owner = pin(driver.create_device(driver.query_available_devices()[0], allocators=[f"caching:*=*;*;{_KEPT}"]))
         self._allocator = owner.allocator
         self._sizes: set[int] = set()
+        self._requests = 0
 
     def allocate_buffer(self, memory_type: int, usage: int, nbytes: int) -> Any:
-        if nbytes not in self._sizes:
-            if len(self._sizes) >= _KEPT:  # it matches exact sizes, and never evicts those that nobody asks for
-                self._allocator.trim()
+        # It matches exact sizes and never evicts, so once it is full of sizes that nobody asks for, it is no use.
+        self._requests += 1
+        if nbytes not in self._sizes or self._requests > _PATIENCE:
+            if self._requests > _PATIENCE:
                 self._sizes.clear()
+                self._requests = 0
             self._sizes.add(nbytes)
+            self._allocator.trim()
         return self._allocator.allocate_buffer(memory_type, usage, nbytes)

@@ -75,10 +75,10 @@ def test_tiled_convolution_equals_the_whole(device, programs, script):
         np.testing.assert_array_equal(script.filter_tiles(program, image, weights), expected)
 
 
-def test_the_script_writes_a_png(script, tmp_path, capsys):
+def test_the_script_writes_a_png(device, script, tmp_path, capsys):
     pillow = pytest.importorskip("PIL.Image")
     pillow.new("L", (150, 20), 200).save(tmp_path / "grey.bmp")
-    assert script.main([str(tmp_path / "grey.bmp"), "--output", str(tmp_path / "out.png")]) == 0
+    assert script.main([str(tmp_path / "grey.bmp"), "--output", str(tmp_path / "out.png"), "--device", device.uri]) == 0
     with pillow.open(tmp_path / "out.png") as written:
         assert (written.format, written.size, written.getpixel((128, 10))) == ("PNG", (150, 20), (200, 200, 200))
     assert script.main([str(tmp_path / "missing.png")]) == 2

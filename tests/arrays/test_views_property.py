@@ -28,6 +28,7 @@ func.func @add_to(%x: tensor<?x?xi32> {iree.abi.output = 0 : index}, %y: tensor<
 def either_route(request, device, monkeypatch):
     """Small copies use a kernel only if it is at hand, so settle which it is. A CPU would leave them to NumPy."""
     kernels = find_kernels(device, may_compile=True) if request.param == "kernels" else None
+    assert (kernels is not None) == (request.param == "kernels")
     monkeypatch.setattr(copying_routes, "find_kernels", lambda *_, **__: kernels)
     monkeypatch.setattr(copying_routes, "quicker_kernel", lambda *_: "workers")
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from shortrt.arrays.kernels.source import module_text
 from shortrt.arrays.kernels.tables import cpu_launch, gpu_launch, widest
+from shortrt.errors import CompileError, LoadError
 from shortrt.hal import transfers
 from shortrt.hal.allocation import ALIGNMENT
 from shortrt.hal.device import Device
@@ -17,6 +18,7 @@ _BYTE, _I32, _I64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
 # The bytes that one launch may span. A GPU kernel counts in 32 bits, and Vulkan promises bindings of only 128 MiB.
 _LIMITS = {"vulkan": (1 << 27) - 2 * ALIGNMENT, "cuda": 1 << 29, "hip": 1 << 29}
 
+# The inner loops move one element a turn, so their overhead counts.
 _FLAGS = {"cpu": ("--iree-llvmcpu-loop-unrolling",)}
 
 
@@ -79,11 +81,15 @@ def find_kernels(device: Device, *, may_compile: bool) -> Kernels | None:
     if device not in _loaded and (device, may_compile) not in _missed:
         from shortrt.compiler import CompilerMissing, build, resolve_target
 
-        target = resolve_target(device)
-        flags = _FLAGS.get(target.backend, ())
         try:
+            target = resolve_target(device)
+            flags = _FLAGS.get(target.backend, ())
             program = build(module_text(target.backend), target, flags=flags, cached_only=not may_compile)
             _loaded.setdefault(device, Kernels(device, program))
-        except CompilerMissing:
+        except (CompileError, LoadError) as error:
             _missed.add((device, may_compile))
+            if not isinstance(error, CompilerMissing):
+                import logging
+
+                logging.getLogger("shortrt").warning("Strided copies on %s will be slow: %s", device, error)
     return _loaded.get(device)
