@@ -9,6 +9,8 @@ import pytest
 
 import shortrt as srt
 
+import support
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -39,6 +41,37 @@ def device(request):
         if request.config.getoption("--device"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def async_device(device):
+    if device.uri == "local-sync":
+        pytest.skip("local-sync queues nothing")
+    return device
+
+
+@pytest.fixture(scope="session")
+def kit(device):
+    return support.load_kit(device)
+
+
+@pytest.fixture(scope="session", params=["shortrt", "plain", "fenced"])
+def any_kit(device, request):
+    """The kit as shortrt compiles it, and as IREE's compiler does in each calling model."""
+    return support.load_kit(device, request.param)
+
+
+@pytest.fixture(scope="session")
+def run_on(device, run_python):
+    """Run code with `srt`, `np`, `device` and the names of `support`. It must succeed and print no warning."""
+
+    def run(code, timeout=120):
+        start = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\nfrom support import *\n"
+        done = run_python(f"{start}device = srt.device({device.uri!r})\n{textwrap.dedent(code)}", timeout)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import shortrt as srt
+
 from benchmarks.harness import Row, interleave
 
 ROOT = Path(__file__).resolve().parents[2]

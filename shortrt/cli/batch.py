@@ -3,8 +3,9 @@
 import argparse
 import os
 import re
+import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 
 from shortrt.cli import flags
 from shortrt.cli.report import duration, plural, print_json, printable
@@ -45,6 +46,7 @@ def main(args: argparse.Namespace) -> int:
     else:
         devices = args.device
     with ExitStack() as cleanup:
+        cleanup.enter_context(redirect_stdout(sys.stderr))  # Ray prints its warnings, which would spoil the report
         paths = loading.module_paths(args, cleanup)
         model = Model(paths, args.function, loading.parameters(args), args.flags, dict(args.shapes) or None)
         manifest = run(model, given, args.out, args.batch_size, devices, args.ray, not args.no_progress, started)

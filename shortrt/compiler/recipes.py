@@ -1,6 +1,7 @@
 """Recipes: the graph rewrites and compiler flags that make a program fast on a target."""
 
 import re
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from shortrt.compiler.targets import Target
@@ -42,21 +43,20 @@ _O2 = ("--iree-opt-level=O2", "--iree-opt-strip-assertions=false")
 _AVX512 = re.compile(r"x86-64-v4|.*avx512|(cannon|cascade|cooper|ice|rocket|tiger)lake.*|.*rapids.*|znver[4-9]")
 
 
-def default_recipes(target: Target, kind: Kind) -> list[Recipe]:
-    """The recipes to try in order until one compiles."""
+def default_recipes(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Recipe]:
+    """The recipes to try in order until one compiles, given the user's own flags."""
     if target.backend != "cpu":
         return [_SIMPLIFIED, _PLAIN] if kind == "onnx" else [_PLAIN]
     if kind == "mlir":
         # Data tiling repacks weights that are not constants on every call or into a second copy, which can cost
         # several times what it gains. Only tuning can tell.
         return [_PLAIN, Recipe("large stack", (_STACK,))]
+    fallbacks = [_SIMPLIFIED._replace(flags=(_STACK,)), _PLAIN]
+    if any("demote-f32" in flag for flag in flags):  # the kernels' pointers would still step by four bytes
+        return fallbacks
     machine = _machine(target)
-    return [
-        Recipe("kernels", (*_TILED, _IM2COL), True, machine),
-        Recipe("kernels, untiled", (_STACK,), True, machine),
-        _SIMPLIFIED._replace(flags=(_STACK,)),
-        _PLAIN,
-    ]
+    kernels = Recipe("kernels", (*_TILED, _IM2COL), True, machine)
+    return [kernels, Recipe("kernels, untiled", (_STACK,), True, machine), *fallbacks]
 
 
 def plain_recipes(target: Target) -> list[Recipe]:
@@ -64,28 +64,27 @@ def plain_recipes(target: Target) -> list[Recipe]:
     return default_recipes(target, "mlir")
 
 
-def candidates(target: Target, kind: Kind) -> list[Recipe]:
+def candidates(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Recipe]:
     """What tuning tries besides the default, most promising first."""
     simplify = kind == "onnx"
     if target.backend != "cpu":
-        flags = {
+        options = {
             "O2": _O2,
             "im2col": (_IM2COL,),
             "aggressive fusion": ("--iree-dispatch-creation-enable-aggressive-fusion",),
             "O2, im2col": (*_O2, _IM2COL),
         }
-        return [Recipe(name, each, simplify) for name, each in flags.items()]
-    flags = {
+        return [Recipe(name, each, simplify) for name, each in options.items()]
+    options = {
         "tiled": (*_TILED, _IM2COL),
         "tiled early, O2": (*_TILED, _IM2COL, _EARLY, *_O2),
         "O2": (_STACK, *_O2),
         "im2col": (_STACK, _IM2COL),
     }
-    generic = [Recipe(name, each, simplify) for name, each in flags.items()]
-    if kind == "mlir":
+    generic = [Recipe(name, each, simplify) for name, each in options.items()]
+    default, untiled, *_ = default_recipes(target, kind, flags)
+    if (machine := default.machine) is None:
         return generic
-    default, untiled, *_ = default_recipes(target, kind)
-    machine = _machine(target)
     machines = {
         "long blocks": machine._replace(rows_per_block=512),
         "short blocks": machine._replace(rows_per_block=48),
@@ -94,7 +93,7 @@ def candidates(target: Target, kind: Kind) -> list[Recipe]:
         "no Winograd": machine._replace(winograd=0),
     }
     variants = [default._replace(name=f"kernels, {name}", machine=each) for name, each in machines.items()]
-    early = Recipe("kernels, tiled early, O2", flags["tiled early, O2"], True, machine)
+    early = Recipe("kernels, tiled early, O2", options["tiled early, O2"], True, machine)
     return [*variants[:3], untiled, early, *variants[3:], generic[1]]
 
 

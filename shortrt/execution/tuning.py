@@ -56,15 +56,16 @@ def tuned(
     """
     target, opened, samples = resolve_target(device), open_source(source), as_samples(samples)
     kind: Kind = "onnx" if opened.form == "onnx" else "mlir"
-    recipes = candidates(target, kind) if recipes is None else recipes
     flags = flags if isinstance(flags, str) else tuple(flags)
     request = request_key(opened.content, target, flags=flags, shapes=shapes)
+    defaults = default_recipes(target, kind, flags)
+    recipes = candidates(target, kind, flags) if recipes is None else recipes
     setup = trial.Setup(opened.content, device, flags, shapes and dict(shapes), parameters)
-    plain = [] if plain_recipes(target) == default_recipes(target, kind) else plain_recipes(target)
+    plain = [] if plain_recipes(target) == defaults else plain_recipes(target)
     by_name = {recipe.name: recipe for recipe in (*plain, *recipes)}
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    facts = request, default_recipes(target, kind), recipes, host_cpu(), cores, str(device), describe_samples(samples)
+    facts = request, defaults, recipes, host_cpu(), cores, str(device), describe_samples(samples)
     key = digest(repr(facts).encode())
     record = cache.folder() / "tuning" / f"{key}.json"
     if (name := _recall(record, by_name)) is None:

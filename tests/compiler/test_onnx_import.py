@@ -97,7 +97,7 @@ def test_an_operator_that_iree_lacks_is_named():
 
 @pytest.mark.slow
 def test_the_next_recipe_is_tried_and_logged(caplog, tmp_path, monkeypatch):
-    """The kernels are for float32 on LLVM, so they cannot compile for another backend or after a demotion."""
+    """The kernels are written for LLVM, so they cannot compile for another backend."""
     monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path))
     source = make("g (float[3, 40] x) => (float[3, 40] y) { y = MatMul(x, w) }", w=WEIGHTS).SerializeToString()
     with caplog.at_level(logging.INFO, "shortrt"):
@@ -105,8 +105,11 @@ def test_the_next_recipe_is_tried_and_logged(caplog, tmp_path, monkeypatch):
     assert "does not compile with the recipe 'kernels'" in caplog.text
     assert "with the recipe 'simplified'" in caplog.records[-1].message
     np.testing.assert_allclose(program(TABLE[:3]).numpy(), TABLE[:3] @ WEIGHTS, atol=1e-4)
-    program = srt.loads(source, flags=["--iree-input-demote-f32-to-f16"])
-    np.testing.assert_allclose(program(TABLE[:3].astype(np.float16)).numpy(), TABLE[:3] @ WEIGHTS, atol=0.2)
+
+
+def test_kernels_are_left_out_when_floats_are_demoted():
+    recipes = default_recipes(resolve_target("local-task"), "onnx", ["--iree-input-demote-f32-to-f16"])
+    assert [recipe.machine for recipe in recipes] == [None, None]
 
 
 @pytest.mark.parametrize(

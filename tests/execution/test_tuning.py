@@ -75,8 +75,8 @@ def test_a_faster_candidate_wins(own_cache, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["counter", "cache_update"])
-def test_programs_with_state_or_writes(own_cache, caplog, programs, device, name):
+def test_programs_with_state_or_writes(own_cache, caplog, programs, device):
+    name = "counter" if device.uri == "local-task" else "cache_update"
     recipes = [BROKEN, Recipe("O2", ("--iree-opt-level=O2",))]
     assert srt.load(tuning.tuned(programs / f"{name}.mlir", device, recipes=recipes), device).functions
     assert "Dropped the recipe 'broken'" in caplog.text

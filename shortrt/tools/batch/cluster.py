@@ -8,8 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from functools import cached_property
+from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,8 +16,9 @@ from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError, DeviceError, Error
 from shortrt.execution.signature import Signature
 from shortrt.hal.device import DRIVERS, MAX_WORKERS, device
-from shortrt.tools.batch.connection import connected
+from shortrt.tools.batch.connection import connected, translated_errors
 from shortrt.tools.batch.folder import Folder
+from shortrt.tools.batch.manifest import versions
 from shortrt.tools.batch.model import Model
 from shortrt.tools.batch.pipeline import SLOTS, TICK, Failure, Lane, explain, first_failure
 from shortrt.tools.batch.plan import Plan
@@ -39,30 +39,36 @@ class Outcome(NamedTuple):
 
 
 class Worker:
-    """The actor. It loads on first use, so that an error reaches the driver as itself."""
+    """The actor. It loads on first use, so that an error reaches the driver as itself and a restart needs no help.
 
-    def __init__(self, model: Model, driver: str, cpus: int) -> None:
-        self._model, self._driver, self._cpus = model, driver, cpus
+    Every call brings `shared`: references to the model and then the plan, which an actor fetches only once.
+    """
+
+    def __init__(self, driver: str, cpus: int) -> None:
+        self._driver, self._cpus = driver, cpus
+        self._lane: Lane | None = None
         self._plan: Plan | None = None
 
-    @cached_property
-    def _lane(self) -> Lane:
+    def _loaded(self, shared: Sequence[Any]) -> Lane:
         import ray
 
-        uri = self._driver
-        if uri == "vulkan":  # Ray hides the other GPUs from CUDA and HIP, but cannot from Vulkan
-            uri += f"://{ray.get_gpu_ids()[0]}"
-        workers = min(self._cpus, MAX_WORKERS) if uri == "local-task" else None
-        return Lane(self._model, device(uri, workers=workers))
+        if self._lane is None:
+            uri = self._driver
+            if uri == "vulkan":  # Ray hides the other GPUs from CUDA and HIP, but cannot from Vulkan
+                uri += f"://{ray.get_gpu_ids()[0]}"
+            workers = min(self._cpus, MAX_WORKERS) if uri == "local-task" else None
+            self._lane = Lane(ray.get(shared[0]), device(uri, workers=workers))
+        return self._lane
 
-    def load(self) -> tuple[Signature, dict[str, Any]]:
-        return self._lane.signature, self._lane.record
+    def load(self, shared: Sequence[Any]) -> tuple[Signature, dict[str, Any]]:
+        lane = self._loaded(shared)
+        return lane.signature, lane.record | {"versions": versions()}
 
-    def run(self, stored_plan: Sequence[Any], batches: Sequence[int]) -> Outcome:
+    def run(self, shared: Sequence[Any], batches: Sequence[int]) -> Outcome:
         import ray
 
-        self._plan = plan = self._plan or ray.get(stored_plan[0])
-        lane, results, started = self._lane, {}, time.monotonic()
+        self._plan = plan = self._plan or ray.get(shared[1])
+        lane, results, started = self._loaded(shared), {}, time.monotonic()
 
         def keep(batch: int, arrays: Sequence[Array]) -> None:
             results[batch] = [array.copy() for array in arrays]
@@ -82,20 +88,29 @@ class Cluster:
                 f"Give one of: {', '.join(DRIVERS)}."
             )
         self._ray = ray = cleanup.enter_context(connected(address))
-        self._lost = (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError)
+        cleanup.enter_context(translated_errors(ray))
+        errors = ray.exceptions
+        self._lost = (errors.RayActorError, errors.ActorUnschedulableError, errors.ObjectLostError)
         self._ready: list[Any] = []
         self._loading: dict[Any, Any] = {}
         self.devices: list[dict[str, Any]] = []
         self._signatures: list[Signature] = []
-        self._model = ray.put(model)  # kept, since an actor that restarts needs it again
+        self._shared = [ray.put(model)]
+        cleanup.callback(self._hear_out)
         for driver in dict.fromkeys(drivers):
             for actor in self._place(driver):
                 cleanup.callback(ray.kill, actor)
-                self._loading[actor.load.remote()] = actor
+                self._loading[actor.load.remote(self._shared)] = actor
         self._await_actor()
         if not self._ready:
             raise DeviceError("Every Ray actor died while it loaded the program.\nIs shortrt installed on every node?")
         self.signature = self._signatures[0]
+
+    def _hear_out(self) -> None:
+        """Ray prints every error that nobody fetched, and actors tend to fail to load all alike."""
+        for loaded in self._loading:
+            with suppress(self._ray.exceptions.RayError):
+                self._ray.get(loaded, timeout=TICK)
 
     def _place(self, driver: str) -> list[Any]:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -109,10 +124,7 @@ class Cluster:
             # Were it free to move, the actor of a lost node would wait for a free device, and its task with it.
             here = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
             actor = self._ray.remote(**options, scheduling_strategy=here)(Worker)
-            actors += [
-                actor.remote(self._model, driver, cpus)
-                for _ in range(min(count, 1) if driver == "local-task" else count)
-            ]
+            actors += [actor.remote(driver, cpus) for _ in range(min(count, 1) if driver == "local-task" else count)]
         if not actors:
             raise DeviceError(
                 f"No node of the Ray cluster has a {resource}, which {driver} needs.\n"
@@ -129,8 +141,6 @@ class Cluster:
                 signature, record = self._ray.get(loaded)
             except self._lost:
                 continue
-            except self._ray.exceptions.RayTaskError as error:
-                raise _from_actor(error) from None
             self._signatures.append(signature)
             self.devices.append(record)
             actors.append(actor)
@@ -146,7 +156,7 @@ class Cluster:
 
     def run(self, plan: Plan, folder: Folder, tick: Callable[[], None]) -> None:
         """Write every missing batch, and call `tick` now and then."""
-        stored_plan = [self._ray.put(plan)]  # in a list it stays a reference, which an actor fetches once
+        self._shared.append(self._ray.put(plan))
         size = 0
         while (first := next(folder.missing(), None)) is not None:
             self._await_actor()
@@ -154,19 +164,17 @@ class Cluster:
                 raise explain(plan, Failure(first, DeviceError("no actor is left, since their nodes are lost.")), "Ray")
             # One batch goes ahead alone, to show how many make a good task.
             tasks = _groups(folder.missing(), size) if size else iter([[first]])
-            for outcome in self._outcomes(plan, stored_plan, tasks, tick):
+            for outcome in self._outcomes(plan, tasks, tick):
                 self._store(plan, folder, outcome)
                 size = size or _task_size(outcome, plan.batches // (len(self._ready) + len(self._loading)))
 
-    def _outcomes(
-        self, plan: Plan, stored_plan: list[Any], tasks: Iterator[list[int]], tick: Callable[[], None]
-    ) -> Iterator[Outcome]:
+    def _outcomes(self, plan: Plan, tasks: Iterator[list[int]], tick: Callable[[], None]) -> Iterator[Outcome]:
         """Feed a pool of the actors. Ends early if a node is lost, and the run then resumes on the others."""
         pool, outcome = self._ray.util.ActorPool(self._ready), None
         running: dict[int, tuple[Any, Any, list[int]]] = {}
 
         def call(actor: Any, batches: list[int]) -> Any:
-            running[batches[0]] = actor, (reference := actor.run.remote(stored_plan, batches)), batches
+            running[batches[0]] = actor, (reference := actor.run.remote(self._shared, batches)), batches
             return reference
 
         while True:
@@ -184,15 +192,13 @@ class Cluster:
                 outcome = pool.get_next_unordered(TICK)
             except TimeoutError:
                 outcome = None
-            except self._ray.exceptions.RayTaskError as error:
-                raise _from_actor(error) from None
             except self._lost:
                 break
         for actor, reference, batches in running.values():
             if self._gives(reference):
                 yield self._ray.get(reference)
-            elif self._gives(actor.load.remote()):
-                died = DeviceError(f"the actor died on them {_RETRIES + 1} times. Ray's logs say why.")
+            elif self._gives(actor.load.remote(self._shared)):
+                died = DeviceError("the actor died on them again and again. Ray's logs say why.")
                 raise explain(plan, Failure(batches[0], died), "Ray", last=batches[-1])
             else:
                 self._ready.remove(actor)
@@ -212,8 +218,6 @@ class Cluster:
             self._ray.get(reference)
         except self._lost:
             return False
-        except self._ray.exceptions.RayTaskError as error:
-            raise _from_actor(error) from None
         return True
 
 
@@ -227,10 +231,3 @@ def _task_size(sample: Outcome, share: int) -> int:
     nbytes = sum(array.nbytes for arrays in sample.results.values() for array in arrays)
     by_time = max(int(_TASK_SECONDS / max(sample.seconds, 1e-4)), 4 * SLOTS)
     return max(1, min(by_time, _TASK_BYTES // max(nbytes, 1), share // 4))
-
-
-def _from_actor(error: Any) -> Error:
-    cause = error.cause
-    kind = next((kind for kind in type(cause).__mro__ if kind.__module__ == Error.__module__), DeviceError)
-    hint = "\nEvery node must see the same files at the same paths." if "Cannot read" in str(cause) else ""
-    return kind(f"On a Ray node: {cause if isinstance(cause, Error) else error}{hint}")  # type: ignore[no-any-return]

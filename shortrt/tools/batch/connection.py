@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from shortrt.errors import ArgumentError, DeviceError, require
+from shortrt.errors import ArgumentError, DeviceError, Error, require
 
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
@@ -38,6 +38,20 @@ def connected(address: str) -> Iterator[Any]:
                 "Run this on a node of a cluster and give its head's HOST:PORT or `auto`, or give `local` to start one."
             ) from None
         yield ray
+
+
+@contextmanager
+def translated_errors(ray: Any) -> Iterator[None]:
+    """Raise what an actor raised as itself, and Ray's own errors as a DeviceError."""
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None)
+        if not isinstance(cause, Error):
+            raise DeviceError(f"Ray failed: {error}\nDoes every node have the same shortrt as this one?") from None
+        kind = next(kind for kind in type(cause).__mro__ if kind.__module__ == Error.__module__)
+        hint = "\nEvery node must see the same files at the same paths." if "Cannot read" in str(cause) else ""
+        raise kind(f"On a Ray node: {cause}{hint}") from None
 
 
 def _knock(address: str) -> None:

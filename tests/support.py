@@ -1,0 +1,82 @@
+"""Helpers that tests, and the processes that they start, have in common."""
+
+import hashlib
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import shortrt as srt
+from shortrt.compiler import resolve_target
+from shortrt.files import atomic_write
+from shortrt.hal.runtime import rt
+
+KIT = Path(__file__).with_name("kit.mlir")
+PROGRAMS = Path(__file__).resolve().parent.parent / "programs"
+
+
+def floats(count, start=0):
+    return np.arange(start, start + count, dtype=np.float32)
+
+
+def compile_elsewhere(text, target, *flags):
+    """The .vmfb that IREE's own compiler makes. It is kept in the cache's folder, for machines with no compiler."""
+    flags = [*resolve_target(target).flags, *flags]
+    name = hashlib.sha256(repr((text, flags, resolve_target(target))).encode()).hexdigest()[:32]
+    path = Path(os.environ["SHORTRT_CACHE"], "elsewhere", f"{name}.vmfb")
+    if not path.exists():
+        from iree.compiler import compile_str
+
+        compiled = compile_str(text, extra_args=flags)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(compiled)
+    return path
+
+
+class Gate:
+    """A producer of `array` that takes exactly as long as the test wants: a queued barrier behind a semaphore."""
+
+    def __init__(self, array):
+        device = array.device
+        self.semaphore = device._hal.create_semaphore(0)
+        self.is_open = False
+
+        def prepare(wait, signal):
+            both = rt.HalFence(wait.timepoint_count + 1)
+            both.extend(wait)
+            both.insert(self.semaphore, 1)
+            return device._prepare_hal("device.queue.barrier", device._ref, -1, both, signal, 0)
+
+        device._queue.submit("gate()", prepare, [], [array.storage], fallible=True)
+
+    def open(self):
+        if not self.is_open:
+            self.is_open = True
+            self.semaphore.signal(1)
+
+    def fail(self):
+        self.is_open = True
+        self.semaphore.fail("the gate broke")
+
+
+@contextmanager
+def pending(array):
+    """Keep `array` unwritten until the block ends."""
+    gate = Gate(array)
+    try:
+        yield gate
+    finally:
+        gate.open()
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def load_kit(device, origin="shortrt"):
+    if origin == "shortrt":
+        return srt.load(KIT, device)
+    flags = ["--iree-execution-model=async-external"] * (origin == "fenced")
+    return srt.load(compile_elsewhere(KIT.read_text(), device, *flags), device)
