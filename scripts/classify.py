@@ -15,7 +15,7 @@ import shortrt as srt
 
 # As the weights were trained and validated.
 RESIZED, CROPPED = 235, 224
-MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 def read_image(path: Path) -> NDArray[Any]:
@@ -45,7 +45,7 @@ def classify(image: NDArray[Any], device: str) -> NDArray[Any]:
     if not np.isfinite(logits).all():
         raise srt.Error(f"The model's results on {model.device} are not finite.\nTry --device local-task.")
     odds: NDArray[Any] = np.exp(logits - logits.max())
-    return odds / float(odds.sum())
+    return np.asarray(odds / odds.sum())
 
 
 def main() -> None:

@@ -44,7 +44,7 @@ def embed(sentences: Sequence[str], device: str, quantized: bool) -> NDArray[Any
     vectors = np.stack([states.numpy().mean(axis=0) for states in queued])
     if not np.isfinite(vectors).all():
         raise srt.Error(f"The model's results on {model.device} are not finite.\nTry --device local-task.")
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
 
 
 def main() -> None:

@@ -68,7 +68,7 @@ def run_on(device, run_python):
     def run(code, timeout=120):
         start = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\nfrom support import *\n"
         done = run_python(f"{start}device = srt.device({device.uri!r})\n{textwrap.dedent(code)}", timeout)
-        assert (done.returncode, done.stderr) == (0, "")
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return done.stdout
 
     return run

@@ -64,7 +64,8 @@ func.func @patch(%x: tensor<8xf32>, %part: tensor<2xf32>) -> tensor<8xf32> {
 }
 
 func.func @scale(%x: tensor<8xf32>, %by: f32) -> tensor<8xf32> {
-  %factor = tensor.splat %by : tensor<8xf32>
+  %empty = tensor.empty() : tensor<8xf32>
+  %factor = linalg.fill ins(%by : f32) outs(%empty : tensor<8xf32>) -> tensor<8xf32>
   %scaled = arith.mulf %x, %factor : tensor<8xf32>
   return %scaled : tensor<8xf32>
 }

@@ -39,7 +39,7 @@ class Gate:
     """A producer of `array` that takes exactly as long as the test wants: a queued barrier behind a semaphore."""
 
     def __init__(self, array):
-        device = array.device
+        self.device = device = array.device
         self.semaphore = device._hal.create_semaphore(0)
         self.is_open = False
 
@@ -54,7 +54,7 @@ class Gate:
     def open(self):
         if not self.is_open:
             self.is_open = True
-            self.semaphore.signal(1)
+            self.device._signal(self.semaphore)
 
     def fail(self):
         self.is_open = True

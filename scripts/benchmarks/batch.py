@@ -16,6 +16,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import shortrt as srt
+
 from benchmarks.harness import Row
 
 ROWS, TOKENS, BATCH, ROUNDS = 2240, 32, 32, 3

@@ -10,8 +10,9 @@ import iree.runtime as ireert
 import numpy as np
 
 import shortrt as srt
-from benchmarks.harness import Row, interleave
 from shortrt.compiler import build, resolve_target
+
+from benchmarks.harness import Row, interleave
 
 ADD = Path(__file__).resolve().parents[2] / "programs" / "add.mlir"
 CHAIN = 32
@@ -84,7 +85,7 @@ def compare(device: srt.Device) -> Iterator[Row]:
     try:
         peer_numpy()
     except (RuntimeError, ValueError):  # its to_host() fails on Vulkan
-        yield Row(f"{device.uri}: NumPy in, NumPy out", *interleave(lambda: add(host, host).numpy(), inner=calls))
+        yield Row(f"{device.uri}: NumPy in, NumPy out", interleave(lambda: add(host, host).numpy(), inner=calls)[0])
     else:
         yield row("NumPy in, NumPy out", lambda: add(host, host).numpy(), peer_numpy, targets[0], calls)
     yield row("device arrays", lambda: add(ours, ours).wait(), lambda: peer.add(theirs, theirs), targets[1], calls)
@@ -107,7 +108,7 @@ def compare(device: srt.Device) -> Iterator[Row]:
         foreign = compiled_elsewhere(device).add
         name = "device arrays, a .vmfb from iree-compile"
         yield row(name, lambda: foreign(ours, ours).wait(), lambda: peer.add(theirs, theirs), None, calls)
-    yield Row(f"{device.uri}: bare VmContext.invoke", *interleave(peer.bare(theirs), inner=calls))
+    yield Row(f"{device.uri}: bare VmContext.invoke", interleave(peer.bare(theirs), inner=calls)[0])
 
 
 def scaling(device: srt.Device) -> Row:

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import shortrt as srt
-from benchmarks.harness import Row, interleave
 from shortrt.hal.mapping import map_file
 from shortrt.hal.vmfb import read_info
+
+from benchmarks.harness import Row, interleave
 
 ADD = Path(__file__).resolve().parents[2] / "programs" / "add.mlir"
 GIB = 1 << 30

@@ -20,6 +20,7 @@ from export_resnet import exported
 from huggingface_hub import hf_hub_download
 
 import shortrt as srt
+
 from benchmarks.harness import Row, interleave
 
 THREADS = min(os.cpu_count() or 1, 8)

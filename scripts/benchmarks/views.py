@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 import shortrt as srt
-from benchmarks.harness import Row, interleave
 from shortrt.dtypes import Array
+
+from benchmarks.harness import Row, interleave
 
 VIEWS = ("x[3]", "x[1:9]", "x[..., 1]", "x[1:, ::2]", "x[2:9, None, ::-1, 4]")
 

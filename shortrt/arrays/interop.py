@@ -168,4 +168,4 @@ def footprints(values: Sequence[Any]) -> list[Any]:
 
 
 def _at(address: int, dtype: DType) -> Array:
-    return np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype)
+    return np.frombuffer(memoryview((ctypes.c_char * dtype.itemsize).from_address(address)), dtype)

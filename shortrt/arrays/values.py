@@ -1,5 +1,6 @@
 """Giving host values a dtype without changing them."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def convert(value: Any, dtype: DType, what: str) -> Array:
         else:
             result, fits = _cast(source, dtype, literal)
     if not fits.all():
-        culprit = source[np.unravel_index(np.argmin(fits), source.shape)]
+        culprit = str(source[np.unravel_index(np.argmin(fits), source.shape)])[:60]
         fix = "Pass a value that does" if literal else f"Convert it with .astype({spell(dtype)}) if that is meant"
         raise ArgumentError(f"{what} must be {dtype.name}, but {culprit} does not fit that type.\n{fix}.")
     return result
@@ -57,8 +58,11 @@ def _to_integers(items: Array, dtype: DType) -> tuple[Array, Array]:
 
 def _cast(source: Array, dtype: DType, may_round: bool) -> tuple[Array, Array]:
     if source.dtype.kind == "O":
-        source = np.array([float(min(max(item, -1.7e308), 1.7e308)) for item in source.flat]).reshape(source.shape)
-    elif source.dtype.type.__module__ != "numpy":  # the ml_dtypes convert to NumPy's types, but not to each other
+        within = np.array([isinstance(item, float) or abs(item) <= sys.float_info.max for item in source.flat])
+        within = within.reshape(source.shape)
+        result, fits = _cast(np.where(within, source, 0).astype(np.float64), dtype, may_round)
+        return result, fits & within
+    if source.dtype.type.__module__ != "numpy":  # the ml_dtypes convert to NumPy's types, but not to each other
         source = source.astype(np.float64)
     real = source.real if source.dtype.kind == "c" and kind(dtype) != "c" else source
     result = real.astype(dtype)

@@ -109,7 +109,7 @@ def _without_nans(graph: Graph, name: str) -> str:
         test, where = users
         zero = graph.scalar(where.input[1]) == 0 and graph.dims(where.output[0]) == graph.dims(name)
         if zero and graph.only_user(test.output[0]) is where and where.input[2] == name:
-            return where.output[0]
+            return str(where.output[0])
     return name
 
 

@@ -70,8 +70,8 @@ class Fuser:
     def _fits(self, node: NodeProto, operands: list[str], dims: Dims, channel_axis: int) -> bool:
         if kind(node) not in OPERATORS or self.is_taken(node):
             return False
-        along_channels = [1] * len(dims)
-        along_channels[channel_axis] = dims[channel_axis]  # type: ignore[call-overload]
+        along_channels: list[int | str | None] = [1] * len(dims)
+        along_channels[channel_axis] = dims[channel_axis]
         for name in operands:
             own = self.graph.dims(name)
             if own is None or len(own) > len(dims) or self.graph.tensor(name) is None:

@@ -69,7 +69,7 @@ class Graph:
         return users[0] if len(users) == 1 and name not in self.outputs else None
 
     def element_type(self, name: str) -> int:
-        return self._types.get(name, TypeProto()).tensor_type.elem_type
+        return int(self._types.get(name, TypeProto()).tensor_type.elem_type)
 
     def dims(self, name: str) -> Dims | None:
         """None if not even the rank is known."""

@@ -33,7 +33,7 @@ def _without_weights(model: ModelProto, change: Callable[[ModelProto], ModelProt
     """Change a model in place, by way of a light copy."""
     graph, changed = model.graph, change(_light_copy(model))
     for field in ("node", "output", "value_info"):
-        graph.ClearField(field)  # type: ignore[arg-type]
+        graph.ClearField(field)
         getattr(graph, field).extend(getattr(changed.graph, field))
     known = {tensor.name for tensor in graph.initializer}
     graph.initializer.extend(tensor for tensor in changed.graph.initializer if tensor.name not in known)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from shortrt.compiler.targets import Target
+from shortrt.compiler.targets import Target, numpy_cpu_features
 
 Kind = Literal["onnx", "mlir"]
 
@@ -99,9 +99,7 @@ def candidates(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Re
 
 def _machine(target: Target) -> Machine:
     if target.chip == "host":
-        from numpy._core import _multiarray_umath
-
-        features = vars(_multiarray_umath)["__cpu_features__"]
+        features = numpy_cpu_features()
         arm, wide, narrow = features.get("ASIMD"), features.get("AVX512F"), not features.get("AVX")
     else:
         arm = any("=aarch64" in flag for flag in target.flags)

@@ -65,9 +65,12 @@ def host_cpu() -> str:
             return digest(repr((os.uname().machine, facts)).encode())
     import platform
 
-    known = import_module("numpy._core._multiarray_umath").__cpu_features__
-    features = sorted(name for name, present in known.items() if present)
+    features = sorted(name for name, present in numpy_cpu_features().items() if present)
     return digest(repr((sys.platform, platform.machine(), platform.processor(), features)).encode())
+
+
+def numpy_cpu_features() -> dict[str, bool]:
+    return dict(import_module("numpy._core._multiarray_umath").__cpu_features__)
 
 
 def _for_host() -> Target:

@@ -199,8 +199,8 @@ def check_axes(signature: Signature, inputs: Sequence[Input], arguments: Sequenc
     """Kernels trust dynamic axes to agree, and run out of bounds if they do not."""
 
     def size(at: int, axis: int) -> int:
-        argument = arguments[at]
-        return int((argument.value if type(argument) is Barrier else argument).shape[axis])
+        array: Any = arguments[at].value if type(arguments[at]) is Barrier else arguments[at]
+        return int(array.shape[axis])
 
     for (first, first_axis), *others in signature.equal_axes:
         for at, axis in others:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays.array import DeviceArray, from_host, wrap
-from shortrt.dtypes import BITS, TO_HAL, Array, DType
+from shortrt.dtypes import BITS, TO_HAL, Array
 from shortrt.execution.arguments import Input
 from shortrt.execution.handles import exact_storage, view_ref
 from shortrt.execution.marshal import Passed
@@ -31,12 +31,12 @@ INDIRECT = object()
 _layout = lru_cache(maxsize=1024)(Layout)
 
 
-def bare_upload(device: Device, data: Array, dtype: DType) -> tuple[Array, Any]:
+def bare_upload(device: Device, data: Array) -> tuple[Array, Any]:
     """A copy on a CPU device that no array owns: its memory, and a reference to its buffer view."""
     memory = device._allocator.allocate_buffer(DEVICE_MEMORY, USAGE, data.nbytes)
-    host = np.ndarray(data.shape, dtype, memory.map())
+    host = np.ndarray(data.shape, data.dtype, memory.map())
     host[...] = data
-    return host, BufferView(memory, data.shape, TO_HAL[dtype]).ref
+    return host, BufferView(memory, data.shape, TO_HAL[data.dtype]).ref
 
 
 class Direct:
@@ -70,7 +70,7 @@ class Direct:
             elif kind is not np.ndarray or x.dtype is not self._inputs[at].host_dtype:
                 return INDIRECT
             elif device._is_cpu and 0 < x.nbytes < SMALLEST:
-                inputs.push_ref(bare_upload(device, x, x.dtype)[1])
+                inputs.push_ref(bare_upload(device, x)[1])
             else:
                 arguments[at] = x = from_host(device, x, "an argument")
                 inputs.push_ref(view_ref(x))

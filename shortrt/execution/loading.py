@@ -114,13 +114,13 @@ def _load(
     compiled = [_is_compiled(source) for source in sources]
     if (all(compiled) and flags) or (compiled[-1] and (shapes or tune is not False)):
         raise ArgumentError("flags, shapes and tune apply to a source, but this is a .vmfb.\nLoad its source instead.")
-    modules = []
+    modules: list[Module] = []
     for source, is_compiled in zip(sources, compiled, strict=True):
         name = str(source) if isinstance(source, Path) else "<source>"
         if not is_compiled:
             main = len(modules) == len(sources) - 1
             source = _build(source, target, flags, shapes if main else None, tune if main else False, parameters)
-        modules.append(Module.from_bytes(source, name) if isinstance(source, bytes) else Module(map_file(source), name))
+        modules.append(Module.from_bytes(source, name) if isinstance(source, bytes) else Module.open(source, name))
     return Program(Code(target, modules, given), on_trace)
 
 

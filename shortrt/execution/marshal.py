@@ -25,7 +25,8 @@ class Passed:
     __slots__ = ("access", "array", "before", "effect", "home", "input", "private", "raw")
 
     def __init__(self, input: Input, argument: Any) -> None:
-        access, effect = None, input.value.effect
+        access = None
+        effect: str = input.value.effect
         if type(argument) is Barrier:
             argument, access = argument
         self.input = input
@@ -47,7 +48,7 @@ class Passed:
             self.private = True
         elif effect in ("write", "unknown"):
             self.home = argument
-        self.effect: str = effect
+        self.effect = effect
         self.access = access or ("read" if self.home is None else "write")
 
 
@@ -99,7 +100,7 @@ class Marshalled:
                 written.before = written.array
 
     def touched(self) -> tuple[list[Storage], list[Storage]]:
-        reads, writes = [], []
+        reads, writes = list[Storage](), list[Storage]()
         for passed in self.arrays:
             if passed.effect != "host":
                 (writes if passed.home is not None else reads).append(passed.array.storage)
@@ -139,7 +140,8 @@ def share_memory(a: DeviceArray, b: DeviceArray) -> bool:
     if a.is_contiguous and b.is_contiguous:
         return bool(a.size and b.size) and exact_storage(a)._overlaps(exact_storage(b))
     try:
-        return bool(np.shares_memory(*footprints([a, b]), max_work=100_000))
+        first, second = footprints([a, b])
+        return np.shares_memory(first, second, max_work=100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

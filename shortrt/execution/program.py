@@ -11,6 +11,7 @@ from shortrt.execution.signature import parse_signature
 from shortrt.hal.device import Device
 from shortrt.hal.modules import Context, Module, OnTrace
 from shortrt.hal.parameters import providers
+from shortrt.hal.weights import Weights
 
 
 class UnknownFunction(ArgumentError, AttributeError, KeyError):
@@ -26,7 +27,8 @@ class Code:
         self.device = device
         self.modules = modules
         self.parameters = parameters
-        self.providers = providers(resolve(parameters, modules))
+        served = providers(resolve(parameters, modules))
+        self.weights = Weights(device, served) if any("io_parameters" in m.info.modules for m in modules) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Code, (self.device, self.modules, self.parameters)
@@ -44,7 +46,7 @@ class Program:
         self._device = code.device
         self._source = code.modules[-1].info.source
         self._functions: dict[str, Function] = {}
-        context = Context(code.device, code.modules, code.providers, on_trace)
+        context = Context(code.device, code.modules, code.weights, on_trace)
         for module in code.modules:
             for name, export in module.exports().items():
                 signature = parse_signature(export.name, export.reflection, export.calling_convention)

@@ -124,7 +124,7 @@ def quick_call(caller: "Caller") -> Callable[..., Any] | None:
                             inputs.push_ref(slot.ref)
                             reused += 1
                         else:
-                            host, ref = bare_upload(device, x, x.dtype)
+                            host, ref = bare_upload(device, x)
                             inputs.push_ref(ref)
                             if not foreign:  # which might keep or return it
                                 slot.host, slot.ref = host, ref

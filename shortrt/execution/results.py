@@ -49,13 +49,16 @@ class Results:
         if isinstance(view, rt.VmRef):
             kinds = (BufferView, rt.HalBuffer, rt.VmBuffer, ValueList)
             view = next((view.deref(known) for known in kinds if view.isinstance(known)), view)
-        declared = None if value.aliases is None else values[value.aliases]
-        if isinstance(view, BufferView):
-            return self._array(
-                view.get_buffer(), view.byte_length, Layout(view.shape), self._dtype(view, value), declared
-            )
-        if isinstance(view, rt.HalBuffer):
-            return self._array(view, view.byte_length(), Layout(view.byte_length()), _BYTE, declared).storage
+        declared: Any = None if value.aliases is None else values[value.aliases]
+        if isinstance(view, BufferView | rt.HalBuffer):
+            if raw := isinstance(view, rt.HalBuffer):
+                found = view, view.byte_length(), Layout(view.byte_length()), _BYTE
+            else:
+                found = view.get_buffer(), view.byte_length, Layout(view.shape), self._dtype(view, value)
+            # A tensor starts where its argument does, but a reference may be to any part of it.
+            anywhere = declared is not None and value.dtype is None and found[1]
+            array = self._part_of([declared], *found) if anywhere else self._array(*found, declared)
+            return array.storage if raw else array
         if isinstance(view, ValueList):
             return [self._value(_ANY, view, item) for item in range(len(view))]
         return bytes(view) if isinstance(view, rt.VmBuffer) else view

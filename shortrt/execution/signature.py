@@ -110,6 +110,7 @@ def parse_tensor_type(text: str) -> tuple[DType | None, tuple[int | None, ...] |
 def _value(facts: dict[str, Any], code: str) -> Value:
     text = facts.get("type", "")
     kind: Kind
+    dtype: DType | None
     if code != "r":
         kind, shape = "scalar", None
         dtype = FROM_MLIR[text if text in FROM_MLIR and text != "index" else _SCALARS[code]]
@@ -137,7 +138,7 @@ def _parse_declaration(text: str) -> dict[str, Any]:
             if output := re.search(r"iree\.abi\.output = (\d+)", rest):
                 side[-1] |= {"effect": "write", "output": int(output[1])}
     inputs, outputs = sides
-    for at, value in enumerate(inputs):
-        if value.get("output", len(outputs)) < len(outputs):
-            outputs[value["output"]]["aliases"] = at
+    for at, facts in enumerate(inputs):
+        if facts.get("output", len(outputs)) < len(outputs):
+            outputs[facts["output"]]["aliases"] = at
     return {"inputs": inputs, "outputs": outputs}

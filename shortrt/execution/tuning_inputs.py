@@ -7,7 +7,7 @@ import numpy as np
 
 from shortrt.dtypes import kind
 from shortrt.errors import ArgumentError
-from shortrt.execution.arguments import bind
+from shortrt.execution.arguments import Input, bind, check_axes
 from shortrt.execution.function import Function
 from shortrt.execution.signature import Value
 
@@ -48,7 +48,8 @@ def describe_samples(samples: Samples) -> Any:
 def fit(function: Function, samples: list[Any] | dict[str, Any]) -> Sequence[Any]:
     """The samples in the order of a function's inputs, with lists as arrays. Raises if they do not fit it."""
     arguments = bind(function.signature, *(((), samples) if isinstance(samples, dict) else (samples, {})))
-    checked = function._caller.check(arguments, {})
+    checked = list(map(Input.check, function._caller.inputs, arguments))
+    check_axes(function.signature, function._caller.inputs, checked)
     return [new if isinstance(new, np.ndarray) else old for old, new in zip(arguments, checked, strict=True)]
 
 

@@ -23,7 +23,6 @@ from shortrt.execution.parameters import Parameters, normalise
 from shortrt.execution.program import Code, Program
 from shortrt.execution.tuning_inputs import Samples, fit, make_up
 from shortrt.hal.device import Device
-from shortrt.hal.mapping import map_file
 from shortrt.hal.modules import Module
 from shortrt.hal.storage import Storage
 from shortrt.hal.transfers import download
@@ -48,7 +47,7 @@ class Setup(NamedTuple):
 
     def load(self, path: Path) -> Program:
         name = str(self.source) if isinstance(self.source, Path) else "<source>"
-        return Program(Code(self.device, [Module(map_file(path), name)], normalise(self.parameters)))
+        return Program(Code(self.device, [Module.open(path, name)], normalise(self.parameters)))
 
 
 class Call(NamedTuple):

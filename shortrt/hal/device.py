@@ -13,7 +13,7 @@ from shortrt.errors import ArgumentError, DeviceError
 from shortrt.hal import turns
 from shortrt.hal.events import completion, deadline_for, exiting
 from shortrt.hal.queue import NativeCall, Queue
-from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, reason, rt
+from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, reason, rt, value_list
 
 if TYPE_CHECKING:
     from shortrt.hal.memory import MemoryReport
@@ -32,13 +32,14 @@ class Device:
         self._driver = uri.partition("://")[0]
         self._is_cpu = self._driver.startswith("local-")
         self._is_async = self._driver != "local-sync"
+        self._call_queue = 1 if self._driver == "vulkan" else -1  # as a mask: see `lanes`
         self._hal_driver = hal_driver
         self._index = index
         self._info = info
         self._hal = hal_driver.create_device_by_uri(uri) if "?" in uri else hal_driver.create_device(info)
         self._allocator = self._hal.allocator
         self._turns = turns.Turns()
-        self._queue = Queue(self._hal, self._driver)
+        self._queue = Queue(self._hal, self._signal)
         self._live_bytes = self._peak_bytes = self._staged_bytes = 0
         self._staging: list[Storage] = []
         # The bindings lack subspans and queued fills, but the HAL's VM module exports them.
@@ -56,13 +57,14 @@ class Device:
         function = self._hal_functions.get(name)
         if function is None:
             function = self._hal_functions[name] = self._hal_module.lookup_function(name)
-        inputs, outputs = ValueList(len(arguments)), ValueList(1)
-        for argument in arguments:
-            if isinstance(argument, int):
-                inputs.push_int(argument)
-            else:
-                inputs.push_ref(argument)
-        return self._hal_context.invoke, function, inputs, outputs
+        return self._hal_context.invoke, function, value_list(arguments), ValueList(1)
+
+    def _signal(self, semaphore: Any) -> None:
+        if self._driver == "vulkan":  # only its own thread may release the work that waits: see `lanes`
+            fences = self._queue.no_fence, rt.HalFence.create_at(semaphore, 1)
+            self._call_hal("device.queue.barrier", self._ref, self._call_queue, *fences, 0)
+        else:
+            semaphore.signal(1)
 
     @property
     def uri(self) -> str:

@@ -26,12 +26,14 @@ def aligned_copy(data: bytes) -> memoryview:
     return memoryview(block)[: len(data)]
 
 
-def map_file(path: str | os.PathLike[str]) -> memoryview:
-    """A file's contents, aligned. It is opened only for reading, unlike with IREE's own `mmap`."""
+def map_file(path: str | os.PathLike[str], writable: bool = False) -> memoryview:
+    """A file's contents, aligned. It is opened only for reading, unlike with IREE's own `mmap`: no write reaches it."""
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size >= _MAP_FROM:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return memoryview(
+                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
+                )
             return aligned_copy(file.read())
     except OSError as error:
         raise LoadError(f"Cannot read {os.fspath(path)}: {error.strerror}.\nCheck the path.") from None

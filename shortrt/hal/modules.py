@@ -12,16 +12,18 @@ import numpy as np
 
 from shortrt.dtypes import FROM_HAL, Array, unpack_nibbles
 from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
+from shortrt.hal import lanes
 from shortrt.hal.device import Device
 from shortrt.hal.device import device as open_device
 from shortrt.hal.events import Event
 from shortrt.hal.mapping import aligned_copy, map_file
 from shortrt.hal.queue import NativeCall, settle
-from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, reason, rt
+from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, python_module, reason, rt, value_list
 from shortrt.hal.storage import Storage
 from shortrt.hal.turns import FORKED, Turn
 from shortrt.hal.vmfb import ExportedFunction, read_info, why_not_runnable
 from shortrt.hal.vmfb_format import Container
+from shortrt.hal.weights import Weights
 
 OnTrace = Callable[[str, list[Array]], None]
 
@@ -48,21 +50,23 @@ class Module:
             raise LoadError(f"{source} cannot be loaded: {reason(error)}.\nCompile it again.") from None
 
     @staticmethod
-    def open(path: str | os.PathLike[str]) -> "Module":
-        return Module(map_file(path), os.fspath(path))
+    def open(path: str | os.PathLike[str], source: str | None = None) -> "Module":
+        return Module(map_file(path, writable=True), source or os.fspath(path))
 
     @staticmethod
     def from_bytes(data: bytes, source: str) -> "Module":
         return Module(aligned_copy(data), source)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Module.from_bytes, (bytes(self.data), self.info.source)
+        original = bytearray(self.data)
+        lanes.redirect(memoryview(original), undo=True)
+        return Module.from_bytes, (original, self.info.source)
 
     def renamed(self, name: str) -> "Module":
         """A copy under another name of the same length. Nearly every module is called `module`."""
         module = copy.copy(self)
         module.data = aligned_copy(bytes(self.data))
-        at, length = Container(self.data).root._vector(0, 1)
+        at, length = Container(self.data, checked=False).root.vector(0, 1)
         module.data[at : at + length] = name.encode()
         module.info, module.vm = self.info._replace(name=name), rt.VmModule.wrap_buffer(INSTANCE, module.data)
         return module
@@ -92,7 +96,7 @@ class Context:
     """Modules linked on a device, with their own state."""
 
     def __init__(
-        self, device: Device, modules: Sequence[Module], providers: Sequence[Any] = (), on_trace: OnTrace | None = None
+        self, device: Device, modules: Sequence[Module], weights: Weights | None = None, on_trace: OnTrace | None = None
     ) -> None:
         device._turns.check_usable()
         self.device = device
@@ -103,8 +107,11 @@ class Context:
         self._inline: Context | None = None
         self._entries: dict[str, Entry] = {}
         system = [rt.create_hal_module(INSTANCE, device._hal, debug_sink=on_trace and _sink(on_trace))]
-        if any("io_parameters" in module.info.modules for module in modules):
-            system.append(rt.create_io_parameters_module(INSTANCE, *providers))
+        started = threading.Event()
+        if weights is not None:
+            system.append(weights.module(lambda: not started.is_set()))
+        if device._driver == "vulkan":
+            system.append(lanes.stand_in(device))
         # A context that is given its modules when it is made refuses more, and commands add theirs later.
         self.vm = rt.VmContext(INSTANCE)
         self.vm.register_modules(system)
@@ -113,6 +120,7 @@ class Context:
         self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()  # what must close when its program does
         for module in modules:
             self.link(module)
+        started.set()
 
     def link(self, module: Module) -> None:
         """Add a module and run its initialisers."""
@@ -124,6 +132,8 @@ class Context:
                 f"{info.source} calls the module {missing[0]!r}, which is not loaded.\n"
                 "Give that module's file first: load([library, program])."
             )
+        if self.device._driver == "vulkan":
+            lanes.redirect(module.data)
         try:
             with self.lock:
                 self.vm.register_modules([module.vm])
@@ -216,14 +226,8 @@ class Context:
         if name not in self._entries:
             module = self.modules[-1]
             self._entries[name] = module.entry(name, module.exports()[name], stateful=False)
-        inputs = ValueList(len(args) + 2)
-        for argument in args:
-            if isinstance(argument, int):
-                inputs.push_int(argument)
-            else:
-                inputs.push_ref(argument)
         with Turn(self.device._turns, reads, writes):
-            outputs, event = self.invoke(self._entries[name], inputs, reads, writes)
+            outputs, event = self.invoke(self._entries[name], value_list(args), reads, writes)
         if event:
             self.device._queue.charge(event, sum(storage._nbytes for storage in writes))
         return outputs
@@ -256,9 +260,7 @@ def _sink(on_trace: OnTrace) -> Any:
 def null_ref() -> Any:
     """A null reference, which the bindings can pass but not make. A module written in Python can be handed one."""
     received: list[Any] = []
-    interface = rt.PyModuleInterface("shortrt_null", lambda _: received)
-    interface.export("take", "0r_v", list.append)
-    module = interface.create()
+    module = python_module("shortrt_null", {"take": ("0r_v", received.append)})
     nothing = open_device("local-sync")._call_hal("devices.get", 1)  # there is only a device 0
     pin(rt.VmContext(INSTANCE, [module])).invoke(module.lookup_function("take"), nothing, ValueList(0))
     return pin(received[0])

@@ -47,7 +47,7 @@ def read_entries(path: str | os.PathLike[str]) -> dict[str, Entry]:
     magic = bytes(contents[:4])
     if magic in (b"IRPA", b"GGUF"):
         places = _index_with_iree(contents, magic.decode().lower(), name)
-    elif contents[8:9] == b"{":
+    elif bytes(contents[8:9]) == b"{":
         places = _index_safetensors(contents, name)
     else:
         problem = "is empty" if not contents else f"is not a valid {Path(name).suffix or 'parameter'} file"

@@ -55,11 +55,9 @@ def settle(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> None:
 class Queue:
     """A device's operations in flight. Callers hold a turn over the memory that they name."""
 
-    def __init__(self, hal_device: Any, driver: str) -> None:
+    def __init__(self, hal_device: Any, signal: Callable[[Any], None]) -> None:
         self._hal = hal_device
-        # A failure loses a Vulkan device, so there is nothing for a gate to save. Worse, opening one from a thread
-        # of ours races with IREE's own thread over a semaphore, which can itself lose the device.
-        self._survives_failure = driver != "vulkan"
+        self._signal = signal
         self._lock = threading.RLock()
         self._flying: deque[Event] = deque()
         self._nbytes = 0
@@ -86,7 +84,6 @@ class Queue:
         """
         if self._flying:
             self._make_room()
-        fallible &= self._survives_failure
         needed, earlier = dependencies(reads, writes)
         if follows is not None and not follows.poll():
             earlier.append(follows)
@@ -213,7 +210,7 @@ class Queue:
         if exiting.is_set():  # too late to start a thread
             for event in events:
                 event.wait()
-            gate.signal(1)
+            self._signal(gate)
             return gate
         with self._lock:
             self._gates.append((events, gate))
@@ -232,7 +229,7 @@ class Queue:
                 events, gate = self._gates[0]
             if all(event.poll(SLICE_NS) for event in events):
                 self._gates.popleft()
-                gate.signal(1)
+                self._signal(gate)
 
     def stop(self) -> None:
         """At exit: have the gatekeeper leave native code."""

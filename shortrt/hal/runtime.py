@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from iree.runtime import _binding
@@ -27,6 +28,25 @@ def pin(value: _T) -> _T:
 
 rt.disable_leak_checker()  # it would report what is pinned
 INSTANCE = pin(rt.VmInstance())
+
+
+def value_list(values: Sequence[Any]) -> Any:
+    """Integers and references as the VM takes them, with room for two fences."""
+    result = ValueList(len(values) + 2)
+    for value in values:
+        if isinstance(value, int):
+            result.push_int(value)
+        else:
+            result.push_ref(value)
+    return result
+
+
+def python_module(name: str, functions: Mapping[str, tuple[str, Callable[..., Any]]]) -> Any:
+    """A VM module of Python functions, each given with its calling convention."""
+    interface = rt.PyModuleInterface(name, lambda _: None)
+    for export, (convention, function) in functions.items():
+        interface.export(export, convention, lambda _state, *arguments, function=function: function(*arguments))
+    return interface.create()
 
 
 def reason(error: BaseException) -> str:

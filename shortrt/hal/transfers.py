@@ -18,9 +18,6 @@ from shortrt.hal.turns import Turn
 _CHUNK = 8 << 20  # the most that one staging buffer carries
 _POOLED = 8  # staging buffers kept for reuse: pinned memory is slow to allocate
 _TILE = 1 << 20  # a long fill pattern is repeated this far, then copied
-# The queue that calls use. Left to choose, Vulkan puts transfers on a second one with a thread of its own. When work
-# on each waits for the other, the two threads signal one of IREE's semaphores out of order, which loses the device.
-_CALL_QUEUE = 1
 
 
 def turn(reads: Sequence[Storage], writes: Sequence[Storage]) -> Turn:
@@ -72,12 +69,14 @@ def _queue_copy(target: Storage, source: Storage, runs: Sequence[tuple[int, int,
         if len(runs) == 1:
             to, at, nbytes = runs[0]
             ends = out_of.buffer, source._offset + at, into.buffer, target._offset + to
-            return device._prepare_hal("device.queue.copy", device._ref, _CALL_QUEUE, wait, signal, *ends, nbytes, 0)
+            return device._prepare_hal(
+                "device.queue.copy", device._ref, device._call_queue, wait, signal, *ends, nbytes, 0
+            )
         commands = rt.HalCommandBuffer(device._hal)
         for to, at, nbytes in runs:
             commands.copy(out_of.buffer, into.buffer, source._offset + at, target._offset + to, nbytes)
         commands.end()
-        return device._hal.queue_execute, commands, wait, signal
+        return device._prepare_hal("device.queue.execute", device._ref, device._call_queue, wait, signal, commands, 0)
 
     if len(runs) > 1:
         into.wait_for_memory(into.nbytes)
@@ -120,7 +119,7 @@ def _fill_words(target: Storage, word: bytes) -> None:
     where = target._allocation.buffer, target._offset + head, body, int.from_bytes(turned, "little"), 4, 0
 
     def prepare(wait: object, signal: object) -> NativeCall:
-        return device._prepare_hal("device.queue.fill", device._ref, _CALL_QUEUE, wait, signal, *where)
+        return device._prepare_hal("device.queue.fill", device._ref, device._call_queue, wait, signal, *where)
 
     device._queue.charge(device._queue.transfer("A fill", prepare, [], [target]), body)
     for at, piece in ((0, word[:head]), (head + body, turned[: target._nbytes - head - body])):

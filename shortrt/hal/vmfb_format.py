@@ -48,7 +48,7 @@ class Table:
         at = self._field(index)
         return int(struct.unpack_from(code, self._data, at)[0]) if at else 0
 
-    def _vector(self, index: int, item_size: int) -> tuple[int, int]:
+    def vector(self, index: int, item_size: int) -> tuple[int, int]:
         """Where a vector's items start, and how many there are."""
         at = self._field(index)
         if not at:
@@ -60,7 +60,7 @@ class Table:
         return at + 4, count
 
     def blob(self, index: int) -> bytes:
-        start, count = self._vector(index, 1)
+        start, count = self.vector(index, 1)
         return bytes(self._data[start : start + count])
 
     def text(self, index: int) -> str:
@@ -68,14 +68,14 @@ class Table:
 
     def table(self, index: int, item: int) -> "Table":
         """One item of a vector of tables."""
-        start, count = self._vector(index, 4)
+        start, count = self.vector(index, 4)
         if not 0 <= item < count:
             raise Damaged("an index is out of range")
         at = start + 4 * item
         return Table(self._data, at + struct.unpack_from("<I", self._data, at)[0])
 
     def count(self, index: int) -> int:
-        return self._vector(index, 4)[1]
+        return self.vector(index, 4)[1]
 
     def tables(self, index: int) -> Iterator["Table"]:
         return (self.table(index, item) for item in range(self.count(index)))
@@ -86,7 +86,7 @@ class Container:
 
     _RODATA = 9
 
-    def __init__(self, data: Bytes) -> None:
+    def __init__(self, data: Bytes, checked: bool = True) -> None:
         self._data = data
         zipped = bytes(data[:4]) == _ZIP_ENTRY
         start = 0
@@ -99,7 +99,7 @@ class Container:
         if bytes(data[start + 8 : start + 12]) != b"IREE":
             raise Damaged("its identifier is missing") if zipped else NotAModule
         size, root = struct.unpack_from("<II", data, start)
-        if zipped:
+        if zipped and checked:
             self._check_entries()
         if start + 4 + size > len(data):
             raise Truncated

@@ -25,7 +25,11 @@ def cpu(device):
 def test_dlpack_both_ways(device, key):
     data, shares = floats(24).reshape(4, 6), device.uri.startswith("local")
     x = srt.asarray(data, device=device)
-    exported, copied, imported = np.from_dlpack(x[key]), np.from_dlpack(x[key], copy=True), srt.from_dlpack(data[key], device=device)
+    exported, copied, imported = (
+        np.from_dlpack(x[key]),
+        np.from_dlpack(x[key], copy=True),
+        srt.from_dlpack(data[key], device=device),
+    )
     before = data[key].copy()
     assert_array_equal(exported, before)
     assert_array_equal(imported.numpy(), before)

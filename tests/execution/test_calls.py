@@ -26,7 +26,9 @@ def test_any_view_can_be_read_and_written(any_kit, key):
     assert_array_equal(x.numpy(), data)
 
 
-@pytest.mark.parametrize(("into", "source"), [(np.s_[:16], np.s_[15::-1]), (np.s_[1:17], np.s_[:16]), (np.s_[:64], np.s_[16:])])
+@pytest.mark.parametrize(
+    ("into", "source"), [(np.s_[:16], np.s_[15::-1]), (np.s_[1:17], np.s_[:16]), (np.s_[:64], np.s_[16:])]
+)
 def test_a_written_argument_may_overlap_another(any_kit, into, source):
     data = floats(80)
     x = on(any_kit, data)
@@ -133,7 +135,8 @@ def test_empty_dynamic_axes_work_or_say_why_not(kit):
 @pytest.mark.parametrize(
     ("args", "named", "message"),
     [
-        ([np.zeros(3), [1] * 3], {}, r"add\(\): argument 'a' must be float32\[\?\], but got float64\[3\].\nConvert it with \.astype\(np.float32\)\."),
+        ([np.zeros(3), [1] * 3], {}, r"add\(\): argument 'a' must be float32\[\?\], but got float64\[3\]"),
+        ([np.zeros(3), [1] * 3], {}, r"\.\nConvert it with \.astype\(np.float32\)\.$"),
         ([[1], [[1]]], {}, r"argument 'b' must be float32\[\?\], but got float32\[1, 1\]"),
         ([[1]], {}, r"add\(\) takes 2 arguments, but got 1; it lacks 'b'"),
         ([[1], [1], [1]], {}, "takes 2 arguments, but got 3"),

@@ -33,7 +33,9 @@ def save(path, key="weight", array=WEIGHT):
         index.create_archive_file(str(path))
         path.write_bytes(path.read_bytes().rstrip(b"\0"))  # without its padding, any cut hits the data
     else:
-        header = b"GGUF" + struct.pack("<IQQQ", 3, 1, 0, len(key)) + key.encode() + struct.pack("<IQIQ", 1, array.size, 0, 0)
+        header = (
+            b"GGUF" + struct.pack("<IQQQ", 3, 1, 0, len(key)) + key.encode() + struct.pack("<IQIQ", 1, array.size, 0, 0)
+        )
         path.write_bytes(header + bytes(-len(header) % 32) + array.tobytes())
     return path
 
@@ -51,7 +53,7 @@ def test_parameter_files(load_scale, tmp_path, suffix):
     for parameters in (path, [str(path)], {"model": path}, {"model": [path, save(tmp_path / "b.irpa", "more")]}):
         assert_array_equal(load_scale(parameters)(WEIGHT).numpy(), WEIGHT**2)
     path.write_bytes(path.read_bytes()[:-6])
-    with pytest.raises(srt.LoadError, match="truncated: the parameter '(weight|other)'"):
+    with pytest.raises(srt.LoadError, match=r"truncated: the parameter '(weight|other)'"):
         load_scale(path)
 
 
@@ -106,7 +108,11 @@ def test_state_that_starts_from_a_parameter_is_private(run_on, tmp_path):
 def test_compile_then_load_the_file_or_its_bytes(device, programs, tmp_path):
     output = srt.compile(programs / "add.mlir", device, output=tmp_path / "add")
     output.chmod(0o444)
-    for program in (srt.load(output, device), srt.load(str(output), device.uri), srt.loads(output.read_bytes(), device)):
+    for program in (
+        srt.load(output, device),
+        srt.load(str(output), device.uri),
+        srt.loads(output.read_bytes(), device),
+    ):
         assert str(program.add.signature) == "add(a: float32[8], b: float32[8]) -> float32[8]"
         assert_array_equal(program(b=floats(8), a=floats(8)).numpy(), 2 * floats(8))
     with pytest.raises(srt.ArgumentError, match="apply to a source"):

@@ -58,7 +58,7 @@ def scalars(device, request):
 
 @pytest.mark.parametrize("dtype", TENSORS, ids=str)
 def test_results_come_back_as_themselves(identities, dtype):
-    data = np.frombuffer(bytes(range(200, 120, -1)), dtype)[:5] if dtype != bool else np.arange(5) % 2 == 0
+    data = np.frombuffer(bytes(range(200, 120, -1)), dtype)[:5] if dtype.kind != "b" else np.arange(5) % 2 == 0
     for x in (data, data, srt.asarray(data, device=identities.device)):
         result = identities[dtype.name](x)
         assert (result.dtype, result.numpy().tobytes()) == (dtype, data.tobytes())

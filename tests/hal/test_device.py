@@ -74,6 +74,6 @@ def test_memory_shows_pending_work(async_device, kit):
 
 @pytest.mark.parametrize("shape", [1 << 45, (1 << 40, 1 << 40), 1 << 70, (1,) * 65])
 def test_an_impossible_array_is_refused_at_once(device, shape):
-    with pytest.raises(srt.Error, match="Cannot allocate|at most 64 axes|fewer than 2"):
+    with pytest.raises(srt.Error, match=r"Cannot allocate|at most 64 axes|fewer than 2"):
         srt.empty(shape, np.float32, device=device)
     assert srt.zeros(2, device=device).numpy().tolist() == [0, 0]

@@ -148,9 +148,11 @@ def kills():
             (only,) = runs(out)
             assert (len(only["devices"]), only["rows"]) == (2, len(X))
 
-        with at_batch(100, lambda: cluster.remove_node(nodes[1], allow_graceful=False)):
-            with pytest.raises(srt.DeviceError, match=r"Rows \d+ to \d+ failed on Ray: no actor is left"):
-                run("all", ray=cluster.address)
+        with (
+            at_batch(100, lambda: cluster.remove_node(nodes[1], allow_graceful=False)),
+            pytest.raises(srt.DeviceError, match=r"Rows \d+ to \d+ failed on Ray: no actor is left"),
+        ):
+            run("all", ray=cluster.address)
     assert run("all") == expected  # on this machine, from where the cluster stopped
     assert 0 < runs("all")[1]["rows"] < len(X)
 

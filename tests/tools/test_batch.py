@@ -336,7 +336,9 @@ def test_an_onnx_model_is_compiled_for_the_shape_of_its_batches():
     onnx.save(model, "add.onnx", save_as_external_data=True, location="bias.bin", size_threshold=0)
     assert graph_inputs(Path("add.onnx")) == {"x": (None, 3)} and graph_inputs(SOURCE) == {}
 
-    assert_array_equal(srt.batch("add.onnx", "x.npy", "out", batch_size=5, progress=False)["_add_0"], X + [1, 2, 3])
+    assert_array_equal(
+        srt.batch("add.onnx", "x.npy", "out", batch_size=5, progress=False)["_add_0"], np.add(X, [1, 2, 3])
+    )
     program = manifest()["program"]
     assert program["shapes"] == {"x": [5, 3]}
     assert [Path(file["path"]).name for file in program["files"]] == ["add.onnx", "bias.bin"]

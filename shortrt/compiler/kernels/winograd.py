@@ -70,7 +70,7 @@ def _transform(k: Code, matrix: NDArray[Any], square: Sequence[Sequence[Value]])
 def tile_weights(weights: NDArray[Any], m: int) -> NDArray[Any]:
     """From [3, 3, channels, columns] to [(m + 2)^2, channels, columns]."""
     matrix = _matrices(m)[1]
-    return (np.kron(matrix, matrix) @ weights.reshape(9, -1)).astype(np.float32).reshape(-1, *weights.shape[2:])
+    return np.asarray(np.kron(matrix, matrix) @ weights.reshape(9, -1), np.float32).reshape(-1, *weights.shape[2:])
 
 
 def to_tiles(machine: Machine, x: Tensor, window: Window, m: int) -> Kernel:

@@ -37,8 +37,9 @@ class Command:
         self._recording = recording
         self._device = as_device(recording.device)
         self._operations = tuple(recording.operations)
-        self._returned: set[str] = set()
-        map_nested(lambda x: type(x) in (View, Number) and self._returned.add(x.tag), recording.returns)
+        leaves: list[Any] = []
+        map_nested(leaves.append, recording.returns)
+        self._returned = {leaf.tag for leaf in leaves if type(leaf) in (View, Number)}
         found = [pair for operation in self._operations for pair in views(operation)]
         written = {view.tag for view, effect in found if effect in ("write", "unknown")}
         self._resident = [slot for slot in recording.slots if slot.offset is None]

@@ -135,7 +135,7 @@ class Rehearsal:
             values[HOST] = pack(recording, self._examples, device)
         for operation in recording.operations[self._done :]:
             for view, effect in views(operation):
-                value = values.get(view.tag, recording.closed_over.get(view.tag))
+                value: Any = values.get(view.tag, recording.closed_over.get(view.tag))
                 value = as_bytes(value) if isinstance(value, Storage) else value
                 outside = view.tag in recording.closed_over or view.tag in recording.names
                 if outside and view.tag not in self._copied and (effect != "read" or not value.is_contiguous):

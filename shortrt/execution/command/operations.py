@@ -67,7 +67,7 @@ class Operation:
     @property
     def function(self) -> str | None:
         """The name of the function that a call calls."""
-        return self._caller and self._caller.signature.name
+        return self._caller.signature.name if self._caller else None
 
     def __repr__(self) -> str:
         return self._text

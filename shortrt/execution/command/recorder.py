@@ -60,22 +60,29 @@ class Recorder:
         )
         self._device: Device | None = None
         self._elsewhere: set[Device] = set()
+        self._guessed: list[Placeholder] = []  # those made before the device was known
         self._closed_over: dict[Allocation, str] = {}
         self._unknowns: dict[tuple[str, DType], DeviceArray] = {}
         self._rehearsal = Rehearsal(self.recording, examples)
         for example in examples:
             if isinstance(example, DeviceArray | Storage):
                 self._on(example.device)
-        self._host = Placeholder(self._guess(), 0, HOST, self)
+        self._host = self._placeholder(0, HOST)
         self.stand_ins = [self._stand_in(at, example) for at, example in enumerate(examples)]
 
     def _guess(self) -> Device:
         return self._device or as_device(None)
 
+    def _placeholder(self, nbytes: int, tag: str) -> Placeholder:
+        self._guessed.append(placeholder := Placeholder(self._guess(), nbytes, tag, self))
+        return placeholder
+
     def _on(self, device: Device) -> None:
         if self._device not in (None, device):
             raise ArgumentError(f"A command runs on one device, but this one uses {self._device} and {device}.")
         self._device = device
+        while self._guessed:
+            self._guessed.pop().device = device
 
     def _stand_in(self, at: int, example: Any) -> Any:
         name = self.recording.names[at]
@@ -102,7 +109,7 @@ class Recorder:
     def _value(self, tag: str, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         self.recording.types[tag] = shape, dtype
         layout = Layout(shape)
-        return wrap(Placeholder(self._guess(), byte_count(layout.size, dtype), tag, self), 0, layout, dtype)
+        return wrap(self._placeholder(byte_count(layout.size, dtype), tag), 0, layout, dtype)
 
     def allocate(self, device: Device, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         """A new array in every replay."""

@@ -1,5 +1,6 @@
 """What a function is given in place of its arguments while it is recorded."""
 
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,6 +9,8 @@ from shortrt.errors import ArgumentError
 from shortrt.hal.allocation import Allocation
 from shortrt.hal.device import Device
 from shortrt.hal.events import Event, Failure
+
+NO_VALUES = "This is a stand-in from record(), with no values. Use what a replay returns."
 
 
 class Placeholder(Allocation):
@@ -20,7 +23,12 @@ class Placeholder(Allocation):
         self.recorder = recorder
         self.writer = Event("record()", None, (), False, None)
         self.writer.done = True
-        self.writer.failure = Failure("This is a stand-in from record(), with no values. Use what a replay returns.")
+        self.writer.failure = Failure(NO_VALUES)
+        del self.buffer
+
+    @cached_property
+    def buffer(self) -> NoReturn:
+        raise ArgumentError(NO_VALUES)
 
 
 class Unknown:
