@@ -45,8 +45,8 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def async_device(device):
-    if device.uri == "local-sync":
-        pytest.skip("local-sync queues nothing")
+    if not support.queues_calls(device):
+        pytest.skip("a call on this driver waits for its arguments")
     return device
 
 
@@ -66,7 +66,7 @@ def run_on(device, run_python):
     """Run code with `srt`, `np`, `device` and the names of `support`. It must succeed and print no warning."""
 
     def run(code, timeout=120):
-        start = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\nfrom support import *\n"
+        start = f"import sys; sys.path += {[str(ROOT / 'tests'), str(ROOT / 'scripts')]}\nfrom support import *\n"
         done = run_python(f"{start}device = srt.device({device.uri!r})\n{textwrap.dedent(code)}", timeout)
         assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return done.stdout

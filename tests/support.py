@@ -35,6 +35,10 @@ def compile_elsewhere(text, target, *flags):
     return path
 
 
+def queues_calls(device):
+    return not device.uri.startswith(("local-sync", "cuda"))
+
+
 class Gate:
     """A producer of `array` that takes exactly as long as the test wants: a queued barrier behind a semaphore."""
 
@@ -54,7 +58,9 @@ class Gate:
     def open(self):
         if not self.is_open:
             self.is_open = True
-            self.device._signal(self.semaphore)
+            # From the device's own thread, as when real work ends.
+            device, fence = self.device, rt.HalFence.create_at(self.semaphore, 1)
+            device._call_hal("device.queue.barrier", device._ref, -1, device._queue.no_fence, fence, 0)
 
     def fail(self):
         self.is_open = True
@@ -69,10 +75,6 @@ def pending(array):
         yield gate
     finally:
         gate.open()
-
-
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def load_kit(device, origin="shortrt"):

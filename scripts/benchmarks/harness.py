@@ -1,9 +1,11 @@
 """Timing on a noisy machine: contenders take turns, and medians are compared."""
 
+import mmap
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Row:
     @property
     def score(self) -> float:
         return self.ours if self.peer is None else self.ours / self.peer
+
+
+def resident_mib() -> float:
+    """This process's memory, on Linux."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
 
 
 def interleave(*contenders: Callable[[], object], rounds: int = 15, inner: int = 1) -> list[float]:

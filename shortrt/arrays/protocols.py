@@ -93,7 +93,8 @@ def _on_host(function: Any, inputs: tuple[Any, ...], options: dict[str, Any], wr
         for array, copy, written in copies:
             if written and value is copy:
                 return array
-            if isinstance(value, np.ndarray) and value.base is copy and 0 not in value.strides:
+            owner = copy if copy.base is None else copy.base  # a view's base is whatever owns the memory
+            if isinstance(value, np.ndarray) and value.base is owner and 0 not in value.strides:
                 value.flags.writeable = True
         return value
 

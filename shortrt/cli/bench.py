@@ -31,7 +31,7 @@ def main(args: argparse.Namespace) -> int:
         paths = loading.module_paths(args, cleanup)
         program = cleanup.enter_context(loading.load_program(args, paths))
         function, device = loading.choose_function(program, args.function), program.device
-        arguments = inputs.arguments(args, given, function.signature, device)
+        arguments = inputs.arguments(args, given, function._signature, device)
         timing = time_calls(function, arguments, device, seconds=args.seconds, calls=args.calls, warmup=args.warmup)
         dispatches = []
         if args.profile:

@@ -68,7 +68,7 @@ def _tune(args: argparse.Namespace, source: Path, output: Path, options: dict[st
     if args.input or args.random:
         given = read_values("--input", args.input, cleanup)
         with load(source, target, parameters=parameters, **options) as program:  # for its signature
-            signature = loading.choose_function(program, "").signature
+            signature = loading.choose_function(program, "")._signature
         samples = inputs.arguments(args, given, signature, target)
     built = tuned(source, target, parameters=parameters, samples=samples, **options)
     with atomic_write(output) as file:

@@ -42,11 +42,11 @@ def main(args: argparse.Namespace) -> int:
         expected = read_values("--expected_output", args.expected_output, cleanup)
         program = cleanup.enter_context(loading.load_program(args, loading.module_paths(args, cleanup)))
         function = loading.choose_function(program, args.function)
-        destinations = outputs.destinations(args.output, len(function.signature.outputs))
-        arguments = inputs.arguments(args, given, function.signature, program.device)
+        destinations = outputs.destinations(args.output, len(function._signature.outputs))
+        arguments = inputs.arguments(args, given, function._signature, program.device)
         if not args.json:
             print(f"EXEC @{function.name}", flush=True)
-        results = outputs.results_of(function.signature, function(*arguments))
+        results = outputs.results_of(function._signature, function(*arguments))
         program.device.synchronize()  # a failure counts even if no result is read
 
         verdicts = outputs.check(args, expected, results) if args.expected_output else []

@@ -39,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
         tracer = Tracer(args.save)
         program = cleanup.enter_context(loading.load_program(args, paths, on_trace=tracer))
         function = loading.choose_function(program, args.function)
-        arguments = inputs.arguments(args, given, function.signature, program.device)
+        arguments = inputs.arguments(args, given, function._signature, program.device)
         try:
             function(*arguments)
             program.device.synchronize()

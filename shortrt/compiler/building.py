@@ -51,8 +51,8 @@ def request_key(
     flags: Iterable[str] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> str:
-    """A digest of everything but the recipe that `build` would make its program from."""
-    return _key(open_source(source), target, _checked_flags(flags), _checked_shapes(shapes), [])
+    """A digest of what is asked of `build`, whichever shortrt and compiler then do it."""
+    return _request(open_source(source), target, _checked_flags(flags), _checked_shapes(shapes))
 
 
 def build_vm(text: str) -> Path:
@@ -60,13 +60,17 @@ def build_vm(text: str) -> Path:
     return _cached(open_source(text), None, (), {}, [Recipe("vm")], False)
 
 
-def _key(source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]) -> str:
+def _request(source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes) -> str:
     try:
         contents = _source_digests(source), _flag_digests(flags)
     except OSError as error:
         raise CompileError(f"Cannot read {error.filename}, which {source.name} needs: {error.strerror}.") from None
+    return digest(repr((contents, target, flags, sorted(shapes.items()))).encode())
+
+
+def _key(source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]) -> str:
     tools = _compiler_version(), _own_code(_kind(source))
-    return digest(repr((tools, contents, target, flags, sorted(shapes.items()), recipes)).encode())
+    return digest(repr((tools, _request(source, target, flags, shapes), recipes)).encode())
 
 
 def _cached(

@@ -43,6 +43,7 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
 
     model = read_model(source)
     sound = bool(shapes) and preparing.find_conflict(model) is None
+    stated = preparing.stated_shapes(model)
     fix_shapes(model, shapes)
     preparing.forget_sizes(model)
     preparing.upgrade(model)
@@ -51,6 +52,7 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
     if sound and (conflict := preparing.find_conflict(model)):
         raise ArgumentError(f"shapes: the model cannot take {dict(shapes)}.\nONNX says: {conflict}")
     preparing.infer_types(model)
+    preparing.complete_shapes(model, stated)
 
     graph = Graph(model)
     guard_gathers(graph)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import onnx
 import onnx.inliner
-from onnx import ModelProto, helper
+from onnx import ModelProto, ValueInfoProto, helper
 
 from shortrt.errors import CompileError, require
 
@@ -80,6 +80,30 @@ def forget_sizes(model: ModelProto) -> None:
     for value in (*model.graph.value_info, *model.graph.output):
         for dim in value.type.tensor_type.shape.dim:
             dim.Clear()
+
+
+def stated_shapes(model: ModelProto) -> dict[str, list[int]]:
+    """The fixed shapes that a model gives its results. They count only if its inputs are fixed too."""
+
+    def fixed(value: ValueInfoProto) -> bool:
+        tensor = value.type.tensor_type
+        return tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
+
+    graph = model.graph
+    results = filter(fixed, (*graph.value_info, *graph.output)) if all(map(fixed, graph.input)) else ()
+    return {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in results}
+
+
+def complete_shapes(model: ModelProto, stated: dict[str, list[int]]) -> None:
+    """Take the model's word for sizes that depend on values, unless it is wrong about any that do not."""
+    values = [value for value in (*model.graph.value_info, *model.graph.output) if value.name in stated]
+    found = [(value.type.tensor_type.shape.dim, stated[value.name]) for value in values]
+    pairs = [pair for dims, sizes in found if len(dims) == len(sizes) for pair in zip(dims, sizes, strict=True)]
+    unknown = [(dim, size) for dim, size in pairs if not dim.HasField("dim_value")]
+    if unknown and all(dim.dim_value == size for dim, size in pairs if dim.HasField("dim_value")):
+        for dim, size in unknown:
+            dim.dim_value = size
+        infer_types(model)
 
 
 def simplify(model: ModelProto) -> ModelProto:

@@ -17,7 +17,7 @@ def read_model(source: Path | bytes) -> ModelProto:
     """The model with all its data in memory, and only those inputs that a caller has to give."""
     name = "The source" if isinstance(source, bytes) else str(source)
     try:
-        model = ModelProto.FromString(source if isinstance(source, bytes) else source.read_bytes())
+        model: ModelProto = ModelProto.FromString(source if isinstance(source, bytes) else source.read_bytes())
     except OSError as error:
         raise CompileError(f"Cannot read {name}: {error.strerror}.") from None
     except Exception:  # protobuf's DecodeError

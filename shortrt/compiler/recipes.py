@@ -103,7 +103,7 @@ def _machine(target: Target) -> Machine:
         arm, wide, narrow = features.get("ASIMD"), features.get("AVX512F"), not features.get("AVX")
     else:
         arm = any("=aarch64" in flag for flag in target.flags)
-        wide, narrow = _AVX512.fullmatch(target.chip), target.chip in ("generic", "x86-64", "x86-64-v2")
+        wide, narrow = bool(_AVX512.fullmatch(target.chip)), target.chip in ("generic", "x86-64", "x86-64-v2")
     if wide:
         return Machine(lanes=16, registers=32)
     return Machine(lanes=4, registers=32) if arm else Machine(lanes=4 if narrow else 8, registers=16)

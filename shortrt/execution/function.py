@@ -11,7 +11,7 @@ from shortrt.execution.direct import INDIRECT, Direct
 from shortrt.execution.marshal import Marshalled
 from shortrt.execution.quick import quick_call
 from shortrt.execution.results import Results
-from shortrt.execution.signature import Signature
+from shortrt.execution.signature import FunctionSignature, Signature
 from shortrt.hal.modules import Context, Entry
 from shortrt.hal.transfers import is_idle
 from shortrt.hal.turns import Turn
@@ -70,21 +70,22 @@ class Function:
     """
 
     # `__call__` is a slot so that each function can have its own, with no method in between.
-    __slots__ = ("__call__", "__weakref__", "_caller")
+    __slots__ = ("__call__", "__weakref__", "_caller", "_signature")
     __call__: Callable[..., Any]
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
+        self._signature = caller.signature
         self.__call__ = quick_call(caller) or caller.call
 
     @property
     def name(self) -> str:
-        return self._caller.signature.name
+        return self._signature.name
 
     @property
-    def signature(self) -> Signature:
+    def signature(self) -> FunctionSignature:
         """`.inputs` and `.outputs`, each with a `.name`, `.dtype` and `.shape`. Print it for a summary."""
-        return self._caller.signature
+        return self._signature.public()
 
     def _close(self) -> None:
         self.__call__ = self._caller.call

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from shortrt.dtypes import FROM_MLIR, DType, describe
@@ -49,7 +50,7 @@ class Value(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A function's inputs and outputs. Print it for a summary."""
+    """All that is known of how to call a function."""
 
     name: str
     inputs: tuple[Value, ...]
@@ -65,8 +66,34 @@ class Signature(NamedTuple):
         results = results if len(self.outputs) == 1 else f"({results})" if results else "None"
         return f"{self.name}({', '.join(map(str, self.inputs))}) -> {results}"
 
+    def public(self) -> "FunctionSignature":
+        inputs, outputs = (
+            tuple(Port(v.name, v.dtype, v.shape, v.effect == "write") for v in side)
+            for side in (self.inputs, self.outputs)
+        )
+        return FunctionSignature(inputs, outputs, str(self))
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A scalar has no `shape`, and what the file does not say is None, as is a dynamic size."""
+
+    name: str | None
+    dtype: DType | None
+    shape: tuple[int | None, ...] | None
+    written: bool  # an input that the source declares to be written in place
+
+
+@dataclass(frozen=True, repr=False)
+class FunctionSignature:
+    """A function's inputs and outputs. Print it for a summary."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    _text: str
+
     def __repr__(self) -> str:
-        return f"<Signature {self}>"
+        return self._text
 
 
 def parse_signature(name: str, reflection: dict[str, str], calling_convention: str) -> Signature:

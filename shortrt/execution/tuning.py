@@ -65,7 +65,7 @@ def tuned(
     by_name = {recipe.name: recipe for recipe in (*plain, *recipes)}
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    facts = request, defaults, recipes, host_cpu(), cores, str(device), describe_samples(samples)
+    facts = request, host_cpu(), cores, str(device), describe_samples(samples)
     key = digest(repr(facts).encode())
     record = cache.folder() / "tuning" / f"{key}.json"
     if (name := _recall(record, by_name)) is None:

@@ -47,9 +47,9 @@ def describe_samples(samples: Samples) -> Any:
 
 def fit(function: Function, samples: list[Any] | dict[str, Any]) -> Sequence[Any]:
     """The samples in the order of a function's inputs, with lists as arrays. Raises if they do not fit it."""
-    arguments = bind(function.signature, *(((), samples) if isinstance(samples, dict) else (samples, {})))
+    arguments = bind(function._signature, *(((), samples) if isinstance(samples, dict) else (samples, {})))
     checked = list(map(Input.check, function._caller.inputs, arguments))
-    check_axes(function.signature, function._caller.inputs, checked)
+    check_axes(function._signature, function._caller.inputs, checked)
     return [new if isinstance(new, np.ndarray) else old for old, new in zip(arguments, checked, strict=True)]
 
 
@@ -67,4 +67,4 @@ def make_up(function: Function, largest_integer: int) -> list[Any]:
             return random.standard_normal(shape, np.float32).astype(value.dtype)
         return random.integers(0, largest_integer + 1, shape).astype(value.dtype)
 
-    return [one(value) for value in function.signature.inputs]
+    return [one(value) for value in function._signature.inputs]

@@ -160,11 +160,11 @@ def _results(program: Program, name: str, arguments: Sequence[Any]) -> list[Any]
     """All that a function computes from fresh state: its results and what it writes, twice if it has state."""
     function = program.instance()[name]
     found = []
-    for _ in range(1 + function.signature.stateful):
+    for _ in range(1 + function._signature.stateful):
         copies = _upload(function, arguments)
         found += _flatten(function(*copies))
         found += _flatten(
-            [x for x, value in zip(copies, function.signature.inputs, strict=True) if value.effect == "write"]
+            [x for x, value in zip(copies, function._signature.inputs, strict=True) if value.effect == "write"]
         )
     return found
 

@@ -113,6 +113,8 @@ def allocate(device: Device, nbytes: int, origin: str, host: bool = False) -> Al
     # The system would grant more than it has, and kill the process once that is touched.
     if padded > (_RAM if host or device._is_cpu else sys.maxsize):
         raise DeviceError(f"Cannot allocate {nbytes:,} bytes on {device}: that is more memory than it has.")
+    if device._enter:
+        device._enter()
     kind = (HOST_MEMORY, MAPPED_USAGE) if host else (DEVICE_MEMORY, USAGE)
     recycled = device._is_cpu and not host and SMALLEST <= padded <= LARGEST
     try:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from shortrt.errors import ArgumentError, DeviceError
-from shortrt.hal import turns
+from shortrt.hal import cuda, turns
 from shortrt.hal.events import completion, deadline_for, exiting
 from shortrt.hal.queue import NativeCall, Queue
 from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, reason, rt, value_list
@@ -37,9 +37,10 @@ class Device:
         self._index = index
         self._info = info
         self._hal = hal_driver.create_device_by_uri(uri) if "?" in uri else hal_driver.create_device(info)
+        self._enter = cuda.context_setter() if self._driver == "cuda" else None  # before any use by a thread
         self._allocator = self._hal.allocator
         self._turns = turns.Turns()
-        self._queue = Queue(self._hal, self._signal)
+        self._queue = Queue(self._hal, self._driver == "vulkan", self._enter)
         self._live_bytes = self._peak_bytes = self._staged_bytes = 0
         self._staging: list[Storage] = []
         # The bindings lack subspans and queued fills, but the HAL's VM module exports them.
@@ -58,13 +59,6 @@ class Device:
         if function is None:
             function = self._hal_functions[name] = self._hal_module.lookup_function(name)
         return self._hal_context.invoke, function, value_list(arguments), ValueList(1)
-
-    def _signal(self, semaphore: Any) -> None:
-        if self._driver == "vulkan":  # only its own thread may release the work that waits: see `lanes`
-            fences = self._queue.no_fence, rt.HalFence.create_at(semaphore, 1)
-            self._call_hal("device.queue.barrier", self._ref, self._call_queue, *fences, 0)
-        else:
-            semaphore.signal(1)
 
     @property
     def uri(self) -> str:
@@ -173,7 +167,7 @@ def _driver(name: str, workers: int | None) -> tuple[Any, list[dict[str, Any]]]:
     with _lock:
         if (name, workers) not in _drivers:
             try:
-                with _worker_count(workers), _quiet_mesa():
+                with _settings(name, workers), _quiet_mesa():
                     hal_driver = pin(rt.create_hal_driver(name))
                     _drivers[name, workers] = hal_driver, hal_driver.query_available_devices()
             except FAILURES as error:
@@ -182,16 +176,16 @@ def _driver(name: str, workers: int | None) -> tuple[Any, list[dict[str, Any]]]:
 
 
 @contextmanager
-def _worker_count(workers: int | None) -> Iterator[None]:
-    """A driver reads its thread count from a process-wide flag when it is created."""
-    if workers is None:
-        yield
-        return
-    rt.parse_flags(f"--task_topology_group_count={workers}")
+def _settings(name: str, workers: int | None) -> Iterator[None]:
+    """A driver reads its settings from process-wide flags when it is created. Each has our value and IREE's."""
+    flags = {} if workers is None else {"task_topology_group_count": (workers, 0)}
+    if name == "vulkan":  # its cache replays a function's copies on the buffers of the first call
+        flags |= {"vulkan_cached_bda_replay_instances": (0, 16), "vulkan_retained_cached_bda_replay_instances": (0, 1)}
+    rt.parse_flags(*(f"--{flag}={ours}" for flag, (ours, _) in flags.items()))
     try:
         yield
     finally:
-        rt.parse_flags("--task_topology_group_count=0")
+        rt.parse_flags(*(f"--{flag}={default}" for flag, (_, default) in flags.items()))
 
 
 @contextmanager

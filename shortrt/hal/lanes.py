@@ -1,8 +1,9 @@
-"""Keeping all of a Vulkan device's work on one queue.
+"""Keeping all of a Vulkan device's work in one lane.
 
-IREE gives the device a second queue for transfers, with a thread of its own. When work on each waits for the other,
-both threads wake a queue by raising one semaphore, with no lock. If they do so out of order, the device is lost.
-A program leaves the choice of queue to IREE, so the imports that would choose the second are pointed at a stand-in.
+Whichever thread finds that a piece of work has become ready wakes IREE's queue by raising a semaphore, with no lock.
+If two do so out of order, the device is lost. So only one piece may become ready at a time: `Queue` puts operations
+in single file, and none may go to the second queue that IREE has for transfers, which has a thread of its own.
+A program leaves the choice of queue to IREE, so the imports that would choose that one are pointed at a stand-in.
 """
 
 from functools import cache

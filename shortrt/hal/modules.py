@@ -135,7 +135,7 @@ class Context:
         if self.device._driver == "vulkan":
             lanes.redirect(module.data)
         try:
-            with self.lock:
+            with self.lock, self.device._queue.alone():
                 self.vm.register_modules([module.vm])
         except FAILURES as error:
             raise LoadError(f"{info.source} cannot start on {self.device}: {reason(error)}.") from None
@@ -184,7 +184,9 @@ class Context:
             return self.vm.invoke, entry.function, inputs, outputs
 
         queued = entry.fenced and device._is_async
-        if not queued:  # with no fences it would not wait for a pending argument, and on Vulkan would read garbage
+        # With no fences it would not wait for a pending argument, and on Vulkan would read garbage. CUDA would wait
+        # before it allocates the results, but deaf to Ctrl-C.
+        if not queued or device._driver == "cuda":
             settle(reads, writes)
         elif device._driver == "local-task":
             for storage in (*reads, *writes):
@@ -199,7 +201,11 @@ class Context:
                     if entry.fenced:  # local-sync, where only the semaphore tells of some failures
                         done = device._hal.create_semaphore(0)
                         prepare(device._queue.no_fence, rt.HalFence.create_at(done, 1))
-                    self.vm.invoke(entry.function, inputs, outputs)
+                    if device._is_cpu:
+                        self.vm.invoke(entry.function, inputs, outputs)
+                    else:
+                        with device._queue.alone():
+                            self.vm.invoke(entry.function, inputs, outputs)
                     if entry.fenced and done.query() != 1:
                         done.wait(1)
                     return outputs, None

@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
@@ -55,9 +56,12 @@ def settle(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> None:
 class Queue:
     """A device's operations in flight. Callers hold a turn over the memory that they name."""
 
-    def __init__(self, hal_device: Any, signal: Callable[[Any], None]) -> None:
+    def __init__(self, hal_device: Any, single_file: bool, enter: Callable[[], object] | None) -> None:
+        """With `single_file`, each operation follows the one before, whatever they touch: see `lanes`."""
         self._hal = hal_device
-        self._signal = signal
+        self._enter = enter
+        self._line = threading.RLock() if single_file else None
+        self._last: Event | None = None
         self._lock = threading.RLock()
         self._flying: deque[Event] = deque()
         self._nbytes = 0
@@ -82,8 +86,35 @@ class Queue:
         `fallible` marks work that can fail by itself, as a call can. If queueing raises, nothing is recorded:
         its fence would never be signalled.
         """
+        if self._enter:
+            self._enter()
         if self._flying:
             self._make_room()
+        if self._line is None:
+            return self._submit(label, prepare, reads, writes, fallible, follows, keep)
+        with self._line:  # it needs no gates: Vulkan refuses work when it is queued, or else loses the device
+            return self._submit(label, prepare, reads, writes, False, self._last, keep)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Around work that has no fences, and so cannot take its place in a single file."""
+        if self._enter:
+            self._enter()
+        with self._line or nullcontext():
+            if self._line and self._last:
+                self._last.wait()
+            yield
+
+    def _submit(
+        self,
+        label: str,
+        prepare: Callable[[Any, Any], NativeCall],
+        reads: Sequence["Storage"],
+        writes: Sequence["Storage"],
+        fallible: bool,
+        follows: Event | None,
+        keep: object,
+    ) -> Event:
         needed, earlier = dependencies(reads, writes)
         if follows is not None and not follows.poll():
             earlier.append(follows)
@@ -132,6 +163,7 @@ class Queue:
                 allocation.writer = event
                 shared |= allocation.shared
             self._flying.append(event)
+            self._last = event
         return shared
 
     def transfer(
@@ -210,7 +242,7 @@ class Queue:
         if exiting.is_set():  # too late to start a thread
             for event in events:
                 event.wait()
-            self._signal(gate)
+            gate.signal(1)
             return gate
         with self._lock:
             self._gates.append((events, gate))
@@ -220,6 +252,8 @@ class Queue:
         return gate
 
     def _open_gates(self) -> None:
+        if self._enter:
+            self._enter()
         # First in, first out cannot deadlock: a gate only ever waits for work that was queued before it.
         while not exiting.is_set():
             with self._lock:
@@ -229,7 +263,7 @@ class Queue:
                 events, gate = self._gates[0]
             if all(event.poll(SLICE_NS) for event in events):
                 self._gates.popleft()
-                self._signal(gate)
+                gate.signal(1)
 
     def stop(self) -> None:
         """At exit: have the gatekeeper leave native code."""

@@ -192,6 +192,8 @@ def _staging(device: Device, nbytes: int) -> Iterator[Storage]:
             break
         pool.append(stage)
     else:
+        if device._enter:
+            device._enter()
         # With no size and no origin, the pool stays out of `Device.memory()`.
         allocation = Allocation(device, device._allocator.allocate_buffer(HOST_MEMORY, MAPPED_USAGE, size), 0, "")
         allocation.is_host, allocation._bytes = True, np.frombuffer(allocation.buffer.map(), np.uint8)

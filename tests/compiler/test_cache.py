@@ -87,8 +87,10 @@ def test_shortrts_own_code_and_the_compilers_version_are_in_the_key(tmp_path, ru
     code = f"""
         import sys
         sys.path.insert(0, {str(tmp_path)!r})
-        from shortrt.compiler import request_key, resolve_target
-        print(request_key({SOURCE!r}, resolve_target("local-sync")))
+        from shortrt.compiler import building, request_key, resolve_target
+        target = resolve_target("local-sync")
+        assert request_key({SOURCE!r}, target) == {request_key(SOURCE, TARGET)!r}  # tuning records outlast an upgrade
+        print(building._key(building.open_source({SOURCE!r}), target, (), {{}}, []))
     """
     keys = [run_python(code).stdout.strip()]
     with open(tmp_path / "shortrt/compiler/repairs.py", "a") as file:
@@ -97,7 +99,6 @@ def test_shortrts_own_code_and_the_compilers_version_are_in_the_key(tmp_path, ru
     (tmp_path / "iree/compiler").mkdir(parents=True)
     (tmp_path / "iree/compiler/version.py").write_text('VERSION = "99.0"')
     keys.append(run_python(code).stdout.strip())
-    assert keys[0] == request_key(SOURCE, TARGET)
     assert len(set(keys)) == 3 and all(keys)
 
 

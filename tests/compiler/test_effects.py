@@ -83,14 +83,14 @@ def test_results_are_the_callers_alone_and_arguments_stay_intact(effects, name, 
     ],
 )
 def test_effects(effects, name, expected):
-    assert [value.effect for value in effects[name].signature.inputs] == expected.split()
+    assert [value.effect for value in effects[name]._signature.inputs] == expected.split()
 
 
 @pytest.mark.parametrize("name", ["in_place", "tied"])
 def test_declared_writes_land_in_the_argument(effects, name):
     x = srt.asarray(X, device=effects.device)
     result = effects[name](x, Y)
-    assert effects[name].signature.outputs[0].aliases == 0
+    assert effects[name]._signature.outputs[0].aliases == 0
     np.testing.assert_array_equal(x, X + Y)
     result.fill(9)
     np.testing.assert_array_equal(x, np.full(4, 9))
@@ -120,19 +120,19 @@ def test_sound_functions_are_compiled_to_what_iree_makes_of_them(tmp_path):
 def test_a_function_may_return_tensors_and_scalars(effects):
     doubled, number = effects.with_scalar(X, 21)
     assert (doubled.numpy().tolist(), number) == ((X + X).tolist(), 42)
-    assert effects.add.signature.fenced and not effects.with_scalar.signature.fenced
+    assert effects.add._signature.fenced and not effects.with_scalar._signature.fenced
 
 
 def test_only_bounded_little_work_is_small(effects):
-    small = {name for name in effects.functions if effects[name].signature.small}
+    small = {name for name in effects.functions if effects[name]._signature.small}
     assert {"add", "insert", "in_place", "constant"} <= small
     assert not {"dynamic", "large", "square_often", "insert_in_loop"} & small
-    assert not effects.add.signature.stateful
+    assert not effects.add._signature.stateful
 
 
 def test_state_is_shared_with_neither_arguments_nor_results(device):
     state = srt.load(HERE / "state.mlir", device)
-    assert state.get.signature.stateful and not state.get.signature.small
+    assert state.get._signature.stateful and not state.get._signature.small
     x = srt.asarray(X, device=device)
     state.keep(x)
     x.fill(0)
@@ -163,7 +163,7 @@ def test_what_another_module_does_to_an_argument_stays_hidden(device, tmp_path):
     x = srt.asarray(LONG, device=device)
     np.testing.assert_array_equal(main(x, Y), replaced(2, Y))
     np.testing.assert_array_equal(x, LONG)
-    assert main.signature.stateful
+    assert main._signature.stateful
 
 
 class Bare:

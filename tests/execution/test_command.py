@@ -234,8 +234,9 @@ def test_what_cannot_be_replayed(kit):
 
 def test_peak_memory_is_that_of_the_values_alive_at_once(run_on):
     run_on("""
-        import resource
-        kit, x = load_kit(device), srt.full(1 << 20, 1, np.float32, device=device)
+        import re
+        peak = lambda: int(re.findall(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[0]) >> 10
+        kit, x = load_kit(device), srt.full(1 << 18, 1, np.float32, device=device)
 
         def chain(x, length):
             y = x
@@ -244,7 +245,7 @@ def test_peak_memory_is_that_of_the_values_alive_at_once(run_on):
             return y
 
         chain(x, 2).wait()
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        assert srt.record(lambda x: chain(x, 64), x)(x)[0].item() == 65
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 64 << 10  # all of them: 256 MiB
+        before = peak()
+        assert srt.record(lambda x: chain(x, 96), x)(x)[0].item() == 97
+        assert peak() - before < 32, peak() - before  # all of them: 96 MiB
     """)

@@ -77,6 +77,7 @@ def test_instances_share_weights_and_closing_gives_them_back(run_on, tmp_path):
     path = tmp_path / "unaligned.safetensors"
     path.write_bytes(len(header).to_bytes(8, "little") + header + np.ones(1 << 24, np.float32).tobytes())
     run_on(f"""
+        from benchmarks.harness import resident_mib
         load = lambda: srt.loads({WEIGHTS!r}, device, parameters={str(path)!r})
         with load() as warm:
             warm().wait()

@@ -114,6 +114,9 @@ def test_compile_then_load_the_file_or_its_bytes(device, programs, tmp_path):
         srt.loads(output.read_bytes(), device),
     ):
         assert str(program.add.signature) == "add(a: float32[8], b: float32[8]) -> float32[8]"
+        assert [(v.name, v.dtype, v.shape, v.written) for v in program.add.signature.inputs] == [
+            (name, np.float32, (8,), False) for name in "ab"
+        ]
         assert_array_equal(program(b=floats(8), a=floats(8)).numpy(), 2 * floats(8))
     with pytest.raises(srt.ArgumentError, match="apply to a source"):
         srt.load(output, device, shapes={"a": (8,)})

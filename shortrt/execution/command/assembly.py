@@ -52,7 +52,7 @@ def is_assemblable(operation: Operation, any_foreign: bool) -> bool:
         if effect == "write" and others and (any_foreign or any(view.may_overlap(other) for other in others)):
             return False
     if operation.kind == "fill":
-        view, pattern = operation.inputs
+        view, pattern = operation._operands
         return not (view.first_bit // 8 % 4 or view.nbytes % 4) and (pattern * 4)[:4] * len(pattern) == pattern * 4
     if operation._caller is None:
         return True
@@ -60,7 +60,7 @@ def is_assemblable(operation: Operation, any_foreign: bool) -> bool:
     return (
         not any(view.first_bit % (ALIGNMENT * 8) for view, _ in found)
         and not any(effect == "clobber" and not view.tag.startswith("new.") for view, effect in found)
-        and all(operand is not None for operand in operation.inputs)
+        and all(operand is not None for operand in operation._operands)
         and all(value.kind in ("tensor", "any") for value in signature.outputs)
     )
 
@@ -146,8 +146,8 @@ class Assembly:
                 self._allocate(view.tag)
         if operation._caller is not None:
             self._call(operation, operation._caller, signal)
-        elif (target := operation.inputs[0]).nbytes:
-            source, into = operation.inputs[1], [self._buffer(target), target.first_bit // 8]
+        elif (target := operation._operands[0]).nbytes:
+            source, into = operation._operands[1], [self._buffer(target), target.first_bit // 8]
             if operation.kind == "fill":
                 self._queue(
                     "device.queue.fill", signal, *into, target.nbytes, int.from_bytes((source * 4)[:4], "little"), 4
@@ -165,7 +165,7 @@ class Assembly:
         early = (tag in parts or self._uncommitted[tag] for tag in uses(operation) if tag in self._uncommitted)
         if not signature.fenced or (self._lazy_results and any(early)):
             self._wait()
-        arguments = list(map(self._operand, operation.inputs, caller.inputs))
+        arguments = list(map(self._operand, operation._operands, caller.inputs))
         if signature.fenced and signature.small and not self._fenced:  # done when it returns, and cannot fail
             arguments += [(self._constant(f"vm.const.ref.zero : {_FENCE}"), _FENCE)] * 2
         elif signature.fenced:

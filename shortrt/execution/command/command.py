@@ -192,7 +192,7 @@ class Command:
 
         return (
             self._device,
-            tuple((o.kind, o._caller, frozen(o.inputs)) for o in self._operations),
+            tuple((o.kind, o._caller, frozen(o._operands)) for o in self._operations),
             tuple((plain(s.source), s.dtype, s.shape, s.offset, s.raw) for s in recording.slots),
             tuple(array._allocation for array in recording.closed_over.values()),
             tuple(recording.types[tag] for tag in recording.fresh),

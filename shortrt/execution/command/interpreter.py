@@ -50,7 +50,7 @@ def allocate(recording: Recording, tags: Sequence[str], values: Values, device: 
 
 def run(recording: Recording, operation: Operation, values: Values, device: Device, caller: Caller | None) -> None:
     allocate(recording, [view.tag for view, _ in views(operation)], values, device)
-    operands = [resolve(operand, values) for operand in operation.inputs]
+    operands = [resolve(operand, values) for operand in operation._operands]
     if caller is None:
         target, source = operands
         target.copy_from(np.frombuffer(source, target.dtype).reshape(()) if operation.kind == "fill" else source)
@@ -119,6 +119,7 @@ class Rehearsal:
         self._copied: set[str] = set()
         self._instances: dict[object, Mapping[str, Any]] = {}
         self._done = 0
+        self.dropped: list[str] = []  # the values that no operation still to be recorded can use
 
     def value(self, tag: str) -> Any:
         recorder = recorders.pop(get_ident())
@@ -145,6 +146,11 @@ class Rehearsal:
                     values[view.tag] = value
             run(recording, operation, values, device, operation._caller and self._harmless(operation._caller))
             self._done += 1
+            for tag in operation.results:  # queued calls would hold on to values that are dropped
+                if isinstance(values[tag], DeviceArray) and (writer := values[tag]._allocation.writer):
+                    writer.wait()
+        while self.dropped:
+            values.pop(self.dropped.pop(), None)
 
     def _harmless(self, caller: Caller) -> Caller:
         from shortrt.execution.program import Program

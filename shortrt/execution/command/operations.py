@@ -53,13 +53,13 @@ class Number(NamedTuple):
 class Operation:
     """One call, copy or fill.
 
-    A call's `inputs` are its arguments, and `results` the tags of what it returns. A copy has a target
+    A call's `_operands` are its arguments, and `results` the tags of what it returns. A copy has a target
     and a source, and a fill a target and the bytes of an element.
     """
 
     tag: str
     kind: Literal["call", "copy", "fill"]
-    inputs: tuple[Any, ...]
+    _operands: tuple[Any, ...]
     results: tuple[str, ...] = ()
     _caller: Caller | None = None
     _text: str = field(default="", compare=False)
@@ -79,13 +79,13 @@ def views(operation: Operation) -> Iterator[tuple[View, str]]:
         effects = ["write", "read"]
     else:
         effects = [value.effect for value in operation._caller.signature.inputs]
-    for view, effect in zip(operation.inputs, effects, strict=True):
+    for view, effect in zip(operation._operands, effects, strict=True):
         if type(view) is View:
             yield view, "read" if effect == "unknown" and view.access == "read" else effect
 
 
 def uses(operation: Operation) -> list[str]:
-    return [operand.tag for operand in operation.inputs if type(operand) in (View, Number)]
+    return [operand.tag for operand in operation._operands if type(operand) in (View, Number)]
 
 
 @dataclass(frozen=True)

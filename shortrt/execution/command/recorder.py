@@ -1,6 +1,7 @@
 """Running a function on stand-ins, and noting what it does to them."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
@@ -75,6 +76,7 @@ class Recorder:
 
     def _placeholder(self, nbytes: int, tag: str) -> Placeholder:
         self._guessed.append(placeholder := Placeholder(self._guess(), nbytes, tag, self))
+        weakref.finalize(placeholder, self._rehearsal.dropped.append, tag)
         return placeholder
 
     def _on(self, device: Device) -> None:

@@ -50,7 +50,7 @@ def split(recording: Recording) -> Iterator[list[Operation]]:
         run.append(operation)
         home = home or needs
         # An estimate from above of what enters and leaves the run.
-        crossing.update(uses(operation), operation.results, (x for x in operation.inputs if isinstance(x, float)))
+        crossing.update(uses(operation), operation.results, (x for x in operation._operands if isinstance(x, float)))
         crossing -= {
             tag for tag in uses(operation) if last_use[tag] == at and not tag.startswith("ref.") and "." in tag
         }
@@ -75,7 +75,7 @@ class Segment:
         self.outputs = [tag for tag in made if tag in needed and tag not in known]
         callers = list(dict.fromkeys(operation._caller for operation in operations if operation._caller))
         small = all(caller.signature.small for caller in callers) and all(
-            operation._caller or operation.inputs[0].nbytes <= _MAX_SMALL_BYTES for operation in operations
+            operation._caller or operation._operands[0].nbytes <= _MAX_SMALL_BYTES for operation in operations
         )
         context = next(filter(None, map(_home, callers)), None) or Context(device, [])
         symbols = {caller: context.symbol(caller.open_context(), caller.entry) for caller in callers}

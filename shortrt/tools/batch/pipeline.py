@@ -77,7 +77,7 @@ class Lane:
 
     def __init__(self, model: Model, device: Device) -> None:
         self._program, self._name = model.load(device)
-        self.signature = self._program[self._name].signature
+        self.signature = self._program[self._name]._signature
         self.record = {"uri": device.uri, "name": device._info.get("name", ""), "host": platform.node()}
         self._slots: list[_Slot] = []
         self._readers: list[Reader] = []
