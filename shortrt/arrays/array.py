@@ -273,10 +273,8 @@ class DeviceArray(HostProtocols):
             transfers.forgive(target.storage)
         if isinstance(src, DeviceArray):
             copying.copy(target, src._region())
-        elif src.ndim:
-            copying.write(target, src)
         else:
-            copying.fill(target, src)
+            copying.write(target, src)
 
     def _fitted(self, shape: tuple[int, ...]) -> "DeviceArray":
         if shape == self._layout._shape:
@@ -355,10 +353,6 @@ def _broadcast(layout: Layout, shape: Sequence[int]) -> Layout:
     if extra > 0 and set(layout._shape[:extra]) == {1}:
         layout = layout[(0,) * extra]
     return layout if layout._shape == shape else layout.broadcast_to(shape)
-
-
-def is_broadcast(layout: Layout) -> bool:
-    return 0 not in layout._shape and any(n > 1 and not s for n, s in zip(layout._shape, layout._strides, strict=True))
 
 
 def dense_layout(shape: IntsLike) -> Layout:

@@ -1,4 +1,4 @@
-"""The copy engine: every copy, read, write and fill of a view goes through these four functions.
+"""The copy engine: every copy, read, write and fill of a view goes through these three functions.
 
 A contiguous view is one transfer. Memory that the host can address, and that the device is done with, is NumPy's
 to move. The rest is planned, and `copying_routes` picks between transfers and a kernel.
@@ -13,7 +13,7 @@ from shortrt.arrays import copying_routes as routes
 from shortrt.dtypes import BITS, Array, DType, pack_nibbles, unpack_nibbles
 from shortrt.hal import transfers
 from shortrt.hal.storage import Storage, overlaps, scratch, span
-from shortrt.layout import Layout, extent, make_layout
+from shortrt.layout import Layout, extent, is_broadcast, make_layout
 from shortrt.layout.plan import plan_copy
 
 _BYTE = np.dtype(np.uint8)
@@ -97,13 +97,8 @@ def write(region: Region, values: Array) -> None:
             copy(region, Region(staged, Layout(values.shape).broadcast_to(shape), dtype))
 
 
-def fill(region: Region, value: Array) -> None:
-    """Set every element to `value`, a 0-d array of the region's dtype."""
-    write(region, value)
-
-
 def _check_writable(layout: Layout) -> None:
-    if 0 in layout._strides and any(n > 1 and not s for n, s in zip(layout._shape, layout._strides, strict=True)):
+    if is_broadcast(layout):
         raise ValueError(f"Cannot write to the broadcast view {layout}: its elements share memory. Call .copy() first.")
 
 

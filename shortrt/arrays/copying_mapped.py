@@ -14,7 +14,7 @@ from shortrt.arrays.kernels.source import CPU_FIELDS, LINE, WIDTHS
 from shortrt.arrays.kernels.tables import cpu_launch
 from shortrt.dtypes import BITS, Array, DType
 from shortrt.hal.allocation import Allocation
-from shortrt.layout import Layout
+from shortrt.layout import Layout, is_broadcast, make_layout
 from shortrt.layout.plan import Plan, plan_copy
 from shortrt.layout.strided import Ints
 
@@ -93,7 +93,7 @@ def write_if_idle(target: Placed, values: Array) -> bool:
 @lru_cache(maxsize=1024)
 def _byte_strides(shape: Ints, strides: Ints, dtype: DType) -> Ints | None:
     """None for a target that the engine must see to: an empty, packed or broadcast one."""
-    if 0 in shape or BITS[dtype] < 8 or any(n > 1 and not s for n, s in zip(shape, strides, strict=True)):
+    if 0 in shape or BITS[dtype] < 8 or is_broadcast(make_layout(shape, strides, 0)):
         return None
     return tuple([stride * dtype.itemsize for stride in strides])
 

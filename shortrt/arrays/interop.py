@@ -8,14 +8,14 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from shortrt.arrays import recording
-from shortrt.arrays.array import DeviceArray, from_host, is_broadcast, wrap
+from shortrt.arrays.array import DeviceArray, from_host, wrap
 from shortrt.arrays.mapping import is_addressable, memory_of
 from shortrt.dtypes import BITS, FROM_MLIR, Array, DType, as_dtype
 from shortrt.errors import ArgumentError
 from shortrt.hal import transfers
 from shortrt.hal.allocation import share
 from shortrt.hal.device import Device, as_device
-from shortrt.layout import Layout, extent
+from shortrt.layout import Layout, extent, is_broadcast
 
 # DLPack's codes for the types that NumPy does not know. They pass through NumPy as unsigned integers.
 _UNSIGNED = 1

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from shortrt.arrays import copying, recording
-from shortrt.arrays.array import DeviceArray, is_broadcast
+from shortrt.arrays.array import DeviceArray
 from shortrt.dtypes import BITS, Array
 from shortrt.errors import ArgumentError
 from shortrt.hal import transfers
 from shortrt.hal.turns import Mapping
+from shortrt.layout import is_broadcast
 
 
 def is_addressable(x: DeviceArray) -> bool:

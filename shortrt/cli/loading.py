@@ -10,7 +10,7 @@ from typing import Any
 
 from shortrt.errors import ArgumentError
 from shortrt.execution.function import Function
-from shortrt.execution.loading import compile, load, load_traced
+from shortrt.execution.loading import compile, is_compiled, load_traced
 from shortrt.execution.program import Program
 from shortrt.hal.device import Device, device
 from shortrt.hal.mapping import map_file
@@ -37,11 +37,6 @@ def input_path(name: str, cleanup: ExitStack) -> Path:
     path = Path(folder, "stdin.vmfb" if is_vmfb(data) else "stdin")
     path.write_bytes(data)
     return path
-
-
-def is_compiled(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return path.suffix.lower() == ".vmfb" or is_vmfb(file.read(128))
 
 
 def is_traceable(path: Path) -> bool:
@@ -77,8 +72,6 @@ def parameters(args: argparse.Namespace) -> dict[str, Any] | None:
 
 def load_program(args: argparse.Namespace, paths: list[Path], on_trace: OnTrace | None = None) -> Program:
     options: dict[str, Any] = {"parameters": parameters(args), "flags": args.flags, "shapes": dict(args.shapes) or None}
-    if on_trace is None:
-        return load(paths, choose_device(args), **options)
     return load_traced(paths, choose_device(args), on_trace, **options)
 
 

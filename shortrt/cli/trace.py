@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
+    from shortrt.execution.loading import is_compiled
     from shortrt.tools.trace import TRACE_FLAG, Tracer
 
     with ExitStack() as cleanup:
@@ -35,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
             )
         if args.save:
             args.save.mkdir(parents=True, exist_ok=True)
-        args.flags += [TRACE_FLAG] if not all(map(loading.is_compiled, paths)) else []
+        args.flags += [TRACE_FLAG] if not all(map(is_compiled, paths)) else []
         tracer = Tracer(args.save)
         program = cleanup.enter_context(loading.load_program(args, paths, on_trace=tracer))
         function = loading.choose_function(program, args.function)

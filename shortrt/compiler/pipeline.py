@@ -43,11 +43,6 @@ class Pipeline:
             raise Failed
         self._reached = phase
 
-    def run_passes(self, passes: str) -> None:
-        """Run a textual pass pipeline on the module."""
-        if not self._invocation.execute_text_pass_pipeline(passes):
-            raise Failed
-
     def serialize(self) -> bytes:
         """The .vmfb of a module that has reached the `vm` dialect."""
         output = api.Output.open_membuffer()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shortrt.arrays.array import DeviceArray, is_broadcast
+from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.values import as_numbers, convert
 from shortrt.dtypes import BITS, DType, as_dtype, describe, kind, spell
 from shortrt.errors import ArgumentError
@@ -15,6 +15,7 @@ from shortrt.execution.handles import is_direct, view_ref
 from shortrt.execution.signature import Signature
 from shortrt.hal.device import Device
 from shortrt.hal.storage import Storage
+from shortrt.layout import is_broadcast
 
 _LITERALS = (int, float, complex, list, tuple, range, np.generic)
 

@@ -12,6 +12,7 @@ from shortrt.files import atomic_write
 from shortrt.hal.device import Device, as_device
 from shortrt.hal.mapping import map_file
 from shortrt.hal.modules import Module, OnTrace
+from shortrt.hal.vmfb import is_vmfb
 
 Shapes = Mapping[str, Sequence[int]]
 Tune = bool | Sequence[Any] | Mapping[str, Any]
@@ -111,13 +112,13 @@ def _load(
 ) -> Program:
     target, given = as_device(device), normalise(parameters)
     flags = flags if isinstance(flags, str) else tuple(flags)
-    compiled = [_is_compiled(source) for source in sources]
+    compiled = [is_compiled(source) for source in sources]
     if (all(compiled) and flags) or (compiled[-1] and (shapes or tune is not False)):
         raise ArgumentError("flags, shapes and tune apply to a source, but this is a .vmfb.\nLoad its source instead.")
     modules: list[Module] = []
-    for source, is_compiled in zip(sources, compiled, strict=True):
+    for source, is_ready in zip(sources, compiled, strict=True):
         name = str(source) if isinstance(source, Path) else "<source>"
-        if not is_compiled:
+        if not is_ready:
             main = len(modules) == len(sources) - 1
             source = _build(source, target, flags, shapes if main else None, tune if main else False, parameters)
         modules.append(Module.from_bytes(source, name) if isinstance(source, bytes) else Module.open(source, name))
@@ -130,16 +131,16 @@ def _as_path(path: Any) -> Path:
     return Path(path)
 
 
-def _is_compiled(source: Path | str | bytes) -> bool:
+def is_compiled(source: Path | str | bytes) -> bool:
     if isinstance(source, Path):
         if source.suffix.lower() == ".vmfb":
             return True
         try:
             with open(source, "rb") as file:
-                source = file.read(16) if file.seekable() else b""
+                source = file.read(64) if file.seekable() else b""
         except OSError as error:
             raise LoadError(f"Cannot read {source!s}: {error.strerror}.\nCheck the path.") from None
-    return isinstance(source, bytes) and (source.startswith(b"PK\x03\x04") or b"IREE" in (source[4:8], source[8:12]))
+    return isinstance(source, bytes) and is_vmfb(source)
 
 
 def _build(

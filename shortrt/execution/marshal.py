@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shortrt.arrays.array import DeviceArray, from_host, is_broadcast, wrap
+from shortrt.arrays.array import DeviceArray, from_host, wrap
 from shortrt.arrays.interop import footprints
 from shortrt.errors import ArgumentError
 from shortrt.execution.arguments import Input
@@ -14,7 +14,7 @@ from shortrt.execution.handles import exact_storage, is_direct, view_ref
 from shortrt.hal.modules import null_ref
 from shortrt.hal.runtime import ValueList, rt
 from shortrt.hal.storage import Storage, buffer, scratch
-from shortrt.layout import Layout
+from shortrt.layout import Layout, is_broadcast
 
 _BYTE = np.dtype(np.uint8)
 

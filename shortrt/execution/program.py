@@ -49,7 +49,7 @@ class Program:
         context = Context(code.device, code.modules, code.weights, on_trace)
         for module in code.modules:
             for name, export in module.exports().items():
-                signature = parse_signature(export.name, export.reflection, export.calling_convention)
+                signature = parse_signature(export)
                 # As in iree-run-module, the last module is the program. A library's functions go by their full names.
                 name = name if module is code.modules[-1] else f"{module.info.name}.{name}"
                 caller = Caller(

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from shortrt.dtypes import FROM_MLIR, DType, describe
 from shortrt.errors import LoadError
+from shortrt.hal.vmfb import ExportedFunction
 
 VERSION = 1
 
@@ -96,9 +97,10 @@ class FunctionSignature:
         return self._text
 
 
-def parse_signature(name: str, reflection: dict[str, str], calling_convention: str) -> Signature:
+def parse_signature(export: ExportedFunction) -> Signature:
     """Read shortrt's own description if there is one, else IREE's declaration, else the bare calling convention."""
-    fenced = name.endswith("$async") or reflection.get("iree.abi.model") == "coarse-fences"
+    name, calling_convention, reflection = export
+    fenced = export.fenced
     takes, _, gives = calling_convention.removeprefix("0").replace("v", "").partition("_")
     takes = takes[:-2] if fenced else takes
     name = name.removesuffix("$async")

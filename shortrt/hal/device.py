@@ -26,7 +26,7 @@ MAX_WORKERS = 64  # the size of IREE's worker mask
 class Device:
     """Somewhere to keep arrays and run programs. Get one from `device()` or `devices()`."""
 
-    def __init__(self, uri: str, workers: int | None, hal_driver: Any, index: int, info: dict[str, Any]) -> None:
+    def __init__(self, uri: str, workers: int | None, hal_driver: Any, info: dict[str, Any]) -> None:
         self._uri = uri
         self._workers = workers
         self._driver = uri.partition("://")[0]
@@ -34,7 +34,6 @@ class Device:
         self._is_async = self._driver != "local-sync"
         self._call_queue = 1 if self._driver == "vulkan" else -1  # as a mask: see `lanes`
         self._hal_driver = hal_driver
-        self._index = index
         self._info = info
         self._hal = hal_driver.create_device_by_uri(uri) if "?" in uri else hal_driver.create_device(info)
         self._enter = cuda.context_setter() if self._driver == "cuda" else None  # before any use by a thread
@@ -155,7 +154,7 @@ def _open(uri: str, workers: int | None) -> Device:
         if (plain, workers) not in _opened:
             try:
                 with _quiet_mesa():
-                    _opened[plain, workers] = pin(Device(plain, workers, hal_driver, index, infos[index]))
+                    _opened[plain, workers] = pin(Device(plain, workers, hal_driver, infos[index]))
             except FAILURES as error:
                 raise DeviceError(reason(error)) from None
         return _opened.setdefault((uri, workers), _opened[plain, workers])

@@ -82,14 +82,10 @@ class Module:
         return Entry(
             f"{name}()",
             self.vm.lookup_function(export.name),
-            is_fenced(export),
+            export.fenced,
             stateful,
             f"{self.info.name}.{export.name}",
         )
-
-
-def is_fenced(export: ExportedFunction) -> bool:
-    return export.name.endswith("$async") or export.reflection.get("iree.abi.model") == "coarse-fences"
 
 
 class Context:

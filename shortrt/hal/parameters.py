@@ -36,11 +36,6 @@ class Entry(NamedTuple):
     file: mmap.mmap | None = None  # what `data` is a view of
 
 
-def read_archive(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """The bytes of each entry of an .irpa, .gguf or .safetensors file."""
-    return {key: entry.data.reshape(-1) for key, entry in read_entries(path).items()}
-
-
 def read_entries(path: str | os.PathLike[str]) -> dict[str, Entry]:
     """A file's entries, with none of their data read yet."""
     contents, name = map_file(path), os.fspath(path)

@@ -40,6 +40,11 @@ class ExportedFunction(NamedTuple):
     calling_convention: str
     reflection: dict[str, str]
 
+    @property
+    def fenced(self) -> bool:
+        """Whether its last two arguments are a fence to wait for and one to signal."""
+        return self.name.endswith("$async") or self.reflection.get("iree.abi.model") == "coarse-fences"
+
 
 class ExecutableTarget(NamedTuple):
     """One kind of device that a module has kernels for."""

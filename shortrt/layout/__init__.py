@@ -2,7 +2,8 @@
 
 from shortrt.layout.blocked import BlockedLayout
 from shortrt.layout.offsets import OffsetCalculator
-from shortrt.layout.strided import Layout, bitcast_layout, extent, make_layout, row_major, splits_byte
+from shortrt.layout.strided import Layout, extent, is_broadcast, make_layout, row_major
+from shortrt.layout.widths import bitcast_layout, splits_byte
 
 __all__ = [
     "BlockedLayout",
@@ -10,6 +11,7 @@ __all__ = [
     "OffsetCalculator",
     "bitcast_layout",
     "extent",
+    "is_broadcast",
     "make_layout",
     "row_major",
     "splits_byte",

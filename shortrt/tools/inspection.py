@@ -25,14 +25,13 @@ def describe_module(path: Path) -> dict[str, Any]:
     """What a .vmfb holds and needs. None of its code runs, and its device need not be here."""
     from shortrt.execution.signature import parse_signature
     from shortrt.hal.mapping import map_file
-    from shortrt.hal.modules import is_fenced
     from shortrt.hal.vmfb import read_info
 
     info = read_info(map_file(path), str(path))
     functions: dict[str, dict[str, Any]] = {}
-    for export in sorted(info.functions, key=is_fenced):  # the plain twin first, since it says more
+    for export in sorted(info.functions, key=lambda export: export.fenced):  # the plain twin first, since it says more
         name = export.name.removesuffix("$async")
-        signature = parse_signature(export.name, export.reflection, export.calling_convention)
+        signature = parse_signature(export)
         described = {
             "name": name,
             "signature": str(signature),
@@ -40,7 +39,7 @@ def describe_module(path: Path) -> dict[str, Any]:
             "outputs": list(map(_describe_value, signature.outputs)),
             "calling_models": [],
         }
-        functions.setdefault(name, described)["calling_models"].append("fenced" if is_fenced(export) else "plain")
+        functions.setdefault(name, described)["calling_models"].append("fenced" if export.fenced else "plain")
     devices, why_not = _where_it_runs(info)
     return {
         "file": str(path),

@@ -12,7 +12,7 @@ import shortrt as srt
 from shortrt.tools.batch.folder import Folder
 
 SOURCE = Path(__file__).with_name("batch.mlir")
-SAMPLE = Path(__file__).with_name("batch_v1")
+SAMPLE = Path(__file__).parents[1] / "stored" / "batch_v1"
 X = np.arange(1, 121, dtype=np.float32).reshape(40, 3)
 
 

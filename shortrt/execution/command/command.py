@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays import recording as recorders
-from shortrt.arrays.array import DeviceArray, from_host, is_broadcast
+from shortrt.arrays.array import DeviceArray, from_host
 from shortrt.errors import ArgumentError
 from shortrt.execution.command import interpreter
 from shortrt.execution.command.interpreter import Values, resolve
@@ -18,6 +18,7 @@ from shortrt.execution.marshal import as_bytes, gathered, share_memory
 from shortrt.hal.device import as_device
 from shortrt.hal.storage import Storage
 from shortrt.hal.turns import Turn
+from shortrt.layout import is_broadcast
 
 # A step, and the values that are dead after it.
 Plan = list[tuple[Segment | Operation, list[str]]]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays import recording
-from shortrt.arrays.array import DeviceArray, is_broadcast, wrap
+from shortrt.arrays.array import DeviceArray, wrap
 from shortrt.arrays.values import as_numbers, convert
 from shortrt.dtypes import DType, as_dtype, byte_count
 from shortrt.errors import ArgumentError
@@ -26,7 +26,7 @@ from shortrt.execution.signature import Value
 from shortrt.hal.allocation import ALIGNMENT, Allocation
 from shortrt.hal.device import Device, as_device
 from shortrt.hal.storage import Storage, span
-from shortrt.layout import Layout
+from shortrt.layout import Layout, is_broadcast
 
 _BYTE = np.dtype(np.uint8)
 

@@ -9,7 +9,7 @@ from shortrt.compiler.graph_inputs import graph_inputs
 from shortrt.compiler.onnx_import import source_files
 from shortrt.compiler.sources import open_source
 from shortrt.errors import ArgumentError
-from shortrt.execution.loading import Shapes, _is_compiled, load
+from shortrt.execution.loading import Shapes, is_compiled, load
 from shortrt.execution.parameters import Parameters, StrPath, normalise
 from shortrt.execution.program import Program
 from shortrt.execution.signature import Signature, Value
@@ -37,7 +37,7 @@ class Model:
         self.shapes = shapes
 
         self._code = [Tracked(each) for each in self._paths]
-        self._onnx = [each for each in self._paths if not _is_compiled(each) and open_source(each).form == "onnx"]
+        self._onnx = [each for each in self._paths if not is_compiled(each) and open_source(each).form == "onnx"]
         self._code += [Tracked(data) for each in self._onnx for data in source_files(each)[1:]]
         self._parameters: Any = {}
         self._weights: list[tuple[str | None, Tracked]] = []

@@ -1,0 +1,39 @@
+"""What release 1.0 stored. These samples are never made again: each later release must open them as they are.
+
+The batch folders are opened in tests/tools/test_batch_resume.py.
+"""
+
+import platform
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shortrt as srt
+from shortrt.compiler import Target, cache
+from shortrt.execution import tuning
+
+
+@pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the sample is x86-64 code")
+def test_a_compiled_program():
+    update = srt.load(Path(__file__).with_name("update_v1.vmfb")).update
+    assert str(update.signature) == (
+        "update(cache: float32[?, 4] (written), row: float32[4], position: int64) -> float32[?, 4]"
+    )
+    memory = srt.zeros((3, 4), np.float32)
+    update(memory[1:], position=1, row=[1, 2, 3, 4])
+    assert memory.numpy().tolist() == [[0] * 4, [0] * 4, [1, 2, 3, 4]]
+
+
+def test_a_tuning_record(tmp_path, monkeypatch):
+    """It is found under the name that it was given, and the recipe that it names is the one that is built."""
+    monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuning, "resolve_target", lambda _: Target("cpu", "x86-64", True, ()))
+    monkeypatch.setattr(tuning, "host_cpu", lambda: "a CPU")
+    monkeypatch.setattr(tuning.os, "sched_getaffinity", lambda _: {0}, raising=False)
+    monkeypatch.setattr(tuning, "build", lambda *_, recipe, **__: recipe.name)
+    monkeypatch.setattr(tuning, "_search", lambda *_: pytest.fail("the record was not found"))
+    record = cache.folder() / "tuning" / "94a54be335a52d51bb5e5cc6b7d42269.json"
+    record.parent.mkdir(parents=True)
+    record.write_text('{"version": 1, "recipe": "tiled"}')
+    assert tuning.tuned("func.func @f() { return }", srt.device(), samples=[np.zeros(3)]) == "tiled"
