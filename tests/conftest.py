@@ -14,6 +14,11 @@ import support
 ROOT = Path(__file__).resolve().parent.parent
 
 
+# A compilation takes seconds, and more for a GPU, so `scripts/test` leaves most of those to `-m slow`.
+SLOW = ("compiler/", "llama/test_llama_program", "llama/test_generate", "execution/test_tuning")
+QUICK_ON_A_GPU = ("hal/", "arrays/test_array", "execution/test_calls", "execution/test_ordering")
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="test on this URI (repeatable); it is an error if it is missing")
 
@@ -26,6 +31,15 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         uris = metafunc.config.getoption("--device") or ["local-task", "local-sync", "vulkan"]
         metafunc.parametrize("device", uris, indirect=True, scope="session")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        path = item.path.relative_to(ROOT / "tests").as_posix()
+        uri = item.callspec.params.get("device", "local") if hasattr(item, "callspec") else "local"
+        if path.startswith(SLOW) or not (uri.startswith("local") or path.startswith(QUICK_ON_A_GPU)):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
@@ -55,7 +69,9 @@ def kit(device):
     return support.load_kit(device)
 
 
-@pytest.fixture(scope="session", params=["shortrt", "plain", "fenced"])
+@pytest.fixture(
+    scope="session", params=["shortrt", *(pytest.param(o, marks=pytest.mark.slow) for o in ("plain", "fenced"))]
+)
 def any_kit(device, request):
     """The kit as shortrt compiles it, and as IREE's compiler does in each calling model."""
     return support.load_kit(device, request.param)

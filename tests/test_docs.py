@@ -55,6 +55,7 @@ def test_docstrings(path):
 
 
 @pytest.mark.parametrize("page", pages_with("console"))
+@pytest.mark.slow
 def test_console_examples(page, capsys):
     """Each prints the words that the page shows. Its numbers depend on the files."""
     rng = np.random.default_rng(0)

@@ -246,6 +246,7 @@ def test_without_a_compiler_or_a_cache(device, run_python, tmp_path):
 
 
 @pytest.mark.needs_compiler
+@pytest.mark.slow
 def test_small_copies_compile_nothing_and_large_ones_compile_once(run_python, tmp_path):
     done = run_python(
         f"""

@@ -79,6 +79,7 @@ def test_more_elements_than_one_grid_has_threads(device):
 
 @pytest.mark.needs_compiler
 @pytest.mark.parametrize("chip", ["cuda:sm_90", "hip:gfx942", "vulkan:ampere"])
+@pytest.mark.slow
 def test_compiles_for_other_gpus(chip):
     target = resolve_target(chip)
     program = build(module_text(target.backend), target)

@@ -78,6 +78,7 @@ def test_a_notebook_gets_facts_and_a_picture(device):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("array", [3.0, [np.nan, np.inf], [1.7e308, -1.7e308], [2**63 - 1] * 2, [True], [1j, 5e-324]])
+@pytest.mark.slow
 def test_awkward_values_can_be_drawn(array):
     array = np.array(array)
     assert draw(flat_chunks(array), array.shape, summarize(array)).startswith(b"\x89PNG")

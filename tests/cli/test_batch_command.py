@@ -74,6 +74,7 @@ def in_mid_run(words):
             process.kill()
 
 
+@pytest.mark.slow
 def test_killed_interrupted_and_raced_it_ends_with_the_same_bytes(cli):
     x = np.random.default_rng(0).random((12_000, 3), np.float32)
     np.savez_compressed("x.npz", x=x)

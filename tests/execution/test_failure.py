@@ -1,5 +1,7 @@
 """Each runs in a process of its own: a failure that is handled wrongly hangs, or loses the device."""
 
+import pytest
+
 
 def test_a_failure_reaches_its_dependents_and_nothing_else(async_device, run_on):
     run_on("""
@@ -40,6 +42,7 @@ def test_synchronize_reports_a_failure_that_nobody_saw_once(async_device, run_on
     """)
 
 
+@pytest.mark.slow
 def test_a_result_too_large_to_allocate(run_on):
     run_on("""
         import contextlib, pytest

@@ -9,6 +9,7 @@ import shortrt as srt
 from support import floats, load_kit
 
 
+@pytest.mark.slow
 def test_dropping_things_in_any_order(run_on):
     run_on("""
         import gc, random

@@ -87,6 +87,7 @@ def test_a_parameter_of_the_right_size_but_another_type(device, array):
         srt.loads(SCALE, device, parameters={"weight": array})
 
 
+@pytest.mark.slow
 def test_state_that_starts_from_a_parameter_is_private(run_on, tmp_path):
     text = """util.global private mutable @w = #flow.parameter.named<"weight"> : tensor<8388608xf32>
     func.func @f(%x: tensor<1xf32>) -> tensor<1xf32> {
@@ -149,6 +150,7 @@ def test_the_output_runs_under_iree_run_module(device):
     assert b"2xf32=4 5" in done.stdout, done
 
 
+@pytest.mark.slow
 def test_linked_modules(device, tmp_path):
     library, main = tmp_path / "library.mlir", tmp_path / "main.mlir"
     library.write_text("""module @library { func.func @negate(%x: tensor<4xf32>) -> tensor<4xf32> {

@@ -104,6 +104,7 @@ def test_parts_of_results_that_have_no_memory_yet(any_kit):
         assert_array_equal(any_kit.add(late[16:32], late[1::4]).numpy(), 2 * (floats(16, 16) + floats(64)[1::4]))
 
 
+@pytest.mark.slow
 def test_the_wrappers_override_what_is_inferred():
     ours, theirs = load_kit("local-task"), load_kit("local-task", "fenced")
 

@@ -325,6 +325,7 @@ def test_state_does_not_outlive_a_batch(caplog):
     assert "fresh instance" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_onnx_model_is_compiled_for_the_shape_of_its_batches():
     def value(name, *shape):
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)

@@ -52,6 +52,7 @@ def stopped(run_with):
         run_with(fill_the_disk)
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_change_to_the_disk_loses_nothing_but_time(run_python):
     done = run_python(
         f"""
@@ -189,6 +190,7 @@ def test_a_folder_of_version_1_still_opens(state):
     assert [each["rows"] for each in runs()] == [6, 4]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(run_python):
     np.lib.format.open_memmap("large.npy", "w+", np.float32, (40_000, 1000)).flush()
     np.lib.format.open_memmap("small.npy", "w+", np.float32, (4000, 1000)).flush()
