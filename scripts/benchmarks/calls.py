@@ -15,6 +15,7 @@ from shortrt.compiler import build, resolve_target
 from benchmarks.harness import Row, interleave
 
 ADD = Path(__file__).resolve().parents[2] / "programs" / "add.mlir"
+DYNAMIC = ADD.read_text().replace("<8x", "<?x")
 CHAIN = 32
 # Targets for: NumPy in and out, device arrays, 32 direct calls, one command, against ONNX Runtime.
 TARGETS: dict[str, tuple[float | None, ...]] = {
@@ -66,8 +67,8 @@ def compiled_elsewhere(device: srt.Device) -> srt.Program:
 
 
 def compare(device: srt.Device) -> Iterator[Row]:
-    plain = build(ADD, resolve_target(device)._replace(fenced=False))
-    add, peer = srt.load(ADD, device).add, Peer(device, plain)
+    unfenced = resolve_target(device)._replace(fenced=False)
+    add, peer = srt.load(ADD, device).add, Peer(device, build(ADD, unfenced))
     host = np.arange(8, dtype=np.float32)
     ours, theirs = srt.asarray(host, device=device), ireert.asdevicearray(peer.device, host)
     command = srt.record(lambda x: chain(add, x), ours)
@@ -104,9 +105,14 @@ def compare(device: srt.Device) -> Iterator[Row]:
         calls,
         "ONNX Runtime",
     )
+    # A dynamic shape is never small, so local-task hands this one to its workers.
+    dynamic, dynamic_peer = srt.loads(DYNAMIC, device).add, Peer(device, build(DYNAMIC, unfenced))
+    for name, length, inner in (("dynamic shape", 1, calls), (f"dynamic shape, {CHAIN} calls", CHAIN, calls // 20)):
+        ours_dynamic = partial(lambda n: chain(dynamic, ours, n).wait(), length)
+        yield row(name, ours_dynamic, partial(chain, dynamic_peer.add, theirs, length), None, inner)
     if find_spec("iree.compiler"):
         foreign = compiled_elsewhere(device).add
-        name = "device arrays, a .vmfb from iree-compile"
+        name = "a .vmfb from iree-compile"
         yield row(name, lambda: foreign(ours, ours).wait(), lambda: peer.add(theirs, theirs), None, calls)
     yield Row(f"{device.uri}: bare VmContext.invoke", interleave(peer.bare(theirs), inner=calls)[0])
 

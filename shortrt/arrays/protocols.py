@@ -88,8 +88,8 @@ def _on_host(function: Any, inputs: tuple[Any, ...], options: dict[str, Any], wr
         return copy
 
     def to_user(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(to_user, value))
+        if isinstance(value, list | tuple):
+            return getattr(type(value), "_make", type(value))(map(to_user, value))
         for array, copy, written in copies:
             if written and value is copy:
                 return array

@@ -39,7 +39,8 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
     from shortrt.compiler.onnx_lowering import lower_to_kernels
     from shortrt.compiler.onnx_mlir import to_mlir
     from shortrt.compiler.onnx_reading import fix_shapes, read_model
-    from shortrt.compiler.onnx_rewrites import guard_gathers, tidy
+    from shortrt.compiler.onnx_refusals import refuse_miscompiled
+    from shortrt.compiler.onnx_rewrites import guard_gathers, split_by_slices, tidy
 
     model = read_model(source)
     sound = bool(shapes) and preparing.find_conflict(model) is None
@@ -47,6 +48,8 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
     fix_shapes(model, shapes)
     preparing.forget_sizes(model)
     preparing.upgrade(model)
+    if split_by_slices(graph := Graph(model)):
+        model = graph.to_model()
     if recipe.simplify:
         model = preparing.simplify(model)
     if sound and (conflict := preparing.find_conflict(model)):
@@ -55,6 +58,7 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
     preparing.complete_shapes(model, stated)
 
     graph = Graph(model)
+    refuse_miscompiled(graph)
     guard_gathers(graph)
     if recipe.simplify:
         tidy(graph)

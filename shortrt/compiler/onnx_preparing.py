@@ -64,10 +64,11 @@ def infer_types(model: ModelProto) -> None:
     _without_weights(model, lambda light: onnx.shape_inference.infer_shapes(light, data_prop=True))
 
 
-def find_conflict(model: ModelProto) -> str | None:
-    """What ONNX finds wrong with the operands of the model's operators, going by its inputs alone."""
+def find_conflict(model: ModelProto, with_stated_sizes: bool = False) -> str | None:
+    """What ONNX finds wrong with the operands of the model's operators, by default going by its inputs alone."""
     light = _light_copy(model)
-    forget_sizes(light)
+    if not with_stated_sizes:
+        forget_sizes(light)
     try:
         onnx.shape_inference.infer_shapes(light, strict_mode=True, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
@@ -115,6 +116,9 @@ def simplify(model: ModelProto) -> ModelProto:
         slim: ModelProto = onnxslim.slim(model, skip_fusion_patterns=["FusionGemm"])
     except Exception as error:  # it is an optimisation, and the model is sound without it
         logging.getLogger("shortrt").warning("The ONNX graph could not be simplified: %r", error)
+        return model
+    if "Inferred shape and existing shape differ" in (find_conflict(slim, with_stated_sizes=True) or ""):
+        forget_sizes(model)  # onnxslim infers shapes its own way, and may have folded a wrong one into the graph
         return model
     # onnxslim drops the inputs that nothing reads, but callers still pass them.
     del slim.graph.input[:]

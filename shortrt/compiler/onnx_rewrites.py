@@ -47,6 +47,19 @@ def _guard(graph: Graph, node: NodeProto) -> None:
     graph.define(result, "Where", valid, gathered, nan)
 
 
+def split_by_slices(graph: Graph) -> bool:
+    """IREE and onnxslim both make equal parts of a Split whose sizes are not constants. Gives whether there was one."""
+    splits = [n for n in graph.nodes if kind(n) == "Split" and any(n.input[1:]) and graph.constant(n.input[1]) is None]
+    for node in splits:
+        (x, sizes), axis, start = node.input, graph.integers([attributes(node).get("axis", 0)]), graph.integers([0])
+        for at, name in enumerate(node.output):
+            size = graph.add("Slice", [sizes, graph.integers([at]), graph.integers([at + 1])], TensorProto.INT64, (1,))
+            end = graph.add("Add", [start, size], TensorProto.INT64, (1,))
+            graph.define(name, "Slice", x, start, end, axis)
+            start = end
+    return bool(splits)
+
+
 def tidy(graph: Graph) -> None:
     """Replace what exporters and the opset upgrade write with forms that fuse and vectorise."""
     for node in graph.nodes:

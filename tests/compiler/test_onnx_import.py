@@ -88,6 +88,39 @@ def test_functions_branches_gathers_and_quantised_products():
     assert np.isnan(picked).tolist() == [[False, True, False], [True, False, False]]
 
 
+def test_sizes_that_follow_from_values():
+    graph = """g (float[2, 8] x, int64[2] sizes, int64[1] axes)
+                => (float[2, 1] a, float[2, 7] b, float[2, 1] sum, float[2, 3] c, float[2, 3] d, float[2, 2] e) {
+        a, b = Split<axis = 1>(x, sizes)
+        sum = ReduceSum(x, axes)
+        c, d, e = Split<axis = 1, num_outputs = 3>(x)
+    }"""
+    x = TABLE[:2, :8]
+    results = srt.loads(make(graph, opset=18).SerializeToString())(x, [1, 7], [1])
+    expected = [*np.split(x, [1], axis=1), x.sum(axis=1, keepdims=True), *np.split(x, [3, 6], axis=1)]
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result.numpy(), wanted, atol=1e-6, strict=True)
+
+
+def test_a_split_of_dynamic_sizes():
+    graph = "g (float[n] x, int64[2] sizes) => (float[?] a, float[?] b) { a, b = Split(x, sizes) }"
+    a, b = srt.loads(make(graph).SerializeToString())([1, 2, 3, 4], [1, 3])
+    assert (a.numpy().tolist(), b.numpy().tolist()) == ([1], [2, 3, 4])
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float[n, 3] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }",
+        "(float[3, 5] x, int64[3] labels, float[5] w) => (float y) { y = SoftmaxCrossEntropyLoss(x, labels, w) }",
+        "(int8[2, 4, 4] a, float s, int8 z) => (int8[2, 4, 4] y) { y = QLinearMatMul(a, s, z, a, s, z, s, z) }",
+    ],
+)
+def test_what_iree_would_get_wrong_is_refused(graph):
+    with pytest.raises(srt.CompileError, match=r"IREE computes wrong values for .* 'y'"):
+        import_onnx(make(f"g {graph}").SerializeToString(), None, SIMPLIFIED)
+
+
 def test_an_operator_that_iree_lacks_is_named():
     graph = "g (float[2] x) => (float[2] y) { y = local.Mystery(x) }"
     source = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "local": 1]> {graph}').SerializeToString()

@@ -1,0 +1,41 @@
+"""Operators that IREE compiles without complaint to something else. ONNX's conformance cases show each."""
+
+from onnx import NodeProto
+
+from shortrt.compiler.onnx_graph import Graph, attributes, kind
+from shortrt.errors import CompileError
+
+
+def refuse_miscompiled(graph: Graph) -> None:
+    for node in graph.nodes:
+        if case := _miscompiled(graph, node):
+            raise CompileError(
+                f"IREE computes wrong values for {node.op_type} {case}, which gives {node.output[0]!r}.\n"
+                "Export the model without it."
+            )
+
+
+def _miscompiled(graph: Graph, node: NodeProto) -> str | None:
+    name, options = kind(node), attributes(node)
+    if name.startswith("Reduce") and any(node.input[1:]) and _follows_input_values(graph, node.input[1]):
+        fixed = all(isinstance(size, int) for size in graph.dims(node.output[0]) or ())
+        return None if fixed else "whose axes are known only at run time"
+    if name == "SpaceToDepth" and options.get("mode") == b"CRD":
+        return "in the mode CRD"
+    if name == "QLinearMatMul" and len(graph.dims(node.input[3]) or ()) > 2:
+        return "of a stack of matrices"
+    if name == "SoftmaxCrossEntropyLoss" and any(node.input[2:]) and options.get("reduction", b"mean") == b"mean":
+        return "as a weighted mean"
+    return None
+
+
+def _follows_input_values(graph: Graph, name: str) -> bool:
+    pending, seen = [name], {name, ""}
+    while pending:
+        node = graph.producer(name := pending.pop())
+        if node is None and graph.constant(name) is None:
+            return True
+        if node is not None and kind(node) not in ("Shape", "Size"):
+            pending += [source for source in node.input if source not in seen]
+            seen.update(node.input)
+    return False
