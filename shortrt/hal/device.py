@@ -35,7 +35,7 @@ class Device:
         self._call_queue = 1 if self._driver == "vulkan" else -1  # as a mask: see `lanes`
         self._hal_driver = hal_driver
         self._info = info
-        self._hal = hal_driver.create_device_by_uri(uri) if "?" in uri else hal_driver.create_device(info)
+        self._hal = _create(uri, hal_driver, info)
         self._enter = cuda.context_setter() if self._driver == "cuda" else None  # before any use by a thread
         self._allocator = self._hal.allocator
         self._turns = turns.Turns()
@@ -93,6 +93,32 @@ class Device:
         return f"Device({self._uri!r}{'' if self._workers is None else f', workers={self._workers}'})"
 
 
+class _Listed(Device):
+    """A GPU that is known to open, and becomes a Device on first use.
+
+    An open one cannot be closed again, and costs memory or, on Mesa's lavapipe, two threads that never sleep.
+    """
+
+    def __init__(self, uri: str, workers: int | None, hal_driver: Any, info: dict[str, Any]) -> None:
+        _create(uri, hal_driver, info)
+        self._uri, self._workers, self._hal_driver, self._info = uri, workers, hal_driver, info
+        self._driver, self._is_cpu, self._turns = uri.partition("://")[0], False, turns.Turns()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") and not name.endswith("_"):  # ours, and not what a notebook probes for
+            self._start()
+        return object.__getattribute__(self, name)
+
+    def _start(self) -> None:
+        with _lock:
+            if type(self) is _Listed:
+                self._turns.check_usable()
+                with _opening():
+                    opened = Device(self._uri, self._workers, self._hal_driver, self._info)
+                vars(self).update(vars(opened), _turns=self._turns)
+                self.__class__ = Device  # type: ignore[assignment]
+
+
 _lock = threading.RLock()
 _opened: dict[tuple[str, int | None], Device] = {}  # under every spelling that was asked for
 _drivers: dict[tuple[str, int | None], tuple[Any, list[dict[str, Any]]]] = {}
@@ -134,7 +160,7 @@ def devices() -> list[Device]:
         with suppress(DeviceError):
             for index in range(len(_driver(name, None)[1])):
                 with suppress(DeviceError):
-                    found.append(_open(f"{name}://{index}", None))
+                    found.append(_open(f"{name}://{index}", None, Device if name.startswith("local-") else _Listed))
     return found
 
 
@@ -142,7 +168,11 @@ def _reopen(uri: str, workers: int | None) -> Device:
     return device(uri, workers=workers)
 
 
-def _open(uri: str, workers: int | None) -> Device:
+def _create(uri: str, hal_driver: Any, info: dict[str, Any]) -> Any:
+    return hal_driver.create_device_by_uri(uri) if "?" in uri else hal_driver.create_device(info)
+
+
+def _open(uri: str, workers: int | None, kind: type[Device] = Device) -> Device:
     name, _, rest = uri.partition("://")
     path, mark, query = rest.partition("?")
     with _lock:
@@ -152,11 +182,8 @@ def _open(uri: str, workers: int | None) -> Device:
             raise DeviceError(f"the {name} driver finds {len(infos)} device{'s' * (len(infos) != 1)}")
         plain = f"{name}://{index}{mark}{query}" if index or query else name
         if (plain, workers) not in _opened:
-            try:
-                with _quiet_mesa():
-                    _opened[plain, workers] = pin(Device(plain, workers, hal_driver, infos[index]))
-            except FAILURES as error:
-                raise DeviceError(reason(error)) from None
+            with _opening():
+                _opened[plain, workers] = pin(kind(plain, workers, hal_driver, infos[index]))
         return _opened.setdefault((uri, workers), _opened[plain, workers])
 
 
@@ -165,13 +192,19 @@ def _driver(name: str, workers: int | None) -> tuple[Any, list[dict[str, Any]]]:
         raise DeviceError(f"there is no driver named {name!r}")
     with _lock:
         if (name, workers) not in _drivers:
-            try:
-                with _settings(name, workers), _quiet_mesa():
-                    hal_driver = pin(rt.create_hal_driver(name))
-                    _drivers[name, workers] = hal_driver, hal_driver.query_available_devices()
-            except FAILURES as error:
-                raise DeviceError(reason(error)) from None
+            with _opening(), _settings(name, workers):
+                hal_driver = pin(rt.create_hal_driver(name))
+                _drivers[name, workers] = hal_driver, hal_driver.query_available_devices()
         return _drivers[name, workers]
+
+
+@contextmanager
+def _opening() -> Iterator[None]:
+    try:
+        with _quiet_mesa():
+            yield
+    except FAILURES as error:
+        raise DeviceError(reason(error)) from None
 
 
 @contextmanager
@@ -213,7 +246,7 @@ def _at_exit() -> None:
     """Get daemon threads out of native code. Work in flight can stay: its device is pinned and holds on to it."""
     exiting.set()
     deadline = time.monotonic() + 5
-    for opened in set(_opened.values()):
+    for opened in {found for found in _opened.values() if type(found) is Device}:
         held = opened._turns.held
         held[turns.EXITING] = ((), ())
         opened._queue.stop()

@@ -20,6 +20,20 @@ def test_listed_devices_all_work():
         assert srt.asarray([1, 2], device=device).numpy().tolist() == [1, 2]
 
 
+def test_listing_leaves_no_gpu_open(run_python):
+    done = run_python("""
+        import time, shortrt as srt
+        found = srt.devices()
+        assert [srt.device(device.uri) for device in found] == found
+        time.sleep(0.5)
+        before = time.process_time()
+        time.sleep(0.5)
+        assert time.process_time() - before < 0.05  # an open lavapipe device spins
+        assert all(srt.zeros(3, device=device).numpy().tolist() == [0, 0, 0] for device in found)
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_workers_sets_the_thread_count(run_python):
     done = run_python("""
         import os, shortrt as srt
