@@ -20,11 +20,13 @@ class Imported(NamedTuple):
     output_names: list[str]
 
 
-def import_onnx(source: Path | bytes, shapes: Mapping[str, Sequence[int]] | None, recipe: Recipe) -> Imported:
+def import_onnx(
+    source: Path | bytes, shapes: Mapping[str, Sequence[int]] | None, recipe: Recipe, backend: str = "cpu"
+) -> Imported:
     """Read a model, fix the shapes of its inputs, rewrite it as `recipe` says and convert it."""
     require("onnx", "onnx")
     try:
-        return _import(source, shapes or {}, recipe)
+        return _import(source, shapes or {}, recipe, backend)
     except Error:
         raise
     except Exception as error:  # on a malformed graph, onnx and IREE's importer raise nearly anything
@@ -33,14 +35,14 @@ def import_onnx(source: Path | bytes, shapes: Mapping[str, Sequence[int]] | None
         raise RecipeFailed(f"{name} cannot be imported ({reason}).\nCheck it with onnx.checker.check_model.") from None
 
 
-def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: Recipe) -> Imported:
+def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: Recipe, backend: str) -> Imported:
     from shortrt.compiler import onnx_preparing as preparing
     from shortrt.compiler.onnx_graph import Graph
     from shortrt.compiler.onnx_lowering import lower_to_kernels
     from shortrt.compiler.onnx_mlir import to_mlir
     from shortrt.compiler.onnx_reading import fix_shapes, read_model
     from shortrt.compiler.onnx_refusals import refuse_miscompiled
-    from shortrt.compiler.onnx_rewrites import guard_gathers, split_by_slices, tidy
+    from shortrt.compiler.onnx_rewrites import guard_gathers, split_by_slices, tidy, widening_products
 
     model = read_model(source)
     sound = bool(shapes) and preparing.find_conflict(model) is None
@@ -65,5 +67,6 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
     if recipe.machine:
         graph = Graph(graph.to_model())
         lower_to_kernels(graph, recipe.machine)
-    mlir = to_mlir(graph.to_model(), graph.kernels)
+    unfused = widening_products(Graph(graph.to_model())) if backend == "vulkan" else ()
+    mlir = to_mlir(graph.to_model(), graph.kernels, unfused)
     return Imported(mlir, [value.name for value in model.graph.input], graph.outputs)

@@ -6,6 +6,7 @@ from onnx import NodeProto, TensorProto, helper
 from shortrt.compiler.onnx_graph import Graph, attributes, kind
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_WIDENING = ("Cast", "DequantizeLinear")
 
 
 def guard_gathers(graph: Graph) -> None:
@@ -58,6 +59,23 @@ def split_by_slices(graph: Graph) -> bool:
             graph.define(name, "Slice", x, start, end, axis)
             start = end
     return bool(splits)
+
+
+def widening_products(graph: Graph) -> set[str]:
+    """The float32 products of which an operand was widened just before, as in a quantised model.
+
+    IREE would widen inside the product's kernel, and its SPIR-V code generator never finishes with that.
+    """
+
+    def is_widened(name: str) -> bool:
+        node = graph.producer(name)
+        if node is not None and kind(node) in ("Add", "Sub", "Mul", "Div", "Reshape", "Transpose"):
+            return any(kind(graph.producer(source)) in _WIDENING for source in node.input) or is_widened(node.input[0])
+        return kind(node) in _WIDENING
+
+    products = [node for node in graph.nodes if kind(node) in ("MatMul", "Gemm", "Conv")]
+    typed = [node for node in products if all(graph.tensor(name) for name in node.input[:2])]
+    return {node.output[0] for node in typed if any(map(is_widened, node.input[:2]))}
 
 
 def tidy(graph: Graph) -> None:

@@ -82,7 +82,8 @@ def _read_onnx(job: Job, pipeline: Pipeline) -> tuple[ir.Operation, dict[str, in
     from shortrt.compiler.onnx_import import import_onnx
 
     _announce("importing")
-    imported = import_onnx(job.source.content, job.shapes or None, job.recipe)
+    backend = job.target.backend if job.target else "cpu"
+    imported = import_onnx(job.source.content, job.shapes or None, job.recipe, backend)
     module = pipeline.parse(imported.mlir, job.source.name, text=False)
     declared = interface.read_source(module, b"", job.source.name)
     main = declared["main"]

@@ -88,6 +88,24 @@ def test_functions_branches_gathers_and_quantised_products():
     assert np.isnan(picked).tolist() == [[False, True, False], [True, False, False]]
 
 
+def test_products_of_widened_operands(device, run_on, tmp_path):
+    graph = """g (int8[128, 384] x, float[384, 384] w, float[128, 384] y, int8[384, 384] q)
+                => (float[128, 384] left, float[128, 384] right) <float scale = {0.5}, int8 zero = {1}> {
+        wide = Cast<to = 1>(x)
+        scaled = Mul(scale, wide)
+        left = MatMul(scaled, w)
+        weights = DequantizeLinear(q, scale, zero)
+        right = Gemm<transB = 1>(y, weights)
+    }"""
+    onnx.save(make(graph), tmp_path / "model.onnx")
+    run_on(f"""
+        x, w, y, q = (np.random.default_rng(n).integers(-9, 9, (n, 384), np.int8) for n in (128, 384, 128, 384))
+        w, y = w.astype(np.float32), y.astype(np.float32)
+        left, right = srt.load({str(tmp_path / "model.onnx")!r}, device)(x, w, y, q)
+        assert srt.compare(left, x / 2 @ w) and srt.compare(right, y @ (q.T - 1) / 2)
+    """)
+
+
 def test_sizes_that_follow_from_values():
     graph = """g (float[2, 8] x, int64[2] sizes, int64[1] axes)
                 => (float[2, 1] a, float[2, 7] b, float[2, 1] sum, float[2, 3] c, float[2, 3] d, float[2, 2] e) {
