@@ -9,12 +9,24 @@ from shortrt.dtypes import TO_HAL, Array, DType, kind, spell
 from shortrt.errors import ArgumentError, Error
 
 
+def as_ndarray(value: Any) -> Array:
+    """As `np.asarray`, but also for tensors that NumPy cannot ask for, such as PyTorch's bf16 or those on a GPU."""
+    try:
+        return np.asarray(value.to_host() if hasattr(value, "to_host") else value)
+    except TypeError:
+        if not hasattr(value, "__dlpack__"):
+            raise
+    from shortrt.arrays.interop import host_tensor
+
+    return host_tensor(value)
+
+
 def as_numbers(value: Any, what: str) -> Array:
     """`value` as an ndarray of numbers."""
     if np.ma.is_masked(value) if hasattr(value, "mask") else False:
         raise ArgumentError(f"{what} is a masked array, and a device has no masks. Use .filled(value).")
     try:
-        array = np.asarray(value.to_host() if hasattr(value, "to_host") else value)
+        array = as_ndarray(value)
     except Error:
         raise
     except (ValueError, TypeError, RuntimeError) as error:

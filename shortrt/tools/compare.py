@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays.summary import flat_chunks, widen
+from shortrt.arrays.values import as_ndarray
 from shortrt.dtypes import Array, as_dtype
 from shortrt.errors import ArgumentError
 
@@ -92,7 +93,7 @@ def compare_chunks(
 
 def _as_array(x: Any) -> Any:
     # A DeviceArray stays where it is, to be read in pieces.
-    array = x if hasattr(x, "_region") else np.asarray(x)
+    array = x if hasattr(x, "_region") else as_ndarray(x)
     as_dtype(array.dtype)
     return array
 

@@ -128,6 +128,8 @@ def test_pytorch(run_on):
             x.fill(9)
             assert (t[0, 1] == 9) == (back[0, 0] == 9) == shares
             assert srt.asarray(t, device=device).numpy().astype(float).tolist() == t.tolist()
+            x[...] = t.T[::2]
+            assert srt.compare(x, t.T[::2]) and not srt.compare(x, t.T[::2] + 1)
         assert load_kit(device).add(torch.ones(3), torch.ones(6)[::2]).numpy().tolist() == [2, 2, 2]
         assert torch.from_dlpack(srt.asarray(floats(3), device=device)[::-1], copy=True).tolist() == [2, 1, 0]
     """)

@@ -54,7 +54,9 @@ def test_dynamic_shapes(peer):
     model = srt.load(download("onnx/model.onnx"))
     for sentences, length in ((SENTENCES, 13), (SENTENCES[:1], 2), ([" ".join(SENTENCES * 30), "a"], 512)):
         feed = encode(sentences, length)
-        np.testing.assert_allclose(model(**feed).numpy(), peer.run(None, feed)[0], rtol=0, atol=1e-4)
+        errors = abs(model(**feed).numpy() - peer.run(None, feed)[0])
+        # Far into the padding the model is ill-conditioned: ONNX Runtime itself is 1e-4 away from float64 there.
+        assert errors[feed["attention_mask"] == 1].max() < 1e-4 and errors.max() < 1e-3
     with pytest.raises(srt.Error):
         model(**encode(SENTENCES, 513)).numpy()
     with pytest.raises(srt.Error):

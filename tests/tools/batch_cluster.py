@@ -136,20 +136,25 @@ def both_ready():
         yield
 
 
+def lose(cluster, node, actors_left):
+    cluster.remove_node(node, allow_graceful=False)
+    await_actors(actors_left)  # an actor outlives its node for a moment, which can be enough to finish the run
+
+
 def kills():
     expected = run("single")
     with two_workers() as (cluster, nodes), both_ready():
         with at_batch(100, lambda: os.kill(actor_ids()[0], signal.SIGKILL)):
             assert run("process", ray=cluster.address) == expected
         await_actors(0)
-        with at_batch(100, lambda: cluster.remove_node(nodes[0], allow_graceful=False)):
+        with at_batch(100, lambda: lose(cluster, nodes[0], actors_left=1)):
             assert run("node", ray=cluster.address) == expected
         for out in ("process", "node"):
             (only,) = runs(out)
             assert (len(only["devices"]), only["rows"]) == (2, len(X))
 
         with (
-            at_batch(100, lambda: cluster.remove_node(nodes[1], allow_graceful=False)),
+            at_batch(100, lambda: lose(cluster, nodes[1], actors_left=0)),
             pytest.raises(srt.DeviceError, match=r"Rows \d+ to \d+ failed on Ray: no actor is left"),
         ):
             run("all", ray=cluster.address)
