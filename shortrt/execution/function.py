@@ -7,6 +7,7 @@ from shortrt.arrays import recording
 from shortrt.arrays.recording import recorders
 from shortrt.errors import LoadError
 from shortrt.execution.arguments import Input, bind, check_axes
+from shortrt.execution.barriers import Barrier
 from shortrt.execution.direct import INDIRECT, Direct
 from shortrt.execution.marshal import Marshalled
 from shortrt.execution.quick import quick_call
@@ -30,6 +31,7 @@ class Caller:
         self.entry = entry
         self.signature = signature
         self.inputs = [Input(signature, at, self.device) for at in range(len(signature.inputs))]
+        self._axis_pairs = [(*first, *other) for first, *others in signature.equal_axes for other in others]
         self._direct = Direct(self.device, entry, signature, self.inputs)
 
     def open_context(self) -> Context:
@@ -45,8 +47,10 @@ class Caller:
         if recorders and (recorder := recording.current()):
             return recorder.call(self, args)
         arguments = list(map(Input.check, self.inputs, args))
-        if self.signature.equal_axes:
-            check_axes(self.signature, self.inputs, arguments)
+        for a, a_axis, b, b_axis in self._axis_pairs:
+            x, y = arguments[a], arguments[b]
+            if type(x) is Barrier or type(y) is Barrier or x.shape[a_axis] != y.shape[b_axis]:
+                check_axes(self.signature, self.inputs, arguments)
         if (results := self._direct.call(context, arguments)) is not INDIRECT:
             return results
         marshalled = Marshalled(self.inputs, arguments)
