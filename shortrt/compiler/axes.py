@@ -5,6 +5,7 @@ sizes are merged wherever an operation that always runs needs them equal, so the
 will refuse no valid one. An operation that is not known merges nothing.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
@@ -101,6 +102,18 @@ class _Sets:
             key = (op.name, op.results[0].type, *(op.attributes[name] for name in op.attributes), known)
             self.merge(result, self._formulas.setdefault(key, Formula(op, operands=known)))
 
+    def product(self, sizes: Sequence[Hashable]) -> Hashable:
+        """The product of some sizes, which is a new unknown unless all are known."""
+        known = self.known(*sizes)
+        if len(known) != len(sizes):
+            return object()
+        result: Known = math.prod(each for each in known if isinstance(each, int))
+        for factor in known:
+            if not isinstance(factor, int):
+                pair = (result, factor)
+                result = factor if result == 1 else self._formulas.setdefault(pair, Formula(None, operands=pair))
+        return result
+
     def within(self, start: Hashable, length: Hashable, extent: Hashable) -> None:
         """Note that the current operation takes a run of elements from an axis."""
         known = self.known(start, length, extent)
@@ -143,6 +156,9 @@ class _Frame:
             for sizes in zip(*shapes, strict=True):
                 self.sets.merge(*sizes)
 
+    def _equally_many(self, these: Sequence[Hashable], those: Sequence[Hashable]) -> None:
+        self.sets.merge(self.sets.product(these), self.sets.product(those))
+
     def _alike(self, these: Iterable[ir.Value], those: Iterable[ir.Value]) -> None:
         for this, that in zip(these, those, strict=False):
             self._equate(self.sizes(this), self.sizes(that))
@@ -166,6 +182,8 @@ class _Frame:
                 self._sized_by(results[0], [value for value in operands if _is_integer(value)])
         elif name in _SIZED_BY_OPERANDS:
             self._sized_by(results[0], operands)
+            if name == "flow.tensor.reshape":
+                self._equally_many(self.sizes(operands[0]), self.sizes(results[0]))
         elif name.startswith(("arith.", "math.", "complex.")):
             self._equate(*map(self.sizes, tensors))
         elif name.startswith(("linalg.", "iree_linalg_ext.")):
@@ -238,13 +256,14 @@ class _Frame:
             shape = irtools.producer(operands[1])
             if shape is not None and shape.name == "tensor.from_elements":
                 self._equate(self.sizes(results[0]), [self.number(size) for size in shape.operands])
+                self._equally_many(self.sizes(operands[0]), self.sizes(results[0]))
         elif name in ("expand_shape", "collapse_shape"):
             few, many = (operands[0], results[0]) if name == "expand_shape" else (results[0], operands[0])
             if name == "expand_shape":
                 self._sized_by(many, operands[1:])
             for axis, group in enumerate(op.attributes["reassociation"]):
                 parts = [size for each in group if self.sets.find(size := self.axis(many, each.value)) != 1]
-                self._equate([self.axis(few, axis)], parts)
+                self.sets.merge(self.axis(few, axis), parts[0] if len(parts) == 1 else self.sets.product(parts))
         elif name == "concat":
             joined = op.attributes["dim"].value
             self._equate(*([s for axis, s in enumerate(self.sizes(v)) if axis != joined] for v in operands + results))

@@ -16,9 +16,12 @@ _INVALID_ARGUMENT = 3  # IREE's status code.
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """An integer that is known when a call starts: an argument, one of its axes, or an operation on such."""
+    """An integer that is known when a call starts: an argument, one of its axes, or an operation on such.
 
-    origin: "ir.Value | ir.Operation"
+    Without an origin, it is the product of its two operands.
+    """
+
+    origin: "ir.Value | ir.Operation | None"
     axis: int | None = None
     operands: "tuple[Formula | int, ...]" = ()
 
@@ -72,6 +75,9 @@ def insert(function: ir.Operation, needs: list[Need]) -> None:
         if known not in values:
             if isinstance(known, int):
                 values[known] = irtools.splice(first, f"%result = arith.constant {known} : index", "index")
+            elif known.origin is None:
+                a, b = (compute(factor, ir.IndexType.get()) for factor in known.operands)
+                values[known] = irtools.splice(first, "%result = arith.muli %a, %b : index", "index", a=a, b=b)
             elif isinstance(known.origin, ir.Operation):
                 operands = [compute(k, v.type) for k, v in zip(known.operands, known.origin.operands, strict=True)]
                 clone = known.origin.clone(ir.InsertionPoint(first)).operation

@@ -113,6 +113,10 @@ class Graph:
         self._producers[name] = helper.make_node(operator, inputs, [name], name, **attributes)
         return name
 
+    def adopt(self, node: NodeProto) -> None:
+        """Make a node the definition of its results."""
+        self._producers |= dict.fromkeys(filter(None, node.output), node)
+
     def add(self, operator: str, inputs: Sequence[str], element_type: int, dims: Dims, **attributes: Any) -> str:
         """The result of a new node."""
         return self.define(self.declare(operator, element_type, dims), operator, *inputs, **attributes)

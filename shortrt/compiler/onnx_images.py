@@ -131,7 +131,7 @@ class Images:
         x, window = operand
         weights = None
         if node.op_type == "AveragePool":
-            if any(window.before + window.after) and (options.get("ceil_mode") or not options.get("count_include_pad")):
+            if any(window.before + window.after) and not options.get("count_include_pad"):
                 return  # the divisor varies along the border
             weights = np.full((*sizes, x.shape[-1] or 0), 1 / math.prod(sizes))
         epilogue = self._finish(node)
@@ -183,10 +183,4 @@ def _window(options: dict[str, Any], sizes: tuple[int, ...], image: tuple[int | 
             total = max(0, (size - 1) // stride * stride + reach - size)
             before[axis] = (total + (mode == b"SAME_LOWER")) // 2
             after[axis] = total - before[axis]
-        elif options.get("ceil_mode"):
-            if size is None:
-                return None
-            slack = size + before[axis] + after[axis] - reach
-            if slack + -slack % stride < size + before[axis]:  # a last, partial window must start inside the image
-                after[axis] += -slack % stride
     return Window(sizes, strides, dilations, tuple(before), tuple(after))

@@ -38,11 +38,13 @@ def import_onnx(
 def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: Recipe, backend: str) -> Imported:
     from shortrt.compiler import onnx_preparing as preparing
     from shortrt.compiler.onnx_graph import Graph
+    from shortrt.compiler.onnx_indices import guard_indices
+    from shortrt.compiler.onnx_integers import repair_integers
     from shortrt.compiler.onnx_lowering import lower_to_kernels
     from shortrt.compiler.onnx_mlir import to_mlir
     from shortrt.compiler.onnx_reading import fix_shapes, read_model
     from shortrt.compiler.onnx_refusals import refuse_miscompiled
-    from shortrt.compiler.onnx_rewrites import guard_gathers, split_by_slices, tidy, widening_products
+    from shortrt.compiler.onnx_rewrites import round_pools_down, split_by_slices, tidy, widening_products
 
     model = read_model(source)
     sound = bool(shapes) and preparing.find_conflict(model) is None
@@ -50,7 +52,7 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
     fix_shapes(model, shapes)
     preparing.forget_sizes(model)
     preparing.upgrade(model)
-    if split_by_slices(graph := Graph(model)):
+    if split_by_slices(graph := Graph(model)) | round_pools_down(graph):
         model = graph.to_model()
     if recipe.simplify:
         model = preparing.simplify(model)
@@ -61,7 +63,8 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
 
     graph = Graph(model)
     refuse_miscompiled(graph)
-    guard_gathers(graph)
+    repair_integers(graph)
+    guard_indices(graph)
     if recipe.simplify:
         tidy(graph)
     if recipe.machine:

@@ -1,8 +1,9 @@
-"""Operators that IREE compiles without complaint to something else. ONNX's conformance cases show each."""
+"""Operators that IREE compiles without complaint to something else."""
 
 from onnx import NodeProto
 
 from shortrt.compiler.onnx_graph import Graph, attributes, kind
+from shortrt.compiler.onnx_integers import is_beyond_repair
 from shortrt.errors import CompileError
 
 
@@ -20,6 +21,8 @@ def _miscompiled(graph: Graph, node: NodeProto) -> str | None:
     if name.startswith("Reduce") and any(node.input[1:]) and _follows_input_values(graph, node.input[1]):
         fixed = all(isinstance(size, int) for size in graph.dims(node.output[0]) or ())
         return None if fixed else "whose axes are known only at run time"
+    if is_beyond_repair(graph, node):
+        return "of unsigned integers wider than 8 bits"
     if name == "SpaceToDepth" and options.get("mode") == b"CRD":
         return "in the mode CRD"
     if name == "QLinearMatMul" and len(graph.dims(node.input[3]) or ()) > 2:

@@ -1,51 +1,11 @@
 """Rewrites of standard operators into others, for every target."""
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto
 
 from shortrt.compiler.onnx_graph import Graph, attributes, kind
 
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _WIDENING = ("Cast", "DequantizeLinear")
-
-
-def guard_gathers(graph: Graph) -> None:
-    """IREE reads wherever an index points. Keep indices in range, and give NaN for those that were not.
-
-    A bad token id therefore poisons its sequence. An error would have every call wait for the device.
-    """
-    for node in graph.nodes:
-        if kind(node) in ("Gather", "GatherElements") and graph.constant(node.input[1]) is None:
-            _guard(graph, node)
-
-
-def _guard(graph: Graph, node: NodeProto) -> None:
-    (data, indices), (result,) = node.input, node.output
-    data_dims, index_dims, dims = graph.dims(data), graph.dims(indices), graph.dims(result)
-    if not data_dims or index_dims is None or dims is None:
-        return
-    axis = attributes(node).get("axis", 0) % len(data_dims)
-    integer, element = TensorProto.INT64, graph.element_type(data)
-    if isinstance(size := data_dims[axis], int):
-        low, high = graph.integers(-size), graph.integers(size - 1)
-    else:
-        shape = graph.add("Shape", [data], integer, (len(data_dims),))
-        length = graph.add("Gather", [shape, graph.integers(axis)], integer, ())
-        low = graph.add("Neg", [length], integer, ())
-        high = graph.add("Sub", [length, graph.integers(1)], integer, ())
-    if graph.element_type(indices) != integer:
-        indices = graph.add("Cast", [indices], integer, index_dims, to=integer)
-    safe = graph.add("Min", [graph.add("Max", [indices, low], integer, index_dims), high], integer, index_dims)
-    if element not in _FLOATS:
-        graph.define(result, node.op_type, data, safe, axis=axis)
-        return
-    gathered = graph.add(node.op_type, [data, safe], element, dims, axis=axis)
-    valid = graph.add("Equal", [safe, indices], TensorProto.BOOL, index_dims)
-    if node.op_type == "Gather" and (trailing := len(data_dims) - axis - 1):
-        axes = graph.integers(range(len(index_dims), len(index_dims) + trailing))
-        valid = graph.add("Unsqueeze", [valid, axes], TensorProto.BOOL, index_dims + (1,) * trailing)
-    nan = graph.add_constant(np.array(np.nan, helper.tensor_dtype_to_np_dtype(element)))
-    graph.define(result, "Where", valid, gathered, nan)
 
 
 def split_by_slices(graph: Graph) -> bool:
@@ -59,6 +19,31 @@ def split_by_slices(graph: Graph) -> bool:
             graph.define(name, "Slice", x, start, end, axis)
             start = end
     return bool(splits)
+
+
+def round_pools_down(graph: Graph) -> bool:
+    """Spell `ceil_mode` as padding. Gives whether a pool had it.
+
+    Before opset 22, ONNX's shapes count a last window that starts in the padding, which PyTorch and ONNX Runtime drop.
+    And IREE's average counts the overhang of a window as padding.
+    """
+    pools = [node for node in graph.nodes if kind(node) in ("MaxPool", "AveragePool") and len(node.output) == 1]
+    pools = [node for node in pools if attributes(node).get("ceil_mode")]
+    for node in pools:
+        x, options = node.input[0], attributes(node)
+        del options["ceil_mode"]
+        if not options.get("auto_pad", b"").startswith(b"SAME"):
+            options.pop("auto_pad", None)
+            sizes = np.array(options["kernel_shape"])
+            before, after = np.reshape(options.get("pads", [0] * 2 * len(sizes)), (2, -1))
+            end = np.minimum(after + options.get("strides", 1) - 1, (sizes - 1) * options.get("dilations", 1))
+            after = np.minimum(after, end)
+            if options.pop("count_include_pad", 0) and (before.any() or after.any()):
+                x = graph.define(f"{node.output[0]}.padded", "Pad", x, graph.integers([0, 0, *before, 0, 0, *after]))
+                before, end = 0 * before, end - after
+            options["pads"] = [*before.tolist(), *end.tolist()]
+        graph.define(node.output[0], node.op_type, x, **options)
+    return bool(pools)
 
 
 def widening_products(graph: Graph) -> set[str]:

@@ -11,6 +11,7 @@ from iree.compiler import ir
 from shortrt.compiler import interface, irtools
 from shortrt.compiler.jobs import STAGE, Job
 from shortrt.compiler.pipeline import Failed, Pipeline, set_flags
+from shortrt.compiler.powers import repair_powers
 from shortrt.compiler.signatures import Signer
 from shortrt.compiler.sources import plain_text
 from shortrt.errors import CompileError, Error
@@ -55,6 +56,7 @@ def _compile(job: Job) -> bytes:
         if job.target is not None:
             _announce("lowering")
             pipeline.advance("input")
+            repair_powers(module)
             signer = Signer(module, interface.read_lowered(module, declared))
             interface.choose_calling_models(module)
             _announce("optimising")

@@ -15,7 +15,7 @@ from shortrt.compiler.kernels import winograd
 from shortrt.compiler.kernels.window import Window
 from shortrt.compiler.onnx_graph import Graph
 from shortrt.compiler.onnx_lowering import lower_to_kernels
-from shortrt.compiler.onnx_rewrites import tidy
+from shortrt.compiler.onnx_rewrites import round_pools_down, tidy
 from shortrt.compiler.recipes import Machine, Recipe
 
 pytestmark = pytest.mark.needs_compiler
@@ -220,6 +220,7 @@ def outputs_of(net, name):
 def test_what_becomes_a_kernel(name):
     net = Net()
     graph = Graph(net.model(outputs_of(net, name)))
+    round_pools_down(graph)
     tidy(graph)
     graph = Graph(graph.to_model())
     lower_to_kernels(graph, AVX512)
