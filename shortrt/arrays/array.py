@@ -141,13 +141,13 @@ class DeviceArray(HostProtocols):
     def __getitem__(self, key: Any) -> "DeviceArray":
         return self._with(self._layout[key])
 
-    def view(self, offsets: IntsLike, sizes: IntsLike) -> "DeviceArray":
+    def view(self, offsets: IntsLike, sizes: IntsLike | None = None) -> "DeviceArray":
         """The window of `sizes` at `offsets` on the leading axes. It keeps the rank and must be one run of memory.
 
         >>> zeros((4, 4), np.float32).view([1], [2]).shape
         (2, 4)
         """
-        if isinstance(offsets, type | np.dtype | str):
+        if sizes is None:
             raise ArgumentError("view() takes offsets and sizes. To change the dtype, use .bitcast(dtype).")
         starts, lengths, shape = as_ints(offsets, "offsets"), as_ints(sizes, "sizes"), self.shape
         if len(starts) != len(lengths) or len(starts) > len(shape):

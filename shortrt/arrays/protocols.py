@@ -69,6 +69,9 @@ class HostProtocols(NDArrayOperatorsMixin):
     def __complex__(self) -> complex:
         return complex(self._array.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self._array.numpy(), spec) if spec else str(self)
+
     def __contains__(self, value: Any) -> bool:
         return value in self._array.numpy()
 
@@ -90,20 +93,13 @@ def _on_host(function: Any, inputs: tuple[Any, ...], options: dict[str, Any], wr
     def to_user(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return getattr(type(value), "_make", type(value))(map(to_user, value))
-        for array, copy, written in copies:
-            if written and value is copy:
-                return array
-            owner = copy if copy.base is None else copy.base  # a view's base is whatever owns the memory
-            if isinstance(value, np.ndarray) and value.base is owner and 0 not in value.strides:
-                value.flags.writeable = True
-        return value
+        return next((array for array, copy, written in copies if written and value is copy), value)
 
     result = function(
         *(to_host(value, writes_first and at == 0) for at, value in enumerate(inputs)),
         **{name: to_host(value, name == "out") for name, value in options.items()},
     )
     for array, copy, written in copies:
-        copy.flags.writeable = True
         if written:
             array.copy_from(copy)
     return to_user(result)

@@ -35,7 +35,8 @@ def main(args: argparse.Namespace) -> int:
         timing = time_calls(function, arguments, device, seconds=args.seconds, calls=args.calls, warmup=args.warmup)
         dispatches = []
         if args.profile:
-            modules, parameters = loading.compiled(args, paths, device), loading.parameter_files(args)
+            modules = loading.compiled(args, paths, device)
+            parameters = loading.scoped_parameters(args, modules)
             calls = min(max(timing.calls, _PROFILED_CALLS[0]), _PROFILED_CALLS[-1])
             dispatches = time_dispatches(modules, parameters, function.name, arguments, device, calls)
 

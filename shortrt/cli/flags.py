@@ -35,7 +35,11 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
                 raise ArgumentError(f"{name} is a flag of iree-run-module that is not supported.\n{remedy}.")
     args, unknown = parser.parse_known_intermixed_args(words)
     if unknown:
-        raise ArgumentError(f"Not understood: {' '.join(unknown)[:200]}\n`{parser.prog} --help` lists the flags.")
+        from difflib import get_close_matches
+
+        near = get_close_matches(unknown[0].partition("=")[0], parser._option_string_actions, 1, 0.75)
+        remedy = f"Did you mean {near[0]}?" if near else f"`{parser.prog} --help` lists the flags."
+        raise ArgumentError(f"Not understood: {' '.join(unknown)[:200]}\n{remedy}")
     return args
 
 

@@ -54,7 +54,7 @@ def choose_device(args: argparse.Namespace) -> Device | None:
     return None if uri is None else device(uri)
 
 
-def parameter_files(args: argparse.Namespace) -> list[tuple[str, str]]:
+def _parameter_files(args: argparse.Namespace) -> list[tuple[str, str]]:
     """Each --parameters as its scope and path. A path may hold a `=`, so a file of the whole name comes first."""
     pairs = []
     for text in args.parameters:
@@ -63,11 +63,20 @@ def parameter_files(args: argparse.Namespace) -> list[tuple[str, str]]:
     return pairs
 
 
-def parameters(args: argparse.Namespace) -> dict[str, Any] | None:
-    scopes: dict[str, list[str]] = {}
-    for scope, path in parameter_files(args):
-        scopes.setdefault(scope, []).append(path)
+def parameters(args: argparse.Namespace) -> dict[Any, list[str]] | None:
+    """Files without a scope come under None, and serve every scope that is not given."""
+    scopes: dict[Any, list[str]] = {}
+    for scope, path in _parameter_files(args):
+        scopes.setdefault(scope or None, []).append(path)
     return scopes or None
+
+
+def scoped_parameters(args: argparse.Namespace, modules: list[Path]) -> list[tuple[str, str]]:
+    """The same for IREE's own tools, which need each file with each scope that it serves."""
+    given = parameters(args) or {}
+    needed = {need.scope or "" for path in modules for need in read_info(map_file(path), str(path)).parameters}
+    scopes = dict.fromkeys(["", *sorted(needed)], given.pop(None, [])) | given
+    return [(scope, path) for scope, paths in scopes.items() for path in paths]
 
 
 def load_program(args: argparse.Namespace, paths: list[Path], on_trace: OnTrace | None = None) -> Program:

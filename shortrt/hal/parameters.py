@@ -46,7 +46,10 @@ def read_entries(path: str | os.PathLike[str]) -> dict[str, Entry]:
         places = _index_safetensors(contents, name)
     else:
         problem = "is empty" if not contents else f"is not a valid {Path(name).suffix or 'parameter'} file"
-        raise LoadError(f"{name} {problem}.\nParameters come from .irpa, .safetensors or .gguf files.")
+        remedy = "Parameters come from .irpa, .safetensors or .gguf files."
+        if name.lower().endswith(".npz"):
+            problem, remedy = "cannot be mapped as parameters", f"{remedy} In Python, pass dict(np.load(path))."
+        raise LoadError(f"{name} {problem}.\n{remedy}")
     data, entries = np.frombuffer(contents, np.uint8), {}
     # Only a file's own mapping can be dropped from memory and read again.
     file = contents.obj if contents.readonly and isinstance(contents.obj, mmap.mmap) else None

@@ -20,7 +20,8 @@ class Comparison:
     """The outcome of `compare`, true when the arrays match.
 
     `index`, `actual` and `expected` describe the worst of the `mismatches`, and are None without any. `max_error` is
-    the largest absolute difference, within tolerance or not; it is infinite where only one side is NaN.
+    the largest absolute difference, within tolerance or not; it is infinite where only one side is NaN. Where the
+    shapes differ, every element is a mismatch and none is the worst.
     """
 
     shape: tuple[int, ...]
@@ -74,7 +75,7 @@ def compare_chunks(
         if tolerance is not None and not tolerance >= 0:
             raise ArgumentError(f"compare(): {name} must be zero or more, but got {tolerance}.")
     if shape != expected_shape:
-        return Comparison(shape, expected_shape, max_error=math.inf)
+        return Comparison(shape, expected_shape, max(math.prod(shape), math.prod(expected_shape), 1), math.inf)
     start = mismatches = 0
     max_error, worst_error = 0.0, -1.0
     worst: tuple[Any, Any, Any] = (None, None, None)

@@ -141,7 +141,12 @@ def test_numpy_computes_on_the_host(device):
     for compute in (np.sqrt, np.mean, lambda a: a @ a.T, lambda a: 2 * a - a[0] > 3, lambda a: np.stack([a, data])):
         assert type(compute(x)) is type(compute(data))
         assert_array_equal(compute(x), compute(data))
-    np.reshape(x, 6)[0] = 99
+    for view in (np.reshape(x, 6), np.transpose(x), np.atleast_2d(x)):  # in NumPy, a write to these would reach x
+        with pytest.raises(ValueError, match="read-only"):
+            view[0] = 99
+    assert f"{x[0, 1]:.2f}" == f"{data[0, 1]:.2f}"
+    with pytest.raises(srt.ArgumentError, match="bitcast"):
+        x.view(np.int32)
     assert np.shape(x) == (2, 3)
     assert np.shares_memory(x, x.T[1])
     assert not np.shares_memory(x[:, ::2], x[:, 1])

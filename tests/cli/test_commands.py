@@ -88,7 +88,7 @@ def test_compile_tunes_with_sample_inputs(cli, programs):
 def test_bench(cli, programs, device):
     shapes = {"w1": (16, 32), "b1": 32, "w2": (32, 4), "b2": 4}
     safetensors.numpy.save_file({k: np.ones(shape, np.float32) for k, shape in shapes.items()}, "w.safetensors")
-    words = [programs / "mlp.mlir", "--parameters=model=w.safetensors", "--input=64x16xf32=random", "--calls=6"]
+    words = [programs / "mlp.mlir", "--parameters=w.safetensors", "--input=64x16xf32=random", "--calls=6"]
     report = cli("bench", *words, f"--device={device.uri}", "--profile", "--json").json
     assert report["calls"] == 6
     assert 0 < report["fastest"] <= report["median"] <= report["p95"]

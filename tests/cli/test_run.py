@@ -154,7 +154,11 @@ def test_parameters_and_the_only_function(cli, programs):
     np.save("y.npy", np.maximum(np.ones((3, 16), np.float32) @ w["w1"] + w["b1"], 0) @ w["w2"] + w["b2"])
     words = ["run", programs / "mlp.mlir", "--input=x=3x16xf32=1", "--expected_output=@y.npy"]
     cli(*words, "--parameters=model=lr=0.1.safetensors")
+    cli(*words, "--parameters=lr=0.1.safetensors")
     assert "w1" in cli(*words, status=2).err
+    np.savez("w.npz", **w)
+    assert "dict(np.load(path))" in cli(*words, "--parameters=w.npz", status=2).err
+    assert "Did you mean --parameters?" in cli(*words, "--parameter=w.npz", status=2).err
     assert (
         "--input=1x16xf32=random" in cli(*words[:2], "--parameters=model=lr=0.1.safetensors", "--random", status=2).err
     )

@@ -186,6 +186,8 @@ def test_strided_overlapping_and_host_arguments(kit):
     host = floats(8)
     assert_array_equal(srt.record(function, host, host)(host, host).numpy(), 2 * floats(8))
     assert_array_equal(host, floats(8))
+    with pytest.raises(srt.ArgumentError, match=r"'into' was recorded as host data.*lost"):
+        srt.record(function, host, host)(whole[:8], whole[16:24])
     with pytest.raises(srt.ArgumentError, match="share memory"):
         command(whole[:16:2], whole[:8])
 
@@ -199,6 +201,7 @@ def test_strided_overlapping_and_host_arguments(kit):
         (lambda x, n: 1 if n > 0 else 0, "'n' has another value in every replay"),
         (lambda x, n: x[n], "'n' has another value in every replay"),
         (lambda x, n: n + 1, "'n' has another value in every replay"),
+        (lambda x, n: {1: x}.get(n), "'n' has another value in every replay"),
         (lambda x, n: srt.record(lambda: None), "while recording"),
     ],
 )
@@ -207,6 +210,14 @@ def test_what_cannot_be_recorded(device, function, message):
     with pytest.raises(srt.ArgumentError, match=message):
         srt.record(function, x, 1)
     assert x[1].item() == 1
+
+
+def test_a_function_is_recorded_with_its_own_names(kit):
+    x = srt.asarray(floats(8), device=kit.device)
+    command = srt.record(kit.accumulate, x, x.copy())
+    assert_array_equal(command(x=x, into=x.copy()).numpy(), 2 * floats(8))
+    with pytest.raises(srt.ArgumentError, match="'pair' holds DeviceArrays"):
+        srt.record(lambda pair: kit.add8(*pair), (x, x))
 
 
 def test_what_cannot_be_replayed(kit):

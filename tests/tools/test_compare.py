@@ -45,7 +45,7 @@ def test_integers_are_exact_unless_told_otherwise():
 
 def test_shapes_are_not_broadcast():
     report = srt.compare(np.ones((2, 1)), np.ones(2))
-    assert not report
+    assert (bool(report), report.mismatches, report.index) == (False, 2, None)
     assert str(report) == "shapes differ: got [2, 1], expected [2]"
 
 

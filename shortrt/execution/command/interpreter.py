@@ -95,6 +95,11 @@ def pack(recording: Recording, args: Sequence[Any], device: Device) -> DeviceArr
             continue
         if slot.position is not None and isinstance(array := args[slot.position], DeviceArray):
             check_type(recording, slot, array.dtype, array.shape)
+            if slot.written:
+                raise ArgumentError(
+                    f"{recording.name}(): argument {slot.name!r} was recorded as host data, so the write to it would "
+                    "be lost.\nRecord it with a DeviceArray as the example."
+                )
             resident.append((slot.offset, array))
         elif BITS[slot.dtype] < 8:
             block[slot.offset : slot.offset + slot.nbytes] = pack_nibbles(host_data(recording, slot, args))

@@ -20,7 +20,7 @@ from shortrt.execution.command.interpreter import Rehearsal
 from shortrt.execution.command.operations import HOST, Number, Operation, View
 from shortrt.execution.command.recording import Recording, Slot, map_nested
 from shortrt.execution.command.standins import Placeholder, Unknown
-from shortrt.execution.function import Caller
+from shortrt.execution.function import Caller, Function
 from shortrt.execution.marshal import as_bytes
 from shortrt.execution.signature import Value
 from shortrt.hal.allocation import ALIGNMENT, Allocation
@@ -95,6 +95,10 @@ class Recorder:
             return stand_in if isinstance(example, DeviceArray) else stand_in.storage
         if isinstance(example, Barrier):
             raise ArgumentError("record() takes bare arrays as examples. Put barriers inside the function.")
+        if isinstance(example, list | tuple) and any(isinstance(each, DeviceArray | Storage) for each in example):
+            raise ArgumentError(
+                f"record(): the example for {name!r} holds DeviceArrays.\nMake each an argument, or close over them."
+            )
         data = as_numbers(example, f"record(): the example for {name!r}")
         if isinstance(example, int | float | complex | list | tuple | range | np.generic):
             return Unknown(name, example, self)
@@ -107,6 +111,9 @@ class Recorder:
         self._host.size += max(1, -(-slot.nbytes // ALIGNMENT)) * ALIGNMENT
         self.recording.types[HOST] = (self._host.size,), _BYTE
         return wrap(self._host, slot.offset or 0, Layout(shape), dtype)
+
+    def _slot_at(self, byte: int) -> Slot:
+        return next(s for s in reversed(self.recording.slots) if s.offset is not None and s.offset <= byte)
 
     def _value(self, tag: str, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         self.recording.types[tag] = shape, dtype
@@ -202,6 +209,8 @@ class Recorder:
         # As in a direct call, what the function may overwrite is a copy.
         array = argument.value if isinstance(argument, Barrier) else argument
         on_host = array is not None and array._allocation is self._host
+        if on_host and value.effect == "write":
+            self._slot_at(array._start if isinstance(array, DeviceArray) else array.offset).written = True
         if isinstance(array, DeviceArray) and (value.effect == "clobber" or (on_host and value.effect != "read")):
             argument = array.copy()
         return input.check(argument)
@@ -246,10 +255,7 @@ class Recorder:
             return operand.tag if type(operand) is Number else repr(operand)
         name, start, (shape, dtype) = operand.tag, operand.start, self.recording.types[operand.tag]
         if name == HOST:
-            slot = max(
-                (s for s in self.recording.slots if s.offset is not None and s.offset <= start),
-                key=lambda s: s.offset or 0,
-            )
+            slot = self._slot_at(start)
             name, start, shape, dtype = slot.name, start - (slot.offset or 0), slot.shape, slot.dtype
         if (start, operand.layout, operand.dtype) == (0, Layout(shape), dtype):
             return name
@@ -280,5 +286,7 @@ def _names(fn: Callable[..., Any], examples: Sequence[Any]) -> list[str]:
     except (TypeError, ValueError):
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][: len(examples)]
+    if isinstance(fn, Function):
+        names = [port.name or f"arg{at}" for at, port in enumerate(fn.signature.inputs)][: len(examples)]
     names += [f"arg{at}" for at in range(len(names), len(examples))]
     return [f"{name}_" if name == HOST else name for name in names]

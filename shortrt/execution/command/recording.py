@@ -22,6 +22,7 @@ class Slot:
     offset: int | None  # in the host block, or None if it stays on the device
     raw: bool = False  # it is a Storage
     packed: bool = True  # False if nothing reads it from the block
+    written: bool = False  # a call would write it, and so is given a copy
 
     @property
     def nbytes(self) -> int:

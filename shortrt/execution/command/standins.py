@@ -35,7 +35,6 @@ class Unknown:
     """A scalar or a list that only a replay will know. Like the real thing, it takes the dtype that it is used as."""
 
     _stands_in = True
-    __hash__ = object.__hash__
 
     def __init__(self, tag: str, example: Any, recorder: object) -> None:
         self.tag = tag
@@ -55,6 +54,6 @@ class Unknown:
 
 
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift divmod"
-_OTHERS = "bool int float complex index round neg pos abs invert eq ne lt le gt ge iter len getitem array"
+_OTHERS = "bool int float complex index round neg pos abs invert hash eq ne lt le gt ge iter len getitem array"
 for _name in (*_OPERATORS.split(), *(f"r{name}" for name in _OPERATORS.split()), *_OTHERS.split()):
     setattr(Unknown, f"__{_name}__", Unknown._refuse)
