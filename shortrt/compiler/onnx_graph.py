@@ -68,6 +68,18 @@ class Graph:
         users = self.users[name]
         return users[0] if len(users) == 1 and name not in self.outputs else None
 
+    def follows_input_values(self, name: str) -> bool:
+        """Whether a value depends on more of the inputs than their shapes."""
+        pending, seen = [name], {name, ""}
+        while pending:
+            node = self.producer(name := pending.pop())
+            if node is None and name not in self._constants:
+                return True
+            if node is not None and kind(node) not in ("Shape", "Size"):
+                pending += [source for source in node.input if source not in seen]
+                seen.update(node.input)
+        return False
+
     def element_type(self, name: str) -> int:
         return int(self._types.get(name, TypeProto()).tensor_type.elem_type)
 
@@ -113,9 +125,11 @@ class Graph:
         self._producers[name] = helper.make_node(operator, inputs, [name], name, **attributes)
         return name
 
-    def adopt(self, node: NodeProto) -> None:
-        """Make a node the definition of its results."""
-        self._producers |= dict.fromkeys(filter(None, node.output), node)
+    def rename(self, node: NodeProto, element_type: int) -> str:
+        """Give a node's first result a new name and type, which leaves the old name to be defined."""
+        node.output[0] = name = self.declare(node.op_type, element_type, self.dims(node.output[0]) or ())
+        self._producers[name] = node
+        return name
 
     def add(self, operator: str, inputs: Sequence[str], element_type: int, dims: Dims, **attributes: Any) -> str:
         """The result of a new node."""

@@ -14,6 +14,7 @@ from shortrt.compiler.kernels.product import convolution, dense
 from shortrt.compiler.kernels.window import Window, per_channel
 from shortrt.compiler.onnx_fusion import Fuser, with_bias
 from shortrt.compiler.onnx_graph import attributes, kind
+from shortrt.compiler.onnx_padding import read_window
 from shortrt.compiler.recipes import Machine
 
 _MOST_TAPS = 81  # of a pool or a depthwise convolution, whose loop over them is unrolled
@@ -65,7 +66,7 @@ class Images:
             or None in (x.shape[1], y.shape[1])
         ):
             return None
-        window = _window(attributes(node), sizes, x.shape[2:])
+        window = read_window(attributes(node), sizes, x.shape[2:])
         if window is None:
             return None
         for axis, (size, stated) in enumerate(zip(x.shape[2:], y.shape[2:], strict=True)):
@@ -163,24 +164,3 @@ class Images:
             if "axis" in options:
                 options["axis"] = [0, rank - 1, *range(1, rank - 1)][options["axis"]]
             graph.define(self._swap(result.name), node.op_type, *inputs, **options)
-
-
-def _window(options: dict[str, Any], sizes: tuple[int, ...], image: tuple[int | None, ...]) -> Window | None:
-    """The window of a Conv or a pool with its padding spelled out, unless that depends on a size not yet known."""
-    rank = len(sizes)
-    strides, dilations = (tuple(options.get(name, [1] * rank)) for name in ("strides", "dilations"))
-    pads, mode = options.get("pads", [0] * 2 * rank), options.get("auto_pad", b"NOTSET")
-    before, after = pads[:rank], pads[rank:]
-    if not len(strides) == len(dilations) == len(after) == rank or min(strides + dilations) < 1 or min(pads) < 0:
-        return None
-    for axis, (size, stride) in enumerate(zip(image, strides, strict=True)):
-        reach = (sizes[axis] - 1) * dilations[axis] + 1
-        if stride == 1:
-            size = size or reach  # the padding is the same for every size
-        if mode.startswith(b"SAME"):
-            if size is None:
-                return None
-            total = max(0, (size - 1) // stride * stride + reach - size)
-            before[axis] = (total + (mode == b"SAME_LOWER")) // 2
-            after[axis] = total - before[axis]
-    return Window(sizes, strides, dilations, tuple(before), tuple(after))

@@ -42,9 +42,10 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
     from shortrt.compiler.onnx_integers import repair_integers
     from shortrt.compiler.onnx_lowering import lower_to_kernels
     from shortrt.compiler.onnx_mlir import to_mlir
+    from shortrt.compiler.onnx_padding import crop_by_slices, pad_before_max_pools, round_pools_down
     from shortrt.compiler.onnx_reading import fix_shapes, read_model
     from shortrt.compiler.onnx_refusals import refuse_miscompiled
-    from shortrt.compiler.onnx_rewrites import round_pools_down, split_by_slices, tidy, widening_products
+    from shortrt.compiler.onnx_rewrites import split_by_slices, tidy, widening_products
 
     model = read_model(source)
     sound = bool(shapes) and preparing.find_conflict(model) is None
@@ -65,11 +66,14 @@ def _import(source: Path | bytes, shapes: Mapping[str, Sequence[int]], recipe: R
     refuse_miscompiled(graph)
     repair_integers(graph)
     guard_indices(graph)
+    crop_by_slices(graph)
     if recipe.simplify:
         tidy(graph)
     if recipe.machine:
         graph = Graph(graph.to_model())
         lower_to_kernels(graph, recipe.machine)
-    unfused = widening_products(Graph(graph.to_model())) if backend == "vulkan" else ()
-    mlir = to_mlir(graph.to_model(), graph.kernels, unfused)
+    kernels, graph = graph.kernels, Graph(graph.to_model())
+    pad_before_max_pools(graph)
+    unfused = widening_products(graph) if backend == "vulkan" else ()
+    mlir = to_mlir(graph.to_model(), kernels, unfused)
     return Imported(mlir, [value.name for value in model.graph.input], graph.outputs)

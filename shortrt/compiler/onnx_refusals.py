@@ -3,7 +3,6 @@
 from onnx import NodeProto
 
 from shortrt.compiler.onnx_graph import Graph, attributes, kind
-from shortrt.compiler.onnx_integers import is_beyond_repair
 from shortrt.errors import CompileError
 
 
@@ -18,11 +17,9 @@ def refuse_miscompiled(graph: Graph) -> None:
 
 def _miscompiled(graph: Graph, node: NodeProto) -> str | None:
     name, options = kind(node), attributes(node)
-    if name.startswith("Reduce") and any(node.input[1:]) and _follows_input_values(graph, node.input[1]):
+    if name.startswith("Reduce") and any(node.input[1:]) and graph.follows_input_values(node.input[1]):
         fixed = all(isinstance(size, int) for size in graph.dims(node.output[0]) or ())
         return None if fixed else "whose axes are known only at run time"
-    if is_beyond_repair(graph, node):
-        return "of unsigned integers wider than 8 bits"
     if name == "SpaceToDepth" and options.get("mode") == b"CRD":
         return "in the mode CRD"
     if name == "QLinearMatMul" and len(graph.dims(node.input[3]) or ()) > 2:
@@ -30,15 +27,3 @@ def _miscompiled(graph: Graph, node: NodeProto) -> str | None:
     if name == "SoftmaxCrossEntropyLoss" and any(node.input[2:]) and options.get("reduction", b"mean") == b"mean":
         return "as a weighted mean"
     return None
-
-
-def _follows_input_values(graph: Graph, name: str) -> bool:
-    pending, seen = [name], {name, ""}
-    while pending:
-        node = graph.producer(name := pending.pop())
-        if node is None and graph.constant(name) is None:
-            return True
-        if node is not None and kind(node) not in ("Shape", "Size"):
-            pending += [source for source in node.input if source not in seen]
-            seen.update(node.input)
-    return False

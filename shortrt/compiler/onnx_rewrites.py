@@ -21,31 +21,6 @@ def split_by_slices(graph: Graph) -> bool:
     return bool(splits)
 
 
-def round_pools_down(graph: Graph) -> bool:
-    """Spell `ceil_mode` as padding. Gives whether a pool had it.
-
-    Before opset 22, ONNX's shapes count a last window that starts in the padding, which PyTorch and ONNX Runtime drop.
-    And IREE's average counts the overhang of a window as padding.
-    """
-    pools = [node for node in graph.nodes if kind(node) in ("MaxPool", "AveragePool") and len(node.output) == 1]
-    pools = [node for node in pools if attributes(node).get("ceil_mode")]
-    for node in pools:
-        x, options = node.input[0], attributes(node)
-        del options["ceil_mode"]
-        if not options.get("auto_pad", b"").startswith(b"SAME"):
-            options.pop("auto_pad", None)
-            sizes = np.array(options["kernel_shape"])
-            before, after = np.reshape(options.get("pads", [0] * 2 * len(sizes)), (2, -1))
-            end = np.minimum(after + options.get("strides", 1) - 1, (sizes - 1) * options.get("dilations", 1))
-            after = np.minimum(after, end)
-            if options.pop("count_include_pad", 0) and (before.any() or after.any()):
-                x = graph.define(f"{node.output[0]}.padded", "Pad", x, graph.integers([0, 0, *before, 0, 0, *after]))
-                before, end = 0 * before, end - after
-            options["pads"] = [*before.tolist(), *end.tolist()]
-        graph.define(node.output[0], node.op_type, x, **options)
-    return bool(pools)
-
-
 def widening_products(graph: Graph) -> set[str]:
     """The float32 products of which an operand was widened just before, as in a quantised model.
 

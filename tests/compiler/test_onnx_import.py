@@ -132,7 +132,6 @@ def test_a_split_of_dynamic_sizes():
         "(float[n, 3] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }",
         "(float[3, 5] x, int64[3] labels, float[5] w) => (float y) { y = SoftmaxCrossEntropyLoss(x, labels, w) }",
         "(int8[2, 4, 4] a, float s, int8 z) => (int8[2, 4, 4] y) { y = QLinearMatMul(a, s, z, a, s, z, s, z) }",
-        "(uint64[2] a) => (uint64[2] y) { y = Div(a, a) }",
     ],
 )
 def test_what_iree_would_get_wrong_is_refused(graph):

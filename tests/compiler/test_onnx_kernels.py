@@ -15,7 +15,8 @@ from shortrt.compiler.kernels import winograd
 from shortrt.compiler.kernels.window import Window
 from shortrt.compiler.onnx_graph import Graph
 from shortrt.compiler.onnx_lowering import lower_to_kernels
-from shortrt.compiler.onnx_rewrites import round_pools_down, tidy
+from shortrt.compiler.onnx_padding import round_pools_down
+from shortrt.compiler.onnx_rewrites import tidy
 from shortrt.compiler.recipes import Machine, Recipe
 
 pytestmark = pytest.mark.needs_compiler

@@ -37,16 +37,39 @@ def test_unsigned_operators(kind):
     check(srt.loads(make(graph))(a, low, high), expected)
 
 
-def test_dividing_and_sorting_bytes():
-    graph = """(uint8[4, 6] a, uint8[4, 6] b)
-                => (uint8[4, 6] quotient, uint8[4, 6] rest, uint8[4, 2] top, int64[4, 2] at) <int64[1] two = {2}> {
+@pytest.mark.parametrize("kind", ["uint8", "uint16", "uint32", "uint64"])
+def test_unsigned_division_and_order(kind):
+    graph = """(T[8, 1] a, T[8] b) => (T[8, 8] quotient, T[8, 8] rest, T[3] top, int64[3] at) <int64[1] k = {3}> {
         quotient = Div(a, b)
         rest = Mod(a, b)
-        top, at = TopK(a, two)
+        top, at = TopK(b, k)
+    }""".replace("T[", f"{kind}[")
+    most = np.iinfo(kind).max
+    b = np.array([1, most, 2, most // 2, most // 2 + 1, 7, most - 1, most // 3], kind)
+    a, at = b[:, None], np.int64([1, 6, 4])
+    check(srt.loads(make(graph))(a, b), [a // b, a % b, b[at], at])
+
+
+def test_max_pools_with_uneven_padding(device):
+    graph = """(float[1, 2, 4, 4] x, int8[1, 2, 4, 4] n) => (float[1, 2, 2, 2] y, int8[1, 2, 4, 4] m) {
+        y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(x)
+        m = MaxPool<kernel_shape = [2, 2], auto_pad = "SAME_UPPER">(n)
     }"""
-    a, b = np.random.default_rng(0).permutation(np.arange(1, 241, 5, np.uint8)).reshape(2, 4, 6)
-    at = np.argsort(~a)[:, :2]
-    check(srt.loads(make(graph))(a, b), [a // b, a % b, np.take_along_axis(a, at, 1), at])
+    n = np.random.default_rng(0).integers(-128, 0, (1, 2, 4, 4), np.int8)
+    feed = {"x": n.astype(np.float32), "n": n}
+    check(srt.loads(make(graph), device)(**feed), onnxruntime.InferenceSession(make(graph)).run(None, feed))
+
+
+def test_negative_padding(run_python):
+    graph = """(float[2, 3] x, int64[4] widths) => (float[?, ?] y, float[3, 2] z) <int64[4] fixed = {0, -2, 1, 1}> {
+        y = Pad(x, widths)
+        z = Pad(x, fixed)
+    }"""
+    done = run_python(f"""
+        import shortrt as srt
+        print([r.numpy().tolist() for r in srt.loads({make(graph)!r})([[1, 2, 3], [4, 5, 6]], [-1, 1, 0, -1])])
+    """)
+    assert done.stdout == "[[[0.0, 4.0, 5.0]], [[3.0, 0.0], [6.0, 0.0], [0.0, 0.0]]]\n", done.stderr
 
 
 def test_a_pool_of_bytes_and_a_large_negation(device):
