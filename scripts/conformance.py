@@ -136,7 +136,10 @@ def read_raw(path: Path, like: Array) -> Array:
 
 def serve(pipe: Connection) -> None:
     while True:
-        runner, case, device = pipe.recv()
+        try:
+            runner, case, device = pipe.recv()
+        except EOFError:  # no more cases
+            return
         try:
             pipe.send(runner(case, device))
         except Exception as error:
