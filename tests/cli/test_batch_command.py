@@ -64,10 +64,7 @@ def in_mid_run(words):
         return sum(marks.read_bytes()) if marks.exists() else 0
 
     before, deadline = saved(), time.monotonic() + 300
-    # A shell's background job ignores SIGINT, and so would its children.
-    start = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import runpy"
-    command = [sys.executable, "-c", f"{start}; runpy.run_module('shortrt', run_name='__main__')", *map(str, words)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen([sys.executable, "-m", "shortrt", *map(str, words)], stderr=subprocess.PIPE) as process:
         try:
             while saved() == before:
                 assert process.poll() is None and time.monotonic() < deadline

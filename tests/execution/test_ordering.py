@@ -194,7 +194,6 @@ def test_awaiting_leaves_the_loop_free_and_survives_cancellation(async_device, k
 def test_ctrl_c_interrupts_a_wait(async_device, run_on):
     run_on("""
         import signal, threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         kit, x = load_kit(device), srt.asarray(floats(8), device=device)
         with pending(x):
             y = kit.add(x, x)
