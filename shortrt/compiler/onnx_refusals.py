@@ -26,4 +26,19 @@ def _miscompiled(graph: Graph, node: NodeProto) -> str | None:
         return "of a stack of matrices"
     if name == "SoftmaxCrossEntropyLoss" and any(node.input[2:]) and options.get("reduction", b"mean") == b"mean":
         return "as a weighted mean"
+    if name in ("LSTM", "GRU", "RNN"):
+        return _ignored_in_recurrence(graph, node)
     return None
+
+
+def _ignored_in_recurrence(graph: Graph, node: NodeProto) -> str | None:
+    """IREE drops these without a word, which is right only where they have no effect."""
+    options = attributes(node)
+    if any(node.input[4:5]):
+        lengths, dims = graph.constant(node.input[4]), graph.dims(node.input[0])
+        steps = dims[options.get("layout", 0)] if dims else None
+        if lengths is None or any(length != steps for length in lengths.tolist()):
+            return "with sequence_lens that may be short of the whole sequence"
+    if any(node.input[7:]) and ((peepholes := graph.constant(node.input[7])) is None or peepholes.any()):
+        return "with peepholes"
+    return "with clip" if "clip" in options else None

@@ -139,6 +139,36 @@ def test_what_iree_would_get_wrong_is_refused(graph):
         import_onnx(make(f"g {graph}").SerializeToString(), None, SIMPLIFIED)
 
 
+def recurrence(operator, options="", more="", given="", **constants):
+    """Four steps of a batch of two, with a state of three."""
+    rows = 3 * {"LSTM": 4, "GRU": 3, "RNN": 1}[operator]
+    graph = f"""g (float[4, 2, 2] x {given}) => (float[4, 1, 2, 3] y, float[1, 2, 3] last) {{
+        y, last = {operator}<hidden_size = 3 {options}>(x, w, r, b {more})
+    }}"""
+    weights = {"w": WEIGHTS[None, :rows, :2], "r": TABLE[None, :rows, :3], "b": TABLE[:1, : 2 * rows]}
+    return make(graph, **weights, **constants).SerializeToString()
+
+
+@pytest.mark.parametrize("operator", ["LSTM", "GRU", "RNN"])
+def test_a_recurrence_takes_only_whole_sequences(operator):
+    short = recurrence(operator, more=", lengths", lengths=np.int32([2, 4]))
+    unknown = recurrence(operator, more=", lengths", given=", int32[2] lengths")
+    for model in (short, unknown):
+        with pytest.raises(srt.CompileError, match=f"{operator} with sequence_lens"):
+            srt.loads(model)
+    whole, x = recurrence(operator, more=", lengths", lengths=np.int32([4, 4])), TABLE[0, :16].reshape(4, 2, 2)
+    expected = onnxruntime.InferenceSession(whole).run(None, {"x": x})
+    for result, wanted in zip(srt.loads(whole)(x), expected, strict=True):
+        np.testing.assert_allclose(result.numpy(), wanted, atol=1e-5)
+
+
+def test_peepholes_and_clipping_are_not_dropped():
+    with pytest.raises(srt.CompileError, match="LSTM with peepholes"):
+        srt.loads(recurrence("LSTM", more=', "", "", "", p', p=TABLE[:1, :9]))
+    with pytest.raises(srt.CompileError, match="RNN with clip"):
+        srt.loads(recurrence("RNN", options=", clip = 0.3"))
+
+
 def test_an_operator_that_iree_lacks_is_named():
     graph = "g (float[2] x) => (float[2] y) { y = local.Mystery(x) }"
     source = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "local": 1]> {graph}').SerializeToString()
