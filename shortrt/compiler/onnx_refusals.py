@@ -1,5 +1,7 @@
 """Operators that IREE compiles without complaint to something else."""
 
+from typing import Any
+
 from onnx import NodeProto
 
 from shortrt.compiler.onnx_graph import Graph, attributes, kind
@@ -27,13 +29,12 @@ def _miscompiled(graph: Graph, node: NodeProto) -> str | None:
     if name == "SoftmaxCrossEntropyLoss" and any(node.input[2:]) and options.get("reduction", b"mean") == b"mean":
         return "as a weighted mean"
     if name in ("LSTM", "GRU", "RNN"):
-        return _ignored_in_recurrence(graph, node)
+        return _ignored_in_recurrence(graph, node, options)
     return None
 
 
-def _ignored_in_recurrence(graph: Graph, node: NodeProto) -> str | None:
+def _ignored_in_recurrence(graph: Graph, node: NodeProto, options: dict[str, Any]) -> str | None:
     """IREE drops these without a word, which is right only where they have no effect."""
-    options = attributes(node)
     if any(node.input[4:5]):
         lengths, dims = graph.constant(node.input[4]), graph.dims(node.input[0])
         steps = dims[options.get("layout", 0)] if dims else None
