@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -35,9 +36,20 @@ def run_with(monkeypatch):
     """Run, with `action` called in place of writing the batch that holds rows 20 to 23."""
 
     def attempt(action):
-        put = Folder.put
+        put, acted = Folder.put, threading.Event()
+
+        def put_in_turn(self, at, arrays):
+            if at == 5:
+                try:
+                    action()
+                finally:
+                    acted.set()
+            elif at > 5:  # or the other threads could read every remaining row first
+                assert acted.wait(60)
+            put(self, at, arrays)
+
         with monkeypatch.context() as patch:
-            patch.setattr(Folder, "put", lambda self, at, arrays: (at == 5 and action(), put(self, at, arrays)))
+            patch.setattr(Folder, "put", put_in_turn)
             return run()
 
     return attempt
