@@ -16,14 +16,24 @@ from shortrt.execution.tuning_inputs import as_samples, describe_samples
 
 pytestmark = pytest.mark.needs_compiler
 
-# IREE's plain convolution is more than ten times slower than im2col, far beyond any noise.
-CONVOLUTION = """
-func.func @convolve(%x: tensor<1x64x30x30xf32> {iree.abi.name = "x"}, %w: tensor<64x64x3x3xf32> {iree.abi.name = "w"})
-    -> tensor<1x64x28x28xf32> {
-  %zeros = arith.constant dense<0.0> : tensor<1x64x28x28xf32>
-  %y = linalg.conv_2d_nchw_fchw ins(%x, %w : tensor<1x64x30x30xf32>, tensor<64x64x3x3xf32>)
-      outs(%zeros : tensor<1x64x28x28xf32>) -> tensor<1x64x28x28xf32>
-  return %y : tensor<1x64x28x28xf32>
+# Which real recipe is fastest depends on the CPU. Here the assertion costs two billion operations and the result
+# eight, so a build without assertions wins on any machine, and a negative `x` shows which build was loaded.
+COSTLY_ASSERTION = """
+func.func @double(%x: tensor<8xf32> {iree.abi.name = "x"}, %w: tensor<1024x1024xf32> {iree.abi.name = "w"})
+    -> tensor<8xf32> {
+  %first = arith.constant 0 : index
+  %zero = arith.constant 0.0 : f32
+  %zeros = arith.constant dense<0.0> : tensor<1024x1024xf32>
+  %product = linalg.matmul ins(%w, %w : tensor<1024x1024xf32>, tensor<1024x1024xf32>)
+      outs(%zeros : tensor<1024x1024xf32>) -> tensor<1024x1024xf32>
+  %kept = flow.tensor.clone %product : tensor<1024x1024xf32>
+  %corner = flow.tensor.load %kept[%first, %first] : tensor<1024x1024xf32>
+  %head = tensor.extract %x[%first] : tensor<8xf32>
+  %signed = arith.mulf %corner, %head : f32
+  %positive = arith.cmpf ogt, %signed, %zero : f32
+  cf.assert %positive, "x is negative"
+  %y = arith.addf %x, %x : tensor<8xf32>
+  return %y : tensor<8xf32>
 }"""
 SQUARE = """
 func.func @square(%x: tensor<?xf64> {iree.abi.name = "x"}) -> tensor<?xf64> {
@@ -33,6 +43,8 @@ func.func @square(%x: tensor<?xf64> {iree.abi.name = "x"}) -> tensor<?xf64> {
   return %wide : tensor<?xf64>
 }"""
 WRONG = Recipe("half precision", ("--iree-input-demote-f32-to-f16",))
+CHECKED = Recipe("checked", ("--iree-opt-strip-assertions=false",))
+UNCHECKED = Recipe("unchecked", ("--iree-opt-strip-assertions=true",))
 BROKEN = Recipe("broken", ("--no-such-flag",))
 
 
@@ -63,15 +75,27 @@ def test_a_candidate_with_other_results_is_dropped_and_the_choice_is_remembered(
 
 
 @pytest.mark.slow
-def test_a_faster_candidate_wins(own_cache, caplog):
-    x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((1, 64, 30, 30), (64, 64, 3, 3)))
-    program = srt.loads(CONVOLUTION, tune={"w": w, "x": srt.asarray(x)})
-    assert "Tuning chose the recipe 'default'" not in caplog.text
-    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), axis=(2, 3))
-    np.testing.assert_allclose(program(x, w).numpy(), np.einsum("nchwij,fcij->nfhw", windows, w), atol=1e-3)
+def test_a_faster_candidate_wins(own_cache, caplog, monkeypatch):
+    monkeypatch.setattr(tuning, "candidates", lambda *_: [CHECKED, UNCHECKED])
+    x, w = np.arange(1, 9, dtype=np.float32), np.ones((1024, 1024), np.float32)
+    with pytest.raises(srt.Error, match="x is negative"):
+        srt.loads(COSTLY_ASSERTION)(-x, w).numpy()
+    program = srt.loads(COSTLY_ASSERTION, tune={"w": w, "x": srt.asarray(x)})
+    assert "Tuning chose the recipe 'unchecked'" in caplog.text
+    np.testing.assert_array_equal(program(-x, w).numpy(), -2 * x)
     caplog.clear()
-    srt.loads(CONVOLUTION, tune={"x": x, "w": w})
-    assert [record.message.startswith("Tuning chose") for record in caplog.records] == [True]
+    srt.loads(COSTLY_ASSERTION, tune={"x": x, "w": w})
+    assert [record.message.startswith("Tuning chose the recipe 'unchecked'") for record in caplog.records] == [True]
+
+
+@pytest.mark.slow
+def test_a_slower_candidate_loses(own_cache, caplog, monkeypatch):
+    monkeypatch.setattr(tuning, "candidates", lambda *_: [CHECKED])
+    x, w = np.arange(1, 9, dtype=np.float32), np.ones((1024, 1024), np.float32)
+    program = srt.loads(COSTLY_ASSERTION, flags=["--iree-opt-level=O2"], tune=[x, w])  # O2 drops assertions
+    assert "The recipe 'checked' takes" in caplog.text
+    assert "Tuning chose the recipe 'default'" in caplog.text
+    np.testing.assert_array_equal(program(-x, w).numpy(), -2 * x)
 
 
 @pytest.mark.slow
