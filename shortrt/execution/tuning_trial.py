@@ -132,18 +132,20 @@ def race(setup: Setup, reference: Reference, default: Path, recipe: Recipe) -> f
     ]
 
     def turn(calls: list[tuple[Function, list[Any]]], repeats: int) -> float:
+        """The time of one repeat."""
         start = time.perf_counter()
         for function, arguments in calls * repeats:
             function(*arguments)
             setup.device.synchronize()
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / repeats
 
+    # Each has its own count. At a far faster candidate's count, the default would use up the candidate's time limit.
+    counts = [int(_SHORTEST_TURN / min(turn(calls, 1), turn(calls, 1))) + 1 for calls in contenders]
     # They take turns, so that whatever else the machine does weighs on both alike.
-    repeats = int(_SHORTEST_TURN / min(turn(calls, 1) for calls in contenders * 2)) + 1
     ratios: list[float] = []
     start = time.perf_counter()
     while len(ratios) < _FEWEST_ROUNDS or time.perf_counter() - start < _SECONDS:
-        ours, theirs = (turn(calls, repeats) for calls in contenders)
+        ours, theirs = map(turn, contenders, counts)
         ratios.append(ours / theirs)
         if len(ratios) >= 3 and min(ratios) > 1.5:  # hopeless
             break

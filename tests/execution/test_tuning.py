@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -96,6 +97,20 @@ def test_a_slower_candidate_loses(own_cache, caplog, monkeypatch):
     assert "The recipe 'checked' takes" in caplog.text
     assert "Tuning chose the recipe 'default'" in caplog.text
     np.testing.assert_array_equal(program(-x, w).numpy(), -2 * x)
+
+
+@pytest.mark.slow
+def test_a_far_faster_candidate_does_not_multiply_the_defaults_runs(monkeypatch):
+    setup = tuning_trial.Setup(COSTLY_ASSERTION.encode(), srt.device(), (), None, None)
+    default, load = setup.build(None), setup.load
+    samples = as_samples([np.ones(8, np.float32), np.ones((1024, 1024), np.float32)])
+    reference = tuning_trial.make_reference(setup, default, [], samples)
+    function = load(default)["double"]
+    counted = Mock(wraps=function, _caller=function._caller)
+    monkeypatch.setattr(type(setup), "load", lambda _, path: {"double": counted} if path == default else load(path))
+    monkeypatch.setattr(tuning_trial, "_SECONDS", 0)
+    assert tuning_trial.race(setup, reference, default, UNCHECKED) < 1
+    assert 0 < counted.call_count < 10 * tuning_trial._FEWEST_ROUNDS
 
 
 @pytest.mark.slow
