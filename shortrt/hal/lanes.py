@@ -4,12 +4,16 @@ Whichever thread finds that a piece of work has become ready wakes IREE's queue 
 If two do so out of order, the device is lost. So only one piece may become ready at a time: `Queue` puts operations
 in single file, and none may go to the second queue that IREE has for transfers, which has a thread of its own.
 A program leaves the choice of queue to IREE, so the imports that would choose that one are pointed at a stand-in.
+
+Transfers go as command buffers. IREE's own `queue.copy` and the like each hold one of 64 pooled slots while they wait,
+and the caller who finds none free retires finished work itself, which makes it a second thread that wakes the queue.
 """
 
 from functools import cache
 from typing import Any
 
 from shortrt.hal.device import Device
+from shortrt.hal.queue import NativeCall
 from shortrt.hal.runtime import pin, python_module
 from shortrt.hal.vmfb_format import Container
 
@@ -21,6 +25,26 @@ _CHOOSERS = {
     "device.queue.fill": ("0rIrrrIIIiI_v", 1),
     **{f"device.queue.{name}": ("0rIrrrIrIII_v", 1) for name in ("copy", "update", "read", "write")},
 }
+# For each transfer: the command that does the same, and where in its arguments that takes unused binding slots.
+_COMMANDS = {
+    "device.queue.copy": ("command_buffer.copy_buffer", 0, (0, 0)),
+    "device.queue.fill": ("command_buffer.fill_buffer", 3, (0,)),
+    "device.queue.update": ("command_buffer.update_buffer", 5, (0,)),
+}
+_ONE_SHOT = _TRANSFER = 1  # a command buffer's mode and category
+
+
+def prepare_transfer(device: Device, name: str, wait: Any, signal: Any, *arguments: Any) -> NativeCall:
+    """The HAL's queued copy, fill or update, in the form that is safe on this device."""
+    where = device._ref, device._call_queue, wait, signal
+    if device._driver != "vulkan":
+        return device._prepare_hal(name, *where, *arguments)
+    command, at, slots = _COMMANDS[name]
+    created = device._call_hal("command_buffer.create", device._ref, _ONE_SHOT, _TRANSFER, device._call_queue, 0)
+    commands = created.get_as_ref(0)
+    device._call_hal(command, commands, *arguments[:at], *slots, *arguments[at:])
+    device._call_hal("command_buffer.finalize", commands)
+    return device._prepare_hal("device.queue.execute", *where, commands, 0)
 
 
 def redirect(vmfb: memoryview, undo: bool = False) -> None:
@@ -39,6 +63,10 @@ def stand_in(device: Device) -> Any:
             results = device._call_hal(name, *arguments[:mask], device._call_queue, *arguments[mask + 1 :])
             return results.get_as_ref(0) if len(results) else None
 
-        return convention, call
+        def transfer(_device: Any, _mask: int, *arguments: Any) -> None:
+            native, *rest = prepare_transfer(device, name, *arguments)
+            native(*rest)
+
+        return convention, transfer if name in _COMMANDS else call
 
     return pin(python_module(_STAND_IN.decode(), {name: on_call_queue(name, *how) for name, how in _CHOOSERS.items()}))

@@ -10,6 +10,7 @@ from shortrt.dtypes import Array
 from shortrt.hal.allocation import HOST_MEMORY, MAPPED_USAGE, Allocation, allocate
 from shortrt.hal.device import Device
 from shortrt.hal.events import Event
+from shortrt.hal.lanes import prepare_transfer
 from shortrt.hal.queue import NativeCall, dependencies, settle
 from shortrt.hal.runtime import rt
 from shortrt.hal.storage import Storage, span
@@ -69,9 +70,7 @@ def _queue_copy(target: Storage, source: Storage, runs: Sequence[tuple[int, int,
         if len(runs) == 1:
             to, at, nbytes = runs[0]
             ends = out_of.buffer, source._offset + at, into.buffer, target._offset + to
-            return device._prepare_hal(
-                "device.queue.copy", device._ref, device._call_queue, wait, signal, *ends, nbytes, 0
-            )
+            return prepare_transfer(device, "device.queue.copy", wait, signal, *ends, nbytes, 0)
         commands = rt.HalCommandBuffer(device._hal)
         for to, at, nbytes in runs:
             commands.copy(out_of.buffer, into.buffer, source._offset + at, target._offset + to, nbytes)
@@ -119,7 +118,7 @@ def _fill_words(target: Storage, word: bytes) -> None:
     where = target._allocation.buffer, target._offset + head, body, int.from_bytes(turned, "little"), 4, 0
 
     def prepare(wait: object, signal: object) -> NativeCall:
-        return device._prepare_hal("device.queue.fill", device._ref, device._call_queue, wait, signal, *where)
+        return prepare_transfer(device, "device.queue.fill", wait, signal, *where)
 
     device._queue.charge(device._queue.transfer("A fill", prepare, [], [target]), body)
     for at, piece in ((0, word[:head]), (head + body, turned[: target._nbytes - head - body])):
