@@ -52,7 +52,7 @@ def _entries(arrays: Mapping[str, Any]) -> dict[str, Entry]:
         array = pack_nibbles(array) if BITS[dtype] < 8 else array
         data = np.frombuffer(aligned_block(array.nbytes), np.uint8)[: array.nbytes]
         np.ndarray(array.shape, as_dtype(array.dtype), data)[...] = array
-        entries[key] = Entry(data, "the arrays given", dtype, shape)
+        entries[key] = Entry(data, "the dict of arrays", dtype, shape)
     return entries
 
 
