@@ -124,7 +124,8 @@ def quicker_kernel(plan: Plan, has_workers: bool) -> Literal["workers", "inline"
     odd_run = plan.run < LINE and plan.run not in WIDTHS  # NumPy calls memcpy for each
     # NumPy transposes well while the lines that it walks stay in the cache, which evenly spaced ones do not.
     thrashes = launch.kernel.startswith("transpose") and (plan.runs >= 1 << 19 or plan.source[-1] % 512 == 0)
-    return "inline" if short_loop or odd_run or thrashes else None
+    shuffles = launch.kernel.startswith("pick") and abs(plan.source[-1]) <= 8  # further apart, memory sets the pace
+    return "inline" if short_loop or odd_run or thrashes or shuffles else None
 
 
 def by_numpy(plan: Plan, target: Array, to: int, source: Array, start: int) -> None:

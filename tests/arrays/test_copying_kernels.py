@@ -7,7 +7,7 @@ import pytest
 
 import shortrt as srt
 from shortrt.arrays.kernels.launching import find_kernels
-from shortrt.arrays.kernels.source import TRANSPOSE_BLOCKS, WIDTHS, module_text
+from shortrt.arrays.kernels.source import LINE, PICKS, TRANSPOSE_BLOCKS, WIDTHS, module_text
 from shortrt.arrays.kernels.tables import cpu_launch
 from shortrt.compiler import build, resolve_target
 from shortrt.hal.vmfb import read_info
@@ -59,6 +59,38 @@ def test_transposes_with_ragged_blocks_and_tiles(device, width, shape):
     for source in turned, turned[:, ::-1], turned[:, :, ::-1]:
         plan = check(device, Layout(shape), source, width, 8, 24)
         assert cpu_launch(plan).kernel == f"transpose{width}"
+
+
+@pytest.mark.parametrize(("width", "step"), PICKS)
+def test_close_elements_with_ragged_lines_and_tiles(device, width, step):
+    line = LINE // width
+    for count in line - 1, line, line + 1, 3 * line - 1, 64 * line + 1, 200 * line + 7:
+        rows = Layout((3, count * abs(step) + 1))[:, 1:][:, ::step]
+        channels = Layout((count, abs(step)))[:: -1 if step < 0 else 1].transpose()
+        for source in rows, channels:
+            plan = check(device, Layout((source.shape[0], count + 2))[:, 1:-1], source, width, 3, 5)
+            assert (cpu_launch(plan).kernel == PICKS[width, step]) == (count >= line)
+
+
+def test_nothing_is_read_beyond_the_ends_of_a_view(run_python):
+    done = run_python("""
+        import ctypes, mmap
+        import numpy as np, shortrt as srt
+        from shortrt.arrays.kernels.source import PICKS
+
+        size, page = 16 << 20, mmap.PAGESIZE
+        memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+        inside = memory[page:-page]
+        inside[:] = np.frombuffer(np.random.default_rng(0).bytes(size), np.uint8)
+        for fence in memory[:page], memory[-page:]:
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), page, 0) == 0
+        for width, step in PICKS:
+            host = inside.view(f"u{width}")
+            x = srt.asarray(host, device="local-task", copy=False)
+            for key in np.s_[::step], np.s_[(len(host) - 1) % abs(step) :: abs(step)]:
+                assert np.array_equal(x[key].copy().numpy(), host[key])
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("run", [3, 12, 63, 64, 65, 127, 16384, 16385, 40001])

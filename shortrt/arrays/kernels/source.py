@@ -11,6 +11,8 @@ THREADS = 128
 # On a CPU, long runs move a cache line at a time, and transposes go through square blocks of registers.
 LINE = 64
 TRANSPOSE_BLOCKS = {1: 16, 2: 16, 4: 16, 8: 8}
+# Kernels by (width, step), for elements so close together that shuffling a few lines of the source fills one line.
+PICKS = {(width, step): f"pick{width}_{step}".replace("-", "back") for width in (1, 2, 4) for step in (-1, 2, 3, 4)}
 CPU_FIELDS = (
     *("end", "tiles", "rows", "columns", "tile_rows", "tile_columns"),
     *("source_row", "source_column", "target_row", "target_column"),
@@ -23,6 +25,7 @@ def module_text(backend: str) -> str:
         bodies = {"lines": _cpu_body(1, LINE, _move(LINE))}
         bodies |= {f"copy{width}": _cpu_body(1, 1, _move(width)) for width in WIDTHS}
         bodies |= {f"transpose{w}": _cpu_body(n, n, _transpose(w, n)) for w, n in TRANSPOSE_BLOCKS.items()}
+        bodies |= {name: _cpu_body(1, LINE // w, _pick(w, step)) for (w, step), name in PICKS.items()}
         integer, translation = "i64", "pipeline = #iree_cpu.pipeline<Default>"
     else:
         gpu = _template("gpu")
@@ -64,6 +67,30 @@ def _move(width: int) -> list[str]:
     return [
         f"%value = vector.load %source[%read0] : memref<?xi8>, vector<{width}xi8>",
         f"vector.store %value, %target[%write0] : memref<?xi8>, vector<{width}xi8>",
+    ]
+
+
+def _pick(width: int, step: int) -> list[str]:
+    """Fill a line with every `step`th element. Each whole line that is loaded gives the lanes that lie in it."""
+    n = LINE // width
+    raw, typed = f"vector<{LINE}xi8>", f"vector<{n}xi{8 * width}>"
+    wanted = [lane * step for lane in range(n)]
+    # The last load is moved back to end at the highest element, since the allocation may end there too.
+    starts = [min(min(wanted) + i * n, max(wanted) + 1 - n) for i in range(abs(step))]
+    lines = [f"%v0 = arith.constant dense<0> : {typed}"]
+    for i, start in enumerate(starts):
+        lanes = [n + at - start if start <= at < start + n else lane for lane, at in enumerate(wanted)]
+        lines += [
+            f"%skip{i} = arith.constant {start * width} : index",
+            f"%at{i} = arith.addi %read0, %skip{i} : index",
+            f"%in{i} = vector.load %source[%at{i}] : memref<?xi8>, {raw}",
+            f"%line{i} = vector.bitcast %in{i} : {raw} to {typed}",
+            f"%v{i + 1} = vector.shuffle %v{i}, %line{i} {lanes} : {typed}, {typed}",
+        ]
+    return [
+        *lines,
+        f"%out = vector.bitcast %v{len(starts)} : {typed} to {raw}",
+        f"vector.store %out, %target[%write0] : memref<?xi8>, {raw}",
     ]
 
 

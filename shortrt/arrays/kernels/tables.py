@@ -4,7 +4,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from shortrt.arrays.kernels.source import CPU_FIELDS, LINE, THREADS, TRANSPOSE_BLOCKS, WIDTHS
+from shortrt.arrays.kernels.source import CPU_FIELDS, LINE, PICKS, THREADS, TRANSPOSE_BLOCKS, WIDTHS
 from shortrt.layout.plan import Plan
 
 _MOST_GROUPS = 65535  # all that Vulkan guarantees
@@ -50,6 +50,12 @@ def gpu_launch(plan: Plan, width: int) -> Launch:
     return Launch(f"copy{width}", (len(words) + 2, count, *words), min(-(-count // THREADS), _MOST_GROUPS))
 
 
+def _pick_for(columns: _Axis, width: int) -> str | None:
+    """The kernel that fills whole lines of the target from elements a few apart, if these columns suit one."""
+    step, rest = divmod(columns.source, width)
+    return None if rest or columns.target != width or columns.size * width < LINE else PICKS.get((width, step))
+
+
 @lru_cache(maxsize=256)
 def cpu_launch(plan: Plan) -> Launch:
     width = 1 if plan.run >= LINE else widest(plan.run)
@@ -66,6 +72,8 @@ def cpu_launch(plan: Plan) -> Launch:
     rows = axes.pop(axes.index(along_source) if crossed else -1)
     if plan.run >= LINE:
         kernel = "lines"
+    elif pick := _pick_for(columns, width):
+        kernel, tile_columns = pick, _TILE_BYTES // 4 // width  # a tile's source is up to four times as wide
     elif crossed:
         tile_columns = max(64, 128 // width)
         side = TRANSPOSE_BLOCKS.get(width)
