@@ -2,6 +2,8 @@
 
 import re
 
+from shortrt.errors import ArgumentError
+
 _ERRORS = 3
 _NOTES = 2
 _WIDTH = 400
@@ -12,6 +14,23 @@ _DIAGNOSTIC = re.compile(r"(.*?):? ?\b(error|warning|note|remark): (.*)")
 _CARET = re.compile(r"\s*\^~*")
 _NOISE = ("see current operation", "see existing live user", "called from", "diagnostic emitted with trace")
 _CRASH_REPORT = re.compile(r"Please report issues|PLEASE submit|Stack dump|\s*#?\d+\.?\s")
+UNKNOWN_CHIP = re.compile(
+    r"Unknown (CPU for|CUDA|ROCM|HIP|Vulkan) target|missing GPU target in|is not a recognized processor"
+)
+
+
+def unknown_chip(target: str, messages: str) -> ArgumentError:
+    accepted = re.search(r"List of accepted CPUs: (.*)", messages)
+    names = {
+        "cpu": accepted[1] if accepted else "LLVM's, such as x86-64-v3",
+        "cuda": "sm_60 and later, or one such as ampere or a100",
+        "hip": "gfx90a, gfx942, gfx1100 and the like, or one such as cdna3 or mi300x",
+        "vulkan": "rdna3, ampere, valhall4, adreno and the like, or one such as gfx1100 or rtx4090",
+    }
+    return ArgumentError(
+        f"The compiler does not know the chip {target!r}, or one that flags name.\n"
+        f"It takes these names: {names[target.partition(':')[0]]}."
+    )
 
 
 def condense(messages: str) -> str:

@@ -16,9 +16,9 @@ from pathlib import Path
 from threading import Event, Thread
 from typing import IO
 
-from shortrt.compiler.diagnostics import condense
+from shortrt.compiler.diagnostics import UNKNOWN_CHIP, condense, unknown_chip
 from shortrt.compiler.jobs import STAGE, Job, RecipeFailed
-from shortrt.errors import ArgumentError, CompileError, Error
+from shortrt.errors import CompileError, Error
 
 PATIENCE = 2.0  # Seconds before a compilation shows its progress.
 
@@ -27,9 +27,6 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; {}from shortrt.compiler.worker
 _WITHOUT_NUMPY = "sys.modules['numpy'] = None; "
 # NumPy's BLAS would start a thread a core, and LLVM would spend seconds on naming the frames of a crash.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "LLVM_DISABLE_SYMBOLIZATION": "1"}
-_UNKNOWN_CHIP = re.compile(
-    r"Unknown (CPU for|CUDA|ROCM|HIP|Vulkan) target|missing GPU target in|is not a recognized processor"
-)
 
 
 def run(job: Job) -> bytes:
@@ -63,8 +60,8 @@ def run(job: Job) -> bytes:
     if isinstance(result, Error):
         raise result
     # LLVM only remarks on a CPU that it does not know, and goes on with a generic one.
-    if job.target and _UNKNOWN_CHIP.search(messages):
-        raise _unknown_chip(f"{job.target.backend}:{job.target.chip}", messages)
+    if job.target and UNKNOWN_CHIP.search(messages):
+        raise unknown_chip(f"{job.target.backend}:{job.target.chip}", messages)
     if not isinstance(result, bytes):
         if flags := _link_with_libm(job, messages):
             return run(job._replace(flags=(*job.flags, *flags)))
@@ -122,20 +119,6 @@ def _link_with_libm(job: Job, messages: str) -> tuple[str, ...]:
         return ()
     linker = shlex.quote(str(Path(spec.origin).with_name("_mlir_libs") / "iree-lld"))
     return "--iree-llvmcpu-link-embedded=false", f"--iree-llvmcpu-system-linker-path={linker} -flavor gnu"
-
-
-def _unknown_chip(target: str, messages: str) -> ArgumentError:
-    accepted = re.search(r"List of accepted CPUs: (.*)", messages)
-    names = {
-        "cpu": accepted[1] if accepted else "LLVM's, such as x86-64-v3",
-        "cuda": "sm_60 and later, or one such as ampere or a100",
-        "hip": "gfx90a, gfx942, gfx1100 and the like, or one such as cdna3 or mi300x",
-        "vulkan": "rdna3, ampere, valhall4, adreno and the like, or one such as gfx1100 or rtx4090",
-    }
-    return ArgumentError(
-        f"The compiler does not know the chip {target!r}, or one that flags name.\n"
-        f"It takes these names: {names[target.partition(':')[0]]}."
-    )
 
 
 def _failure(job: Job, status: int, stage: str, messages: str) -> CompileError:

@@ -10,9 +10,8 @@ from iree.compiler import ir
 
 from shortrt.compiler import interface, irtools
 from shortrt.compiler.jobs import STAGE, Job
+from shortrt.compiler.lowering import lower
 from shortrt.compiler.pipeline import Failed, Pipeline, set_flags
-from shortrt.compiler.powers import repair_powers
-from shortrt.compiler.signatures import Signer
 from shortrt.compiler.sources import plain_text
 from shortrt.errors import CompileError, Error
 
@@ -54,14 +53,7 @@ def _compile(job: Job) -> bytes:
     with pipeline.context, ir.Location.unknown():
         module, declared = _read_onnx(job, pipeline) if job.source.form == "onnx" else _read_mlir(job, pipeline)
         if job.target is not None:
-            _announce("lowering")
-            pipeline.advance("input")
-            repair_powers(module)
-            signer = Signer(module, interface.read_lowered(module, declared))
-            interface.choose_calling_models(module)
-            _announce("optimising")
-            pipeline.advance("stream")
-            signer.sign()
+            lower(pipeline, module, declared, job.target, _announce)
         _announce("generating code")
         pipeline.advance("end")
     return pipeline.serialize()
