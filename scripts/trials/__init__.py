@@ -1,0 +1,1 @@
+"""Running a model through shortrt in a child process, and comparing its results with the expected ones."""
