@@ -1,10 +1,11 @@
-"""Run the ONNX node test cases through shortrt, and count those passed, refused, wrong and crashed.
+"""Run the ONNX node test cases through shortrt, and compare each outcome with the baseline beside this script.
 
-A case that does not pass is also given to IREE's own tools (iree-import-onnx, iree-compile, iree-run-module). The exit
-status is 1 if they pass one that shortrt does not, or if shortrt fails one with an exception that is not its own.
+The exit status is 1 if a case is wrong or crashes, or if one that passes in the baseline does not. A case whose values
+differ is not wrong if it draws random numbers, or if ONNX Runtime gives what shortrt gives, which makes it disputed.
 
-    python scripts/conformance.py --sample 25              # quick
+    python scripts/conformance.py --sample 25 --seed 7     # quick
     python scripts/conformance.py --results all.jsonl      # everything; run it again to resume
+    python scripts/conformance.py --results all.jsonl --update    # and make that the baseline
 """
 
 import argparse
@@ -18,8 +19,11 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,10 +36,9 @@ from shortrt.dtypes import BITS, TO_HAL, Array, pack_nibbles
 from shortrt.hal.profiling import tool
 from shortrt.tools.literals import TensorType, element_name, from_bytes
 
-OUTCOMES = ("passed", "refused", "wrong", "crashed")
+OUTCOMES = ("passed", "disputed", "random", "refused", "wrong", "crashed")
 SECONDS = 300  # for one case
-# Its expected values count a window's overhang as padding. ONNX Runtime does not, and shortrt agrees with that.
-DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+BASELINE = Path(__file__).with_name("conformance_baseline.json")
 Outcome = tuple[str, str]  # one of OUTCOMES, and why
 
 
@@ -65,6 +68,17 @@ def collect() -> list[Case]:
     return sorted(cases.values(), key=lambda case: case.name)
 
 
+def with_dynamic_axes(case: Case) -> Case:
+    """The same case with no fixed size but 1 in the inputs of floats that have two axes or more."""
+    model = onnx.load_from_string(case.model)
+    for value, example in zip(model.graph.input, case.inputs, strict=False):
+        if is_tensor(example) and example.dtype.kind == "f" and example.ndim > 1:
+            for dim in value.type.tensor_type.shape.dim:
+                if dim.dim_value > 1:
+                    dim.dim_param = f"n{dim.dim_value}"
+    return case._replace(model=model.SerializeToString())
+
+
 def is_tensor(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype in TO_HAL
 
@@ -82,13 +96,31 @@ def judge(case: Case, results: Sequence[Any]) -> Outcome:
     return "passed", ""
 
 
-def with_shortrt(case: Case, device: str) -> Outcome:
+def with_shortrt(case: Case, device: str, check: bool = False) -> Outcome:
     try:
-        with srt.loads(case.model, device) as program:
+        with srt.loads(case.model, device, check=check) as program:
             results = program(*case.inputs)
-            return judge(case, results if isinstance(results, tuple) else [results])
+            results = results if isinstance(results, tuple) else [results]
+            outcome, why = judge(case, results)
+            return (excuse(case, results) if outcome == "wrong" else None) or outcome, why
     except srt.Error as error:
         return "refused", str(error)
+
+
+def excuse(case: Case, results: Sequence[Any]) -> str | None:
+    import onnxruntime
+
+    model = onnx.load_from_string(case.model)
+    if any(node.op_type.startswith(("Bernoulli", "Random")) for node in model.graph.node):
+        return "random"
+    onnxruntime.set_default_logger_severity(4)
+    try:
+        session = onnxruntime.InferenceSession(case.model, providers=["CPUExecutionProvider"])
+        theirs = session.run(None, {v.name: x for v, x in zip(model.graph.input, case.inputs, strict=True)})
+    except Exception:  # its errors have no common base
+        return None
+    agree = judge(case._replace(outputs=theirs), results)[0] == "passed"
+    return "disputed" if agree and judge(case, theirs)[0] == "wrong" else None
 
 
 def with_iree(case: Case, device: str) -> Outcome:
@@ -174,49 +206,80 @@ class Worker:
         return "crashed", why
 
 
-def is_ours(record: dict[str, str]) -> bool:
-    return (record.get("iree") == "passed" and record["name"] not in DISPUTED) or record["why"].startswith("uncaught")
+def is_ours(record: dict[str, str], baseline: dict[str, str]) -> bool:
+    """Whether an outcome fails the run: it is wrong, or a step back from the baseline or from IREE's own tools."""
+    outcome, before = record["outcome"], baseline.get(record["name"], "refused")
+    behind = outcome == "refused" and (before != "refused" or record.get("iree") == "passed")
+    return behind or outcome in ("wrong", "crashed") or (before == "passed" and outcome != "passed")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("pattern", nargs="?", default="", help="only the cases whose names match this expression")
+    add("--sample", type=int, metavar="N", help="only N cases")
+    add("--seed", default="0", help="any text, which chooses the sample")
+    add("--device", default="local-task", metavar="URI")
+    add("--jobs", type=int, default=1, metavar="N", help="how many cases to run at a time")
+    add("--check", action="store_true", help="leave shortrt's own check on, which must refuse no case that passes")
+    other = parser.add_mutually_exclusive_group().add_argument
+    other(
+        "--dynamic", action="store_true", help="make the inputs' axes dynamic; then only a wrong value or a crash fails"
+    )
+    add("--iree", action="store_true", help="give each case that does not pass to IREE's own tools as well")
+    add("--results", type=Path, metavar="FILE", help="record outcomes here, and skip recorded cases")
+    add("--again", nargs="+", default=[], choices=[*OUTCOMES, "ours"], help="but run these again")
+    other("--update", action="store_true", help="write the outcomes into the baseline")
+    return parser.parse_args()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("pattern", nargs="?", default="", help="only the cases whose names match this expression")
-    parser.add_argument("--sample", type=int, metavar="N", help="only N cases, the same ones every time")
-    parser.add_argument("--device", default="local-task", metavar="URI")
-    parser.add_argument("--results", type=Path, metavar="FILE", help="record outcomes here, and skip recorded cases")
-    parser.add_argument("--again", nargs="+", default=[], choices=[*OUTCOMES, "ours"], help="but run these again")
-    options = parser.parse_args()
-
+    options = parse_arguments()
+    baseline: dict[str, str] = {} if options.dynamic else json.loads(BASELINE.read_text())
     cases = [case for case in collect() if re.search(options.pattern, case.name)]
-    random.Random(0).shuffle(cases)  # so that a sample, or a run cut short, covers every kind of operator
-    cases = cases[: options.sample]
+    random.Random(options.seed).shuffle(cases)  # so that a sample, or a run cut short, covers every kind of operator
+    cases = [with_dynamic_axes(case) if options.dynamic else case for case in cases[: options.sample]]
     lines = options.results.read_text().splitlines() if options.results and options.results.exists() else []
     records = {record["name"]: record for record in map(json.loads, lines)}
 
     def is_due(case: Case) -> bool:
         old = records.get(case.name)
-        return old is None or old["outcome"] in options.again or ("ours" in options.again and is_ours(old))
+        return old is None or old["outcome"] in options.again or ("ours" in options.again and is_ours(old, baseline))
 
-    worker = Worker()
-    for case in tqdm(list(filter(is_due, cases)), unit="case", disable=None):
-        outcome, why = worker.run(with_shortrt, case, options.device)
+    idle: SimpleQueue[Worker] = SimpleQueue()
+    for _ in range(options.jobs):
+        idle.put(Worker())
+
+    def attempt(case: Case) -> dict[str, str]:
+        worker = idle.get()
+        outcome, why = worker.run(partial(with_shortrt, check=options.check), case, options.device)
         record = {"name": case.name, "outcome": outcome, "why": why}
-        if outcome != "passed":
-            record["iree"] = records.get(case.name, {}).get("iree") or worker.run(with_iree, case, options.device)[0]
-        records[case.name] = record
-        if options.results:
-            with options.results.open("a") as file:
-                print(json.dumps(record), file=file)
+        if outcome != "passed" and options.iree:
+            record["iree"] = worker.run(with_iree, case, options.device)[0]
+        idle.put(worker)
+        return record
+
+    due = list(filter(is_due, cases))
+    with ThreadPool(options.jobs) as pool:
+        for record in tqdm(pool.imap_unordered(attempt, due), total=len(due), unit="case", disable=None):
+            records[record["name"]] = record
+            if options.results:
+                with options.results.open("a") as file:
+                    print(json.dumps(record), file=file)
 
     done = [records[case.name] for case in cases]
-    for record in done:
-        if is_ours(record) or record["outcome"] in ("wrong", "crashed"):
-            reason = " ".join(record["why"].split())[:160]
-            print(f"{record['name']}: {record['outcome']} (IREE's tools: {record['iree']}): {reason}")
-    counts, ours = Counter(record["outcome"] for record in done), sum(map(is_ours, done))
+    failures = [record for record in done if is_ours(record, baseline)]
+    for record in failures:
+        others = f"baseline: {baseline.get(record['name'], 'none')}"
+        others += f", IREE's tools: {record['iree']}" if "iree" in record else ""
+        print(f"{record['name']}: {record['outcome']} ({others}): {' '.join(record['why'].split())[:160]}")
+    counts = Counter(record["outcome"] for record in done)
     print(f"{len(done)} cases of onnx {onnx.__version__}: " + ", ".join(f"{counts[o]} {o}" for o in OUTCOMES))
-    print(f"{ours} of the failures are shortrt's own")
-    return 1 if ours or not done else 0
+    print(f"{len(failures)} are wrong or a step back")
+    if options.update:
+        updated = baseline | {record["name"]: record["outcome"] for record in done}
+        BASELINE.write_text(json.dumps(updated, indent=0, sort_keys=True) + "\n")
+    return 1 if failures or not done else 0
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from shortrt.hal.storage import Storage
     from shortrt.layout import BlockedLayout, Layout, OffsetCalculator
     from shortrt.tools.batch import batch
+    from shortrt.tools.check import check
     from shortrt.tools.compare import compare
 
 # Each name is imported on first use, so that `shortrt --help` loads neither IREE nor NumPy.
@@ -40,14 +41,15 @@ _HOMES = {
     "hal.storage": "Storage",
     "layout": "BlockedLayout Layout OffsetCalculator",
     "tools.batch": "batch",
+    "tools.check": "check",
     "tools.compare": "compare",
 }
 
 __all__ = [
     "ArgumentError", "BlockedLayout", "Command", "CompileError", "Device", "DeviceArray", "DeviceError", "Error",
-    "Function", "Layout", "LoadError", "OffsetCalculator", "Program", "Storage", "asarray", "batch", "compare",
-    "compile", "device", "devices", "empty", "from_dlpack", "full", "load", "loads", "no_barrier", "pack",
-    "read_barrier", "record", "tiles", "unpack", "write_barrier", "zeros",
+    "Function", "Layout", "LoadError", "OffsetCalculator", "Program", "Storage", "asarray", "batch", "check",
+    "compare", "compile", "device", "devices", "empty", "from_dlpack", "full", "load", "loads", "no_barrier",
+    "pack", "read_barrier", "record", "tiles", "unpack", "write_barrier", "zeros",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

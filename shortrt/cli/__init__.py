@@ -18,6 +18,7 @@ from shortrt.errors import Error
 COMMANDS = {
     "devices": "list the devices that open on this machine",
     "compile": "compile MLIR or ONNX to a .vmfb",
+    "check": "run an ONNX model beside ONNX Runtime, and name the first node that differs",
     "run": "call a function, with the flags of iree-run-module",
     "inspect": "describe a .vmfb or an array file, or compare two array files",
     "bench": "time a function, and each of its dispatches",

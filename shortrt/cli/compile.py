@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
         if args.tune:
             _tune(args, source, output, options, cleanup)
         else:
-            compile(source, args.target, output=output, **options)
+            compile(source, args.target, output=output, check=args.check, **options)
     nbytes = output.stat().st_size
     if args.json:
         print_json({"output": str(output), "target": args.target, "nbytes": nbytes})
@@ -55,6 +55,7 @@ def main(args: argparse.Namespace) -> int:
 def _tune(args: argparse.Namespace, source: Path, output: Path, options: dict[str, Any], cleanup: ExitStack) -> None:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
+    from shortrt.execution.checking import checks_for
     from shortrt.execution.loading import load
     from shortrt.execution.tuning import tuned
     from shortrt.files import atomic_write
@@ -67,9 +68,11 @@ def _tune(args: argparse.Namespace, source: Path, output: Path, options: dict[st
     target, parameters, samples = device(args.target), loading.parameters(args), None
     if args.input or args.random:
         given = read_values("--input", args.input, cleanup)
-        with load(source, target, parameters=parameters, **options) as program:  # for its signature
+        with load(source, target, parameters=parameters, check=False, **options) as program:  # for its signature
             signature = loading.choose_function(program, "")._signature
         samples = inputs.arguments(args, given, signature, target)
-    built = tuned(source, target, parameters=parameters, samples=samples, **options)
+    built = tuned(
+        source, target, parameters=parameters, samples=samples, checks=checks_for(args.check, source, target), **options
+    )
     with atomic_write(output) as file:
         file.write(built.read_bytes())

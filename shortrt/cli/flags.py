@@ -109,7 +109,7 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
-def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
+def add_compiler_flags(parser: argparse.ArgumentParser, checks: bool = True) -> None:
     group = parser.add_argument_group("compiling a source", "Any --iree-* flag is passed to the compiler.")
     group.add_argument(
         "--flag", dest="flags", action="append", default=[], metavar="FLAG", help="any other compiler flag: --flag=--x"
@@ -117,6 +117,9 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--shape", dest="shapes", type=_shape, action="append", default=[], metavar="NAME=1x128", help="fix an input"
     )
+    if checks:
+        text = "do not run an ONNX model beside ONNX Runtime first"
+        group.add_argument("--no-check", dest="check", action="store_false", help=text)
 
 
 def add_program_flags(parser: argparse.ArgumentParser) -> None:

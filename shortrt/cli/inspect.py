@@ -63,6 +63,10 @@ def _print_module(report: dict[str, Any]) -> None:
         line("target", f"{target['description']}: {target['backend']}, {target['format']}")
         if target["cpu_features"]:
             line("CPU features", textwrap.fill(" ".join(target["cpu_features"]), 100, break_on_hyphens=False))
+    if made := report["build"]:
+        kernels = ", ".join(f"{count} {name}" for name, count in made["kernels"].items())
+        line("recipe", made["recipe"] + (f" ({kernels})" if kernels else ""))
+        line("check", "matches ONNX Runtime" if made["verdict"] == "match" else f"unchecked: {made['reason']}")
     line("needs modules", ", ".join(report["modules"]) or "none")
     line(
         "runs here", f"yes, on {' and '.join(report['runs_on'])}" if report["runnable"] else f"no: {report['why_not']}"

@@ -81,13 +81,14 @@ def scoped_parameters(args: argparse.Namespace, modules: list[Path]) -> list[tup
 
 def load_program(args: argparse.Namespace, paths: list[Path], on_trace: OnTrace | None = None) -> Program:
     options: dict[str, Any] = {"parameters": parameters(args), "flags": args.flags, "shapes": dict(args.shapes) or None}
-    return load_traced(paths, choose_device(args), on_trace, **options)
+    return load_traced(paths, choose_device(args), on_trace, check=args.check, **options)
 
 
 def compiled(args: argparse.Namespace, paths: list[Path], target: Device) -> list[Path]:
     """The .vmfb for each file: itself, or its entry in the cache."""
     shapes = {paths[-1]: dict(args.shapes)}  # a library's inputs are not the program's
-    return [p if is_compiled(p) else compile(p, target, flags=args.flags, shapes=shapes.get(p)) for p in paths]
+    options: dict[str, Any] = {"flags": args.flags, "check": args.check}
+    return [p if is_compiled(p) else compile(p, target, shapes=shapes.get(p), **options) for p in paths]
 
 
 def choose_function(program: Program, name: str) -> Function:

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from shortrt.compiler import cache
 from shortrt.compiler.fingerprints import digest
-from shortrt.compiler.recipes import Kind, Recipe, default_recipes
+from shortrt.compiler.recipes import Kind, Recipe, default_recipes, flag_name
 from shortrt.compiler.sources import Source, open_source
 from shortrt.compiler.targets import Target, host_cpu
+from shortrt.compiler.verdicts import CHECKED, ELSEWHERE, NO_REFERENCE, OFF, Check
 from shortrt.errors import ArgumentError, CompileError
 
 Shapes = dict[str, tuple[int, ...]]
 
-# IREE narrows f64 unless told otherwise.
-_EXACT = ("--iree-input-demote-f64-to-f32=false", "--iree-input-demote-i64-to-i32=false")
+_ONNX = ("graph", "kernels", "reference")  # the folders that no other source goes through
 
 
 class CompilerMissing(CompileError):
@@ -33,15 +33,17 @@ def build(
     shapes: Mapping[str, Sequence[int]] | None = None,
     recipe: Recipe | None = None,
     cached_only: bool = False,
+    check: Check = OFF,
 ) -> Path:
     """The .vmfb in the cache for a file, MLIR text or bytes, compiled now if it is not there.
 
-    Without a `recipe`, the target's default ones are tried in order until one compiles. With `cached_only`,
-    behave as if there were no compiler.
+    Without a `recipe`, the target's default ones are tried in order until one compiles and passes `check`. With
+    `cached_only`, behave as if there were no compiler.
     """
-    opened, flags = open_source(source), _checked_flags(flags)
+    opened, flags = open_source(source), checked_flags(flags)
     recipes = [recipe] if recipe else default_recipes(target, _kind(opened), flags)
-    return _cached(opened, target, flags, _checked_shapes(shapes), recipes, cached_only)
+    check = check if opened.form == "onnx" else NO_REFERENCE
+    return _cached(opened, target, flags, checked_shapes(shapes), recipes, cached_only, check)
 
 
 def request_key(
@@ -52,12 +54,12 @@ def request_key(
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> str:
     """A digest of what is asked of `build`, whichever shortrt and compiler then do it."""
-    return _request(open_source(source), target, _checked_flags(flags), _checked_shapes(shapes))
+    return _request(open_source(source), target, checked_flags(flags), checked_shapes(shapes))
 
 
 def build_vm(text: str) -> Path:
     """The .vmfb in the cache for a module in the `vm` dialect, which runs on any device."""
-    return _cached(open_source(text), None, (), {}, [Recipe("vm")], False)
+    return _cached(open_source(text), None, (), {}, [Recipe("vm")], False, NO_REFERENCE)
 
 
 def _request(source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes) -> str:
@@ -80,86 +82,46 @@ def _cached(
     shapes: Shapes,
     recipes: list[Recipe],
     cached_only: bool,
+    check: Check,
 ) -> Path:
-    # Whoever asks for dumps wants the compiler to run.
-    reuse = not any("dump" in _name(flag) for flag in flags)
+    def find(*names: str) -> Path | None:
+        # Whoever asks for dumps wants the compiler to run.
+        wanted = () if any("dump" in flag_name(flag) for flag in flags) else names
+        return next(filter(None, (cache.find(key + name) for name in wanted)), None)
+
+    others = (CHECKED, OFF.name, ELSEWHERE.name) if check.name else ()
     for _ in range(3):
         key = _key(source, target, flags, shapes, recipes)
-        if reuse and (entry := cache.find(key)):
+        if entry := find(*[CHECKED] * (check is OFF), check.name):
             return entry
         if cached_only or find_spec("iree.compiler") is None:
+            if entry := find(*others):
+                return entry
             raise CompilerMissing(
                 f"{source.name} is not in the cache for this target, and IREE's compiler is not installed.\n"
                 "Install it with: pip install iree-base-compiler, or load a .vmfb that was compiled elsewhere."
             )
         if target and target.host not in ("", host_cpu()):
             raise ArgumentError("This target is the CPU of another machine.\nName the chip, as in cpu:x86-64-v3.")
-        with cache.claim(key):
-            if reuse and (entry := cache.find(key)):
+        from shortrt.compiler.attempts import first_sound_build
+
+        with cache.claim(key + check.name):
+            if entry := find(check.name):
                 return entry
-            program = _compile(source, target, flags, shapes, recipes)
+            program, by_chance = first_sound_build(source, target, flags, shapes, recipes, check, find(*others))
             # If a file was saved meanwhile, there is no telling which version was compiled.
             if _key(source, target, flags, shapes, recipes) == key:
-                return cache.store(key, program)
+                return cache.keep_for_now(program) if by_chance else cache.store(key + check.name, program)
     raise CompileError(
         f"{source.name}, or a file that it or a flag names, changes each time it is compiled.\nCompile a copy of it."
     )
-
-
-def _compile(
-    source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]
-) -> bytes:
-    """Compile with the first recipe that works."""
-    import logging
-
-    from shortrt.compiler.jobs import Job, RecipeFailed
-    from shortrt.compiler.process import run
-
-    log = logging.getLogger("shortrt")
-    ours = [*target.flags, *_EXACT] if target else []
-    if target and target.fenced:
-        ours.append("--iree-execution-model=async-external")
-
-    failures: list[tuple[str, RecipeFailed]] = []
-    for recipe in recipes:
-        try:
-            program = run(Job(source, target, merge_flags(ours, recipe.flags, flags), shapes, recipe))
-        except RecipeFailed as error:
-            failures.append((recipe.name, error))
-            log.debug("With the recipe %r: %s", recipe.name, error)
-            continue
-        # A source that no recipe compiles gets its error alone.
-        if failures:
-            failed = " or ".join(repr(name) for name, _ in failures)
-            log.warning("%s does not compile with the recipe %s, so it uses %r.", source.name, failed, recipe.name)
-        log.info("Compiled %s with the recipe %r.", source.name, recipe.name)
-        return program
-    raise CompileError(*failures[-1][1].args)
-
-
-def merge_flags(*layers: Sequence[str]) -> tuple[str, ...]:
-    """Join lists of flags, where one in a later list replaces those of its name in the earlier ones."""
-    merged: list[str] = []
-    for layer in layers:
-        names = {_name(flag) for flag in layer}
-        if "iree-hal-target-backends" in names:  # The older way to say the same.
-            names.add("iree-hal-target-device")
-        if any(name.startswith("iree-vulkan-") for name in names):
-            # These have no say over a device that is described in full.
-            merged = [re.sub(r'=#hal.device.target<"vulkan".*', "=vulkan", flag) for flag in merged]
-        merged = [flag for flag in merged if _name(flag) not in names] + list(layer)
-    return tuple(merged)
-
-
-def _name(flag: str) -> str:
-    return flag.lstrip("-").partition("=")[0]
 
 
 def _kind(source: Source) -> Kind:
     return "onnx" if source.form == "onnx" else "mlir"
 
 
-def _checked_flags(flags: Iterable[str]) -> tuple[str, ...]:
+def checked_flags(flags: Iterable[str]) -> tuple[str, ...]:
     checked = tuple(flags) if isinstance(flags, Iterable) and not isinstance(flags, str) else None
     if checked is None or not all(isinstance(flag, str) and flag.startswith("-") for flag in checked):
         raise ArgumentError(
@@ -169,7 +131,7 @@ def _checked_flags(flags: Iterable[str]) -> tuple[str, ...]:
     return checked
 
 
-def _checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
+def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
     try:
         checked = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
         if all(isinstance(name, str) and min(shape, default=0) >= 0 for name, shape in checked.items()):
@@ -198,7 +160,7 @@ def _flag_digests(flags: tuple[str, ...]) -> list[str]:
     digests = []
     for flag in flags:
         value = flag.partition("=")[2]
-        if "dump" in _name(flag):  # Written, not read.
+        if "dump" in flag_name(flag):  # Written, not read.
             continue
         for word in dict.fromkeys([value, *re.split(r"[\s,=@{}()\"']+", value)]):
             if os.path.isfile(word):
@@ -226,13 +188,11 @@ def _compiler_version() -> str:
 @memoize
 def _own_code(kind: Kind) -> str:
     """A digest of the part of shortrt that shapes a compiled program, so that changing it outdates the cache."""
-    here = os.path.dirname(__file__)
-    names = [name for name in os.listdir(here) if kind == "onnx" or not name.startswith("onnx_")]
-    if kind == "onnx":
-        names += [f"kernels/{name}" for name in os.listdir(f"{here}/kernels")]
     contents = []
-    for name in sorted(names):
-        if name.endswith((".py", ".mlir")):
-            with open(f"{here}/{name}", "rb") as file:
-                contents.append(file.read())
+    for folder, folders, names in os.walk(os.path.dirname(__file__)):
+        folders[:] = sorted(name for name in folders if name != "__pycache__" and (kind == "onnx" or name not in _ONNX))
+        for name in sorted(names):
+            if name.endswith((".py", ".mlir")) and (kind == "onnx" or not name.startswith("onnx_")):
+                with open(f"{folder}/{name}", "rb") as file:
+                    contents.append(file.read())
     return digest(b"".join(contents))

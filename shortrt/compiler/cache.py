@@ -90,6 +90,14 @@ def store(key: str, program: bytes) -> Path:
     return entry
 
 
+def keep_for_now(program: bytes) -> Path:
+    """A file for a program that must not enter the cache. It lasts until the process ends."""
+    try:
+        return _publish(_spare(), fingerprints.digest(program), program)
+    except OSError as error:
+        raise CompileError(f"A temporary folder cannot be written ({error.strerror or error}).\nMake room.") from None
+
+
 def _publish(root: Path, key: str, program: bytes) -> Path:
     from shortrt.files import atomic_write
 

@@ -20,5 +20,14 @@ class Job(NamedTuple):
     recipe: Recipe
 
 
+class Built(NamedTuple):
+    program: bytes
+    kernels: dict[str, int]  # how many calls of each
+
+
 class RecipeFailed(CompileError):
     """The compiler gave up on a well-formed source, so another recipe may do better."""
+
+
+class Killed(RecipeFailed):
+    """The compiler was ended from outside or ran short of memory or room, which says nothing of the recipe."""

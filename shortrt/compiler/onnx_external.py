@@ -12,9 +12,10 @@ from shortrt.errors import CompileError
 _SCHEMA = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node"},
-    "graph": {1: "node", 5: "tensor"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
     "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {13: "entry"},
 }
 _KEY = b"location"

@@ -1,73 +1,172 @@
-"""From a prepared ONNX model to MLIR bytecode, through IREE's importer."""
+"""From a prepared graph to MLIR bytecode: standard operators through IREE's importer, shortrt's own as text."""
 
 import io
-from collections.abc import Collection, Mapping
+import re
+from collections import Counter
+from collections.abc import Sequence
 
+import numpy as np
+import onnx
+import onnx_ir
 from iree.compiler import ir
 from iree.compiler.extras import onnx_importer
-from onnx import ModelProto, helper
+from onnx import helper
+from onnx_ir import Node, Value, serde
 
+from shortrt.compiler import irtools
+from shortrt.compiler.graph import sizes
+from shortrt.compiler.graph.bodies import END, results
+from shortrt.compiler.graph.core import OWN, Graph, bodies, constant, dims, is_tensor, kind, label, operands
 from shortrt.compiler.kernels.kernel import Kernel, tensor_type
-from shortrt.compiler.onnx_graph import KERNEL
+from shortrt.compiler.onnx_sizes_mlir import TensorType, write
+
+_OWN = "Shortrt"  # the one operator that stands for all of ours in the importer
+_TORCH_TENSOR = re.compile(r"!torch\.vtensor<\[(.*)\],(?:[su](?=i\d))?(.*)>")
 
 
-def to_mlir(model: ModelProto, kernels: Mapping[str, Kernel], unfused: Collection[str] = ()) -> bytes:
-    """A module whose one public function is `main`. `kernels` has the kernel for each value that one computes.
-
-    The operators that compute the values named in `unfused` are not fused with those that make their operands.
-    """
-    model.graph.name = "main"
-    for node in model.graph.node:
-        if node.output[0] in unfused:
-            node.attribute.append(helper.make_attribute("unfused", 1))
-        node.name = f"{node.op_type} {node.name or node.output[0]}"  # all that a diagnostic will say of it
-    info = onnx_importer.ModelInfo(model)
+def to_mlir(graph: Graph) -> tuple[bytes, dict[str, int]]:
+    """A module whose one public function is `main`, and how many times it calls each kind of kernel."""
+    writer = _Writer(graph)
+    info = onnx_importer.ModelInfo(writer.model)
     with ir.Context() as context, ir.Location.unknown():
         module = info.create_module(context)
         onnx_importer.NodeImporter.define_function(info.main_graph, module.operation).import_all()
         symbols: dict[str, str] = {}  # layers of one shape share a kernel
-        for op in list(module.body.operations[0].regions[0].blocks[0].operations):
-            if op.operation.name == "torch.operator" and op.attributes["name"].value == f"onnx.{KERNEL}":
-                kernel = kernels[op.attributes["torch.onnx.result"].value]
-                text = kernel.mlir("kernel")
-                if text not in symbols:
-                    symbols[text] = f"{kernel.name}_{len(symbols)}"
-                    definitions = ir.Module.parse(kernel.mlir(symbols[text]))
-                    for definition in list(definitions.body.operations):
-                        module.body.append(definition)
-                _replace_by_call(op, symbols[text], kernel)
-            elif "torch.onnx.unfused" in op.attributes:
-                _fence_operands(op)
+        kernels: Counter[str] = Counter()
+        for op in list(irtools.descendants(module.operation)):
+            if op.name == "torch.operator" and op.attributes["name"].value == f"onnx.{_OWN}":
+                node = writer.own[op.attributes["torch.onnx.index"].value]
+                if kernel := node.meta["details"].get("kernel"):
+                    kernels[kernel.name] += 1
+                with ir.InsertionPoint(op), op.location:
+                    inputs = [_create("torch_c.to_builtin_tensor", _builtin(each), each) for each in op.operands]
+                    result = _call(module, symbols, kernel, inputs) if kernel else _splice(op, node, inputs)
+                    if result is not None:  # The graph may know more sizes than the operation, or fewer.
+                        result = _create("tensor.cast", _builtin(op.result), result)
+                        op.result.replace_all_uses_with(_create("torch_c.from_builtin_tensor", op.result.type, result))
+                op.erase()
         stream = io.BytesIO()
         module.operation.write_bytecode(stream)
-    return stream.getvalue()
+    return stream.getvalue(), dict(kernels)
+
+
+class _Writer:
+    """Spells a graph as the protobuf that the importer takes, with names of its own for the values."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.own: list[Node] = []
+        self._names: dict[Value | None, str] = {None: ""}
+        opsets = [helper.make_opsetid(*each) for each in graph.model.opset_imports.items()]
+        self.model = onnx.ModelProto(ir_version=graph.model.ir_version, opset_import=opsets)
+        self._graph = graph
+        self._write(graph.model.graph, self.model.graph, None)
+        self.model.graph.name = "main"
+
+    def _name(self, value: Value | None) -> str:
+        if value not in self._names:
+            self._names[value] = f"v{len(self._names)}"
+            if (array := constant(value)) is not None:
+                serde.serialize_tensor_into(self.model.graph.initializer.add(), onnx_ir.tensor(array))
+                self.model.graph.initializer[-1].name = self._names[value]
+        return self._names[value]
+
+    def _described(self, value: Value) -> onnx.ValueInfoProto:
+        return serde.serialize_value(value, name=self._name(value))
+
+    def _retyped(self, into: onnx.GraphProto, value: Value, like: Value, node: Node) -> Value:
+        """The same tensor, with dynamic sizes where `like` has them."""
+        new = Value(type=like.type, shape=like.shape)
+        cast = Node(OWN, "Retype", [])
+        cast.meta.update(formulas=(), symbols=(), details={})
+        if is_tensor(value) and _static(value) != _static(like):
+            self._add(into, _OWN, [value], [new], label(node), index=len(self.own))
+            self.own.append(cast)
+        else:
+            self._add(into, "Identity", [value], [new], label(node))
+        return new
+
+    def _add(
+        self,
+        into: onnx.GraphProto,
+        operator: str,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        name: str,
+        **more: int,
+    ) -> onnx.NodeProto:
+        names = [list(map(self._name, side)) for side in (inputs, outputs)]
+        into.node.append(helper.make_node(operator, names[0], names[1], name, **more))  # a diagnostic gives the name
+        into.value_info.extend(map(self._described, outputs))
+        return into.node[-1]
+
+    def _write(self, body: onnx_ir.Graph, into: onnx.GraphProto, owner: Node | None) -> None:
+        into.input.extend(map(self._described, body.inputs))
+        for node in body:
+            inputs = operands(node)
+            if kind(node) == END:
+                wanted = results(body)
+                if owner is not None:  # a Loop's first result is its condition
+                    skipped = kind(owner) == "Loop"
+                    carried = len(owner.inputs) - owner.attributes.get_int("num_scan_inputs", 0)
+                    count = carried if kind(owner) == "Scan" else len(owner.outputs)
+                    wanted[skipped : skipped + count] = owner.outputs[:count]
+                ends = [self._retyped(into, *pair, node) for pair in zip(inputs, wanted, strict=True)]
+                into.output.extend(map(self._described, ends))
+            elif kind(node) == f"{OWN}.Reshape" and sizes.is_fixed(dims(inputs[0]) + dims(node.outputs[0])):
+                # IREE fuses across a reshape that it has worked out itself, and with fixed sizes it is right.
+                shape = self._graph.constant(dims(node.outputs[0]), np.int64)
+                self._add(into, "Reshape", [inputs[0], shape], node.outputs, label(node))
+            elif node.domain == OWN:
+                self._add(into, _OWN, inputs, node.outputs, label(node), index=len(self.own))
+                self.own.append(node)
+            else:
+                if kind(node) in ("Loop", "Scan"):
+                    first = 2 * (kind(node) == "Loop")
+                    count = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
+                    pairs = zip(inputs[first:count], node.outputs, strict=False)
+                    inputs[first:count] = [self._retyped(into, *pair, node) for pair in pairs]
+                proto = self._add(into, node.op_type, inputs, node.outputs, label(node))
+                proto.domain = node.domain
+                for name, attribute in node.attributes.items():
+                    if attribute.value in bodies(node):
+                        inner = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g
+                        self._write(attribute.value, inner, node)
+                    else:
+                        proto.attribute.append(serde.serialize_attribute(attribute))
+
+
+def _static(value: Value) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in dims(value)]
 
 
 def _create(name: str, type: ir.Type, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:
     return ir.Operation.create(name, [type], list(operands), attributes).result
 
 
+def _tensor_type(value: ir.Value) -> TensorType:
+    """The ordinary type of one of torch's tensors, whose integers have no sign."""
+    match = _TORCH_TENSOR.fullmatch(str(value.type))
+    assert match is not None
+    return TensorType(tuple(None if size == "?" else int(size) for size in match[1].split(",") if size), match[2])
+
+
 def _builtin(value: ir.Value) -> ir.Type:
-    """The ordinary type of one of torch's float32 tensors."""
-    sizes = str(value.type).partition("[")[2].partition("]")[0].split(",")
-    return ir.Type.parse(tensor_type([None if size == "?" else int(size) for size in sizes if size]))
+    return ir.Type.parse(str(_tensor_type(value)))
 
 
-def _replace_by_call(op: ir.Operation, symbol: str, kernel: Kernel) -> None:
-    with ir.InsertionPoint(op), op.location:
-        operands = [_create("torch_c.to_builtin_tensor", _builtin(value), value) for value in op.operands]
-        result_type = ir.Type.parse(tensor_type(kernel.result_shape))
-        result = _create("util.call", result_type, *operands, callee=ir.FlatSymbolRefAttr.get(symbol))
-        # The graph may know more sizes than the kernel, or fewer.
-        result = _create("tensor.cast", _builtin(op.result), result)
-        op.result.replace_all_uses_with(_create("torch_c.from_builtin_tensor", op.result.type, result))
-    op.erase()
+def _call(module: ir.Module, symbols: dict[str, str], kernel: Kernel, inputs: list[ir.Value]) -> ir.Value:
+    text = kernel.mlir("kernel")
+    if text not in symbols:
+        symbols[text] = f"{kernel.name}_{len(symbols)}"
+        definitions = ir.Module.parse(kernel.mlir(symbols[text]))
+        for definition in list(definitions.body.operations):
+            module.body.append(definition)
+    result_type = ir.Type.parse(tensor_type(kernel.result_shape))
+    return _create("util.call", result_type, *inputs, callee=ir.FlatSymbolRefAttr.get(symbols[text]))
 
 
-def _fence_operands(op: ir.Operation) -> None:
-    del op.attributes["torch.onnx.unfused"]
-    with ir.InsertionPoint(op), op.location:
-        for at, value in enumerate(list(op.operands)[:2]):
-            tensor = _create("torch_c.to_builtin_tensor", _builtin(value), value)
-            fenced = _create("util.optimization_barrier", tensor.type, tensor)
-            op.operands[at] = _create("torch_c.from_builtin_tensor", value.type, fenced)
+def _splice(op: ir.Operation, node: Node, inputs: list[ir.Value]) -> ir.Value | None:
+    if node.op_type == "Retype":
+        return inputs[0]
+    text, result = write(node, list(map(_tensor_type, op.operands)), _tensor_type(op.result))
+    return irtools.splice(op, text, result, **{f"in{at}": value for at, value in enumerate(inputs)})

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto, numpy_helper
 
 from shortrt.compiler.onnx_external import data_file
 from shortrt.errors import ArgumentError, CompileError
 
 # Exporters give these names to sizes that have nothing to do with one another.
 _PLACEHOLDERS = {"", "?", "*", "-1", "none", "dynamic", "unk", "unknown"}
+RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
 
 def read_model(source: Path | bytes) -> ModelProto:
@@ -30,6 +32,11 @@ def read_model(source: Path | bytes) -> ModelProto:
             if isinstance(source, bytes):
                 raise CompileError("The model keeps its weights in other files.\nGive its path instead of its bytes.")
             _read_external(tensor, source)
+
+    _fill_in_sparse_tensors(model)
+    for node in all_nodes(model):
+        if node.domain == "ai.onnx":
+            node.domain = ""
 
     # Old exporters list every weight among the inputs.
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -52,18 +59,49 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def _tensors(model: ModelProto) -> Iterator[TensorProto]:
-    def of_nodes(nodes: Sequence[NodeProto]) -> Iterator[TensorProto]:
-        for node in nodes:
-            for attribute in node.attribute:
-                yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-            for graph in subgraphs(node):
-                yield from graph.initializer
-                yield from of_nodes(graph.node)
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """A model's nodes, with those in bodies and in its functions."""
 
-    yield from model.graph.initializer
+    def within(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
+        for node in nodes:
+            yield node
+            for graph in subgraphs(node):
+                yield from within(graph.node)
+
     for holder in (model.graph, *model.functions):
-        yield from of_nodes(holder.node)
+        yield from within(holder.node)
+
+
+def _graphs(model: ModelProto) -> list[GraphProto]:
+    return [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
+
+
+def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+    sparse = []
+    for graph in _graphs(model):
+        yield from graph.initializer
+        sparse += graph.sparse_initializer
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            sparse += [attribute.sparse_tensor] * attribute.HasField("sparse_tensor")
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+
+
+def _fill_in_sparse_tensors(model: ModelProto) -> None:
+    def dense(sparse: SparseTensorProto) -> TensorProto:
+        values, places = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+        array = np.zeros(sparse.dims, values.dtype)
+        array.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), array.shape)] = values
+        return numpy_helper.from_array(array, sparse.values.name)
+
+    for graph in _graphs(model):
+        graph.initializer.extend(map(dense, graph.sparse_initializer))
+        graph.ClearField("sparse_initializer")
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
+                attribute.CopyFrom(onnx.helper.make_attribute("value", dense(attribute.sparse_tensor)))
 
 
 def _read_external(tensor: TensorProto, model: Path) -> None:
@@ -85,6 +123,11 @@ def _read_external(tensor: TensorProto, model: Path) -> None:
         ) from None
     tensor.ClearField("data_location")
     tensor.ClearField("external_data")
+
+
+def has_fixed_inputs(model: ModelProto) -> bool:
+    tensors = [value.type.tensor_type for value in model.graph.input]
+    return all(t.HasField("shape") and all(dim.HasField("dim_value") for dim in t.shape.dim) for t in tensors)
 
 
 def fix_shapes(model: ModelProto, shapes: Mapping[str, Sequence[int]]) -> None:

@@ -21,8 +21,12 @@ _POWER = """%zero = arith.constant 0.0 : FLOAT
     %negated = arith.negf %power : FLOAT
     %signed = arith.select %even, %power, %negated : FLOAT
     %nan = arith.divf %zero, %zero : FLOAT
-    %of_negative = arith.select %whole, %signed, %nan : FLOAT
-    %negative = arith.cmpf olt, %x, %zero : FLOAT
+    %doubled = arith.addf %size, %size : FLOAT
+    %zero_or_infinite = arith.cmpf oeq, %doubled, %size : FLOAT
+    %of_fraction = arith.select %zero_or_infinite, %power, %nan : FLOAT
+    %of_negative = arith.select %whole, %signed, %of_fraction : FLOAT
+    %sign = math.copysign %one, %x : FLOAT
+    %negative = arith.cmpf olt, %sign, %zero : FLOAT
     %result = arith.select %negative, %of_negative, %power : FLOAT"""
 _MULTIPLIED_OUT = (-1, 1, 2, 3)  # by IREE, which is right and much faster
 

@@ -17,25 +17,43 @@ from threading import Event, Thread
 from typing import IO
 
 from shortrt.compiler.diagnostics import UNKNOWN_CHIP, condense, unknown_chip
-from shortrt.compiler.jobs import STAGE, Job, RecipeFailed
+from shortrt.compiler.jobs import STAGE, Built, Job, Killed, RecipeFailed
 from shortrt.errors import CompileError, Error
 
 PATIENCE = 2.0  # Seconds before a compilation shows its progress.
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; {}from shortrt.compiler.worker import main; main()"
+_START = "from shortrt.compiler.worker import main; main()"
 # MLIR's bindings import NumPy if they can, which is an eighth of a small compilation. Only ONNX needs it.
 _WITHOUT_NUMPY = "sys.modules['numpy'] = None; "
 # NumPy's BLAS would start a thread a core, and LLVM would spend seconds on naming the frames of a crash.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "LLVM_DISABLE_SYMBOLIZATION": "1"}
+_FAULTS = {getattr(signal, name, 0) for name in ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP")}
+_SHORTAGE = re.compile(
+    r"bad_alloc|MemoryError|out of memory|No space left|Resource temporarily unavailable|KeyboardInterrupt"
+)
 
 
-def run(job: Job) -> bytes:
-    """The contents of the .vmfb for a job."""
-    # The child sees the same packages as we do, but no module that happens to lie in the working directory.
-    home = str(Path(__file__).parents[2])
+def python_command(code: str) -> list[str]:
+    """A child that sees the same packages as we do, but no module that happens to lie in the working directory."""
     paths = [path for path in sys.path if isinstance(path, str) and os.path.isabs(path)]
-    start = _START.format("" if job.source.form == "onnx" else _WITHOUT_NUMPY)
-    command = [sys.executable, "-P", "-c", start, *paths, home]
+    start = f"import sys; sys.path[:] = sys.argv[1:]; {code}"
+    return [sys.executable, "-P", "-c", start, *paths, str(Path(__file__).parents[2])]
+
+
+def follow_parent() -> None:
+    """In a child: stop when nobody is left to want the result."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+
+
+def run(job: Job) -> Built:
+    """The .vmfb for a job."""
+    command = python_command(_START if job.source.form == "onnx" else _WITHOUT_NUMPY + _START)
     pipe = subprocess.PIPE
     try:
         child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | _ENVIRONMENT)
@@ -62,7 +80,7 @@ def run(job: Job) -> bytes:
     # LLVM only remarks on a CPU that it does not know, and goes on with a generic one.
     if job.target and UNKNOWN_CHIP.search(messages):
         raise unknown_chip(f"{job.target.backend}:{job.target.chip}", messages)
-    if not isinstance(result, bytes):
+    if not isinstance(result, Built):
         if flags := _link_with_libm(job, messages):
             return run(job._replace(flags=(*job.flags, *flags)))
         raise _failure(job, child.returncode, stages[-1], messages)
@@ -129,8 +147,14 @@ def _failure(job: Job, status: int, stage: str, messages: str) -> CompileError:
         return CompileError(f"The compiler refused a flag.\n{details}")
     if stage == "parsing" and status == 0:
         return CompileError(f"{name} is not valid MLIR.\n{details}")
+    failed = Killed if was_killed(status, messages) else RecipeFailed
     if status < 0:
         cause = signal.strsignal(-status)
-        hint = "It may have run out of memory." if -status == signal.SIGKILL else "This is a fault in IREE."
-        return RecipeFailed(f"The compiler died ({cause}) on {name}{where}, {stage}. {hint}\n{details}".strip())
-    return RecipeFailed(f"{name} does not compile{where}.\n{details}")
+        hint = "It may have run out of memory." if failed is Killed else "This is a fault in IREE."
+        return failed(f"The compiler died ({cause}) on {name}{where}, {stage}. {hint}\n{details}".strip())
+    return failed(f"{name} does not compile{where}.\n{details}")
+
+
+def was_killed(status: int, messages: str) -> bool:
+    """Whether a child failed for a reason that lies outside its work."""
+    return (status < 0 and -status not in _FAULTS) or bool(_SHORTAGE.search(messages))

@@ -97,6 +97,24 @@ def candidates(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Re
     return [*variants[:3], untiled, early, *variants[3:], generic[1]]
 
 
+def merge_flags(*layers: Sequence[str]) -> tuple[str, ...]:
+    """Join lists of flags, where one in a later list replaces those of its name in the earlier ones."""
+    merged: list[str] = []
+    for layer in layers:
+        names = {flag_name(flag) for flag in layer}
+        if "iree-hal-target-backends" in names:  # The older way to say the same.
+            names.add("iree-hal-target-device")
+        if any(name.startswith("iree-vulkan-") for name in names):
+            # These have no say over a device that is described in full.
+            merged = [re.sub(r'=#hal.device.target<"vulkan".*', "=vulkan", flag) for flag in merged]
+        merged = [flag for flag in merged if flag_name(flag) not in names] + list(layer)
+    return tuple(merged)
+
+
+def flag_name(flag: str) -> str:
+    return flag.lstrip("-").partition("=")[0]
+
+
 def _machine(target: Target) -> Machine:
     if target.chip == "host":
         features = numpy_cpu_features()

@@ -3,17 +3,20 @@
 import os
 import pickle
 import sys
-import threading
 from pathlib import Path
 
 from iree.compiler import ir
 
 from shortrt.compiler import interface, irtools
-from shortrt.compiler.jobs import STAGE, Job
+from shortrt.compiler.branches import pass_one_width
+from shortrt.compiler.jobs import STAGE, Built, Job
 from shortrt.compiler.lowering import lower
 from shortrt.compiler.pipeline import Failed, Pipeline, set_flags
+from shortrt.compiler.process import follow_parent
 from shortrt.compiler.sources import plain_text
 from shortrt.errors import CompileError, Error
+
+_Read = tuple[ir.Operation, dict[str, interface.Interface], dict[str, int]]  # with how often it calls each kernel
 
 
 def main() -> None:
@@ -21,8 +24,8 @@ def main() -> None:
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     job = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
-    result: bytes | Error | None
+    follow_parent()
+    result: Built | Error | None
     try:
         result = _compile(job)
     except Failed:
@@ -34,32 +37,25 @@ def main() -> None:
     os._exit(0)  # Taking the IR apart would only cost time.
 
 
-def _follow_parent(parent: int) -> None:
-    """Stop when nobody is left to want the result."""
-    pause = threading.Event()
-    while os.getppid() == parent:
-        pause.wait(0.5)
-    os._exit(1)
-
-
 def _announce(stage: str) -> None:
     os.write(2, f"\n{STAGE}{stage}\n".encode())
 
 
-def _compile(job: Job) -> bytes:
+def _compile(job: Job) -> Built:
     _announce("reading flags")
     set_flags(job.flags)
     pipeline = Pipeline()
     with pipeline.context, ir.Location.unknown():
-        module, declared = _read_onnx(job, pipeline) if job.source.form == "onnx" else _read_mlir(job, pipeline)
+        module, declared, kernels = (_read_onnx if job.source.form == "onnx" else _read_mlir)(job, pipeline)
         if job.target is not None:
             lower(pipeline, module, declared, job.target, _announce)
         _announce("generating code")
         pipeline.advance("end")
-    return pipeline.serialize()
+        pass_one_width(module)
+    return Built(pipeline.serialize(), kernels)
 
 
-def _read_mlir(job: Job, pipeline: Pipeline) -> tuple[ir.Operation, dict[str, interface.Interface]]:
+def _read_mlir(job: Job, pipeline: Pipeline) -> _Read:
     _announce("parsing")
     name, form, content = job.source
     data = content.read_bytes() if isinstance(content, Path) else content
@@ -69,18 +65,17 @@ def _read_mlir(job: Job, pipeline: Pipeline) -> tuple[ir.Operation, dict[str, in
     if not declared and all(op.name in irtools.FUNCTIONS for op in irtools.children(module)):
         raise CompileError(f"{name} is empty of public functions.\nWrite at least one func.func or util.func public.")
     interface.fix_shapes(module, declared, job.shapes)
-    return module, declared
+    return module, declared, {}
 
 
-def _read_onnx(job: Job, pipeline: Pipeline) -> tuple[ir.Operation, dict[str, interface.Interface]]:
+def _read_onnx(job: Job, pipeline: Pipeline) -> _Read:
     from shortrt.compiler.onnx_import import import_onnx
 
     _announce("importing")
-    backend = job.target.backend if job.target else "cpu"
-    imported = import_onnx(job.source.content, job.shapes or None, job.recipe, backend)
+    imported = import_onnx(job.source.content, job.shapes or None, job.recipe)
     module = pipeline.parse(imported.mlir, job.source.name, text=False)
     declared = interface.read_source(module, b"", job.source.name)
     main = declared["main"]
     for value, name in zip(main.inputs + main.outputs, imported.input_names + imported.output_names, strict=True):
         value.name = name
-    return module, declared
+    return module, declared, imported.kernels

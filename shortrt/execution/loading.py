@@ -15,7 +15,7 @@ from shortrt.hal.modules import Module, OnTrace
 from shortrt.hal.vmfb import is_vmfb
 
 Shapes = Mapping[str, Sequence[int]]
-Tune = bool | Sequence[Any] | Mapping[str, Any]
+Samples = bool | Sequence[Any] | Mapping[str, Any]
 
 
 def compile(
@@ -25,17 +25,20 @@ def compile(
     output: StrPath | None = None,
     flags: Iterable[str] = (),
     shapes: Shapes | None = None,
-    tune: Tune = False,
+    tune: Samples = False,
+    check: Samples = True,
 ) -> Path:
     """Compile an MLIR or ONNX file. Returns the .vmfb: `output`, or else its place in the cache.
 
     `target` is a device, a URI, or a chip such as `hip:gfx942`. `flags` go to IREE's compiler, and `shapes` fixes
     inputs' shapes by name. `tune` times several builds and keeps the fastest: it is True, or sample inputs.
+    An ONNX model that is compiled for a device is run beside ONNX Runtime first, unless `check` is False. Sample
+    inputs as `check` are tried as well as made-up ones.
     """
     source = _as_path(path)
     if output is not None and Path(output).exists() and source.exists() and source.samefile(output):
         raise ArgumentError(f"compile(): the output {output} is the source itself. Give another path.")
-    built = _build(source, target, flags, shapes, tune, None)
+    built = _build(source, target, flags, shapes, tune, check, None)
     if output is None:
         return built
     try:
@@ -55,7 +58,8 @@ def load(
     parameters: Parameters | None = None,
     flags: Iterable[str] = (),
     shapes: Shapes | None = None,
-    tune: Tune = False,
+    tune: Samples = False,
+    check: Samples = True,
 ) -> Program:
     """Load a .vmfb, or an MLIR or ONNX file through the cache. Several paths are linked in order.
 
@@ -65,7 +69,7 @@ def load(
     >>> load("programs/add.mlir")(np.ones(8, np.float32), [2] * 8).numpy().sum()
     np.float32(24.0)
     """
-    return load_traced(path, device, None, parameters=parameters, flags=flags, shapes=shapes, tune=tune)
+    return load_traced(path, device, None, parameters=parameters, flags=flags, shapes=shapes, tune=tune, check=check)
 
 
 def loads(
@@ -75,13 +79,14 @@ def loads(
     parameters: Parameters | None = None,
     flags: Iterable[str] = (),
     shapes: Shapes | None = None,
-    tune: Tune = False,
+    tune: Samples = False,
+    check: Samples = True,
 ) -> Program:
     """`load()` for MLIR text, or for the bytes of a .vmfb, MLIR or ONNX file."""
     if not isinstance(source, str | bytes | bytearray | memoryview):
         raise ArgumentError(f"loads() takes text or bytes, but got {type(source).__name__}. For a file, use load().")
     content = source if isinstance(source, str) else bytes(source)
-    return _load([content], device, None, parameters, flags, shapes, tune)
+    return _load([content], device, None, parameters, flags, shapes, tune, check)
 
 
 def load_traced(
@@ -92,13 +97,14 @@ def load_traced(
     parameters: Parameters | None = None,
     flags: Iterable[str] = (),
     shapes: Shapes | None = None,
-    tune: Tune = False,
+    tune: Samples = False,
+    check: Samples = True,
 ) -> Program:
     """`load()`, with `on_trace` called for every set of tensors that the program traces."""
     paths = [_as_path(each) for each in (path if isinstance(path, list | tuple) else [path])]
     if not paths:
         raise ArgumentError("load() needs at least one file.")
-    return _load(paths, device, on_trace, parameters, flags, shapes, tune)
+    return _load(paths, device, on_trace, parameters, flags, shapes, tune, check)
 
 
 def _load(
@@ -108,19 +114,24 @@ def _load(
     parameters: Parameters | None,
     flags: Iterable[str],
     shapes: Shapes | None,
-    tune: Tune,
+    tune: Samples,
+    check: Samples,
 ) -> Program:
     target, given = as_device(device), normalise(parameters)
     flags = flags if isinstance(flags, str) else tuple(flags)
     compiled = [is_compiled(source) for source in sources]
     if (all(compiled) and flags) or (compiled[-1] and (shapes or tune is not False)):
         raise ArgumentError("flags, shapes and tune apply to a source, but this is a .vmfb.\nLoad its source instead.")
+    if compiled[-1] and not isinstance(check, bool):
+        raise ArgumentError("A .vmfb holds no model to check samples against.\nLoad its source instead.")
     modules: list[Module] = []
     for source, is_ready in zip(sources, compiled, strict=True):
         name = str(source) if isinstance(source, Path) else "<source>"
         if not is_ready:
-            main = len(modules) == len(sources) - 1
-            source = _build(source, target, flags, shapes if main else None, tune if main else False, parameters)
+            if len(modules) == len(sources) - 1:
+                source = _build(source, target, flags, shapes, tune, check, parameters)
+            else:  # a library's inputs are not the program's
+                source = _build(source, target, flags, None, False, check is not False, parameters)
         modules.append(Module.from_bytes(source, name) if isinstance(source, bytes) else Module.open(source, name))
     return Program(Code(target, modules, given), on_trace)
 
@@ -148,16 +159,22 @@ def _build(
     target: Device | str,
     flags: Iterable[str],
     shapes: Shapes | None,
-    tune: Tune,
+    tune: Samples,
+    check: Samples,
     parameters: Parameters | None,
 ) -> Path:
     from shortrt.compiler import build, resolve_target
+    from shortrt.execution.checking import checks_for
 
+    flags = flags if isinstance(flags, str) or not isinstance(flags, Iterable) else tuple(flags)
+    checks = checks_for(check, source, target)
     if tune is False or tune is None:
-        return build(source, resolve_target(target), flags=flags, shapes=shapes)
+        return [build(source, resolve_target(target), flags=flags, shapes=shapes, check=each) for each in checks][-1]
     from shortrt.execution.tuning import tuned
 
     if isinstance(target, str) and ":" in target and "://" not in target:
         raise ArgumentError(f"Tuning runs the program, so it needs a device, but {target!r} is a chip.")
     samples = None if tune is True else tune
-    return tuned(source, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples)
+    return tuned(
+        source, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples, checks=checks
+    )

@@ -3,24 +3,23 @@
 import json
 import logging
 import os
-import pickle
-import signal
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from shortrt.compiler import build, cache, request_key, resolve_target
+from shortrt.compiler.attempts import Differs
 from shortrt.compiler.fingerprints import digest
 from shortrt.compiler.recipes import Kind, Recipe, candidates, default_recipes, plain_recipes
 from shortrt.compiler.sources import open_source
 from shortrt.compiler.targets import host_cpu
-from shortrt.errors import ArgumentError, CompileError, Error
+from shortrt.compiler.verdicts import OFF, Check
+from shortrt.errors import ArgumentError, Error
 from shortrt.execution import tuning_trial as trial
+from shortrt.execution.isolation import Crashed, apart
 from shortrt.execution.parameters import Parameters
 from shortrt.execution.tuning_inputs import as_samples, describe_samples
 from shortrt.files import atomic_write
@@ -31,12 +30,7 @@ _VERSION = 1  # of a record
 _WORTHWHILE = 0.98  # of the default's time; a smaller gain may be noise
 _GROSS = 1000.0  # times the tolerance: no rounding explains such a difference
 
-T = TypeVar("T")
 log = logging.getLogger("shortrt")
-
-
-class Crashed(Error):
-    """A subprocess died or ran out of time."""
 
 
 def tuned(
@@ -49,6 +43,7 @@ def tuned(
     samples: Any = None,
     recipes: Sequence[Recipe] | None = None,
     budget: float = BUDGET,
+    checks: Sequence[Check] = (OFF,),
 ) -> Path:
     """The fastest build in the cache, among the default and `recipes` (by default the target's candidates).
 
@@ -77,7 +72,17 @@ def tuned(
                     with atomic_write(record) as file:
                         file.write(json.dumps({"version": _VERSION, "recipe": name}).encode())
     log.info("Tuning chose the recipe %r for %s.", name, opened.name)
-    return build(opened.content, target, flags=flags, shapes=shapes, recipe=by_name.get(name))
+
+    def checked(recipe: Recipe | None) -> Path:
+        return [build(opened.content, target, flags=flags, shapes=shapes, recipe=recipe, check=c) for c in checks][-1]
+
+    try:
+        return checked(by_name.get(name))
+    except Differs:
+        if name == "default":
+            raise
+        log.warning("With the recipe %r, %s differs from ONNX Runtime, so it is not tuned.", name, opened.name)
+        return checked(None)
 
 
 def _recall(record: Path, recipes: Mapping[str, Recipe]) -> str | None:
@@ -103,7 +108,7 @@ def _search(
     ):
         progress.set_description_str(f"Tuning {Path(name).name}: reference")
         try:
-            reference = _apart(scratch, 10 * BUDGET, trial.make_reference, setup, default, plain, samples)
+            reference = apart(scratch, 10 * BUDGET, trial.make_reference, setup, default, plain, samples)
         except Crashed as error:
             advice = "Give sample inputs, as tune=[...]." if samples is None else "Check the sample inputs."
             raise ArgumentError(f"{name} cannot be tuned, since its plain build {error}.\n{advice}") from None
@@ -114,7 +119,7 @@ def _search(
             """A candidate's time as a multiple of the default's, which is infinite if it is dropped."""
             progress.set_description_str(f"Tuning {Path(name).name}: {recipe.name}")
             try:
-                ratio = _apart(cache_folder, seconds, trial.race, setup, reference, default, recipe)
+                ratio = apart(cache_folder, seconds, trial.race, setup, reference, default, recipe)
             except Error as error:
                 log.info("Dropped the recipe %r: %s", recipe.name, str(error).splitlines()[0])
                 return float("inf")
@@ -138,37 +143,10 @@ def _search(
 def _default_is_sound(scratch: str, setup: trial.Setup, name: str, reference: trial.Reference, default: Path) -> bool:
     """Quantised models turn rounding into small steps, so a small difference from the plain build is only reported."""
     try:
-        difference = _apart(scratch, 10 * BUDGET, trial.difference, setup, reference, default)
+        difference = apart(scratch, 10 * BUDGET, trial.difference, setup, reference, default)
     except Error as error:
         log.warning("The default build of %s fails where the plain one does not: %s", name, error)
         return False
     if difference > 1:
         log.warning("The default build of %s differs from the plain one by %.3g tolerances.", name, difference)
     return difference <= _GROSS
-
-
-def _apart(cache_folder: str | None, seconds: float, function: Callable[..., T], *args: Any) -> T:
-    """Call a function in a new process, where a build that crashes or hangs does no harm."""
-    start = "import sys; sys.path[:] = sys.argv[1:]; from shortrt.execution.tuning_trial import main; main()"
-    paths = [path for path in sys.path if isinstance(path, str) and os.path.isabs(path)]
-    command = [sys.executable, "-P", "-c", start, *paths, str(Path(__file__).parents[2])]
-    environment = os.environ | ({"SHORTRT_CACHE": cache_folder} if cache_folder else {})
-    try:
-        request = pickle.dumps((function, args))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise ArgumentError(f"Tuning cannot pass the inputs to a subprocess: {error}.\nGive NumPy arrays.") from None
-    try:
-        child = subprocess.run(command, input=request, capture_output=True, timeout=seconds, env=environment)
-    except subprocess.TimeoutExpired:
-        raise Crashed(f"did not finish in {seconds:.0f} s") from None
-    except OSError as error:
-        raise CompileError(f"Cannot start {sys.executable} for tuning: {error}.") from None
-    if child.returncode < 0:
-        raise Crashed(f"crashed ({signal.strsignal(-child.returncode)})")
-    if child.returncode:
-        last = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise Crashed(f"failed ({last})")
-    result: T | Error = pickle.loads(child.stdout)
-    if isinstance(result, Error):
-        raise result
-    return result

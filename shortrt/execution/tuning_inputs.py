@@ -15,8 +15,8 @@ Samples = list[Any] | dict[str, Any] | None
 DYNAMIC_SIZE = 16  # of every dynamic axis of a made-up input
 
 
-def as_samples(samples: Any) -> Samples:
-    """What was given as `tune`, as a list or a dict. One array is the only argument."""
+def as_samples(samples: Any, keyword: str = "tune") -> Samples:
+    """What was given as `tune` or `check`, as a list or a dict. One array is the only argument."""
     if samples is None:
         return None
     if isinstance(samples, Mapping):
@@ -26,7 +26,7 @@ def as_samples(samples: Any) -> Samples:
     if getattr(samples, "shape", ()):
         return [samples]
     raise ArgumentError(
-        f"tune must be True, False or sample inputs, but got {samples!r:.60}.\nGive samples as a list, or by name."
+        f"{keyword} must be True, False or sample inputs, but got {samples!r:.60}.\nGive samples as a list, or by name."
     )
 
 

@@ -1,6 +1,5 @@
 """The parts of tuning that run a build, each in a process of its own."""
 
-import os
 import pickle
 import statistics
 import sys
@@ -14,7 +13,7 @@ import numpy as np
 
 from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.creation import asarray
-from shortrt.compiler import build, resolve_target
+from shortrt.compiler import build, provenance, resolve_target
 from shortrt.compiler.recipes import Recipe
 from shortrt.dtypes import BITS, kind
 from shortrt.errors import ArgumentError, CompileError, Error
@@ -64,19 +63,6 @@ class Reference(NamedTuple):
     calls: list[Call]
 
 
-def main() -> None:
-    """Call the function that comes on standard input, and answer with its result or its error."""
-    answer = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    try:
-        function, args = pickle.load(sys.stdin.buffer)
-        result = function(*args)
-    except Error as error:
-        result = error
-    with answer:
-        pickle.dump(result, answer)
-
-
 def make_reference(setup: Setup, default: Path, plain: list[Recipe], samples: Samples) -> Reference:
     """Call every function that can be called. If there are samples, only those that take them are timed later."""
     path, recipe = default, None
@@ -117,7 +103,7 @@ def difference(setup: Setup, reference: Reference, path: Path) -> float:
 def race(setup: Setup, reference: Reference, default: Path, recipe: Recipe) -> float:
     """Build a candidate, check its results, and give its time as a multiple of the default's."""
     path = setup.build(recipe)
-    if path.name == default.name:  # entries are named after their contents
+    if provenance.bare(path.read_bytes()) == provenance.bare(default.read_bytes()):
         return 1.0
     candidate = setup.load(path)
     if (tolerances := _difference(candidate, reference)) > 1:

@@ -23,11 +23,13 @@ def describe_devices() -> list[dict[str, str]]:
 
 def describe_module(path: Path) -> dict[str, Any]:
     """What a .vmfb holds and needs. None of its code runs, and its device need not be here."""
+    from shortrt.compiler import provenance
     from shortrt.execution.signature import parse_signature
     from shortrt.hal.mapping import map_file
     from shortrt.hal.vmfb import read_info
 
-    info = read_info(map_file(path), str(path))
+    data = map_file(path)
+    info, made = read_info(data, str(path)), provenance.read(data)
     functions: dict[str, dict[str, Any]] = {}
     for export in sorted(info.functions, key=lambda export: export.fenced):  # the plain twin first, since it says more
         name = export.name.removesuffix("$async")
@@ -51,6 +53,7 @@ def describe_module(path: Path) -> dict[str, Any]:
         "modules": list(info.modules),
         "other_modules": [name for name in info.modules if name not in _BUILT_IN],
         "parameters": [parameter._asdict() for parameter in info.parameters],
+        "build": made and made._asdict(),
         "runnable": bool(devices),
         "runs_on": devices,
         "why_not": why_not,

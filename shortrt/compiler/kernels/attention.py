@@ -59,11 +59,12 @@ def _broadcast(k: Kernel, tensor: Tensor, shape: Sequence[Index]) -> _View:
 def attention(
     machine: Machine,
     operands: Sequence[Transposed],
+    scale: float,
     epilogue: Epilogue,
     result_axes: Sequence[int],
     zero_if_masked: bool,
 ) -> Kernel:
-    """Attention over Q[..., queries, depth], K^T[..., depth, keys] and V[..., keys, width].
+    """Attention over scale * Q[..., queries, depth], K^T[..., depth, keys] and V[..., keys, width].
 
     The result is transposed by `result_axes`. Its last axis must stay last, and so must that of Q.
     `zero_if_masked` gives 0 where the softmax would give NaN.
@@ -99,7 +100,7 @@ def attention(
     for feature in k.range(0, depth, lanes):
         for v in range(_VECTORS):
             for i, column in enumerate(load_transposed(query, feature, depth - feature if depth % lanes else None, v)):
-                k.store(slot(query_block, feature + i, v), column)
+                k.store(slot(query_block, feature + i, v), column if scale == 1 else column * scale)
     for offset in k.range(0, (width + rows) * block, lanes):
         k.store(sums + offset, k.lift(0))
 

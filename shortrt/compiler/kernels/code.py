@@ -115,6 +115,12 @@ class Code:
         # In hexadecimal, because MLIR has no other spelling of infinity.
         return self.op(f"arith.constant dense<0x{struct.pack('>f', value).hex()}> : {self.vector}", self.vector)
 
+    def number(self, index: Index) -> Value:
+        """An index as a float in every lane."""
+        whole = self.op(f"arith.index_cast {self.lift(index, 'index')} : index to i64", "i64")
+        real = self.op(f"arith.sitofp {whole} : i64 to f32", "f32")
+        return self.op(f"vector.broadcast {real} : f32 to {self.vector}", self.vector)
+
     def range(self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None) -> Iterator[Value]:
         """A loop at run time, whose body Python runs once. The body may assign to the items of `carry`."""
         carry = [] if carry is None else carry

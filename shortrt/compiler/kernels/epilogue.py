@@ -37,8 +37,8 @@ def _hard_sigmoid(k: Code, x: Value, alpha: float = 0.2, beta: float = 0.5) -> V
     return k.at_most(k.at_least(k.fma(x, alpha, beta), 0), 1)
 
 
-def _gelu(k: Code, x: Value, approximate: bytes = b"none") -> Value:
-    if approximate == b"tanh":
+def _gelu(k: Code, x: Value, approximate: str = "none") -> Value:
+    if approximate == "tanh":
         return x * _sigmoid(k, x * k.fma(x * x, 0.044715, 1) * math.sqrt(8 / math.pi))
     return x * k.fma(k.math("math.erf", x * math.sqrt(0.5)), 0.5, 0.5)
 

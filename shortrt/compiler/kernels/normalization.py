@@ -13,19 +13,19 @@ def normalization(machine: Machine, x: Tensor, epsilon: float, centered: bool, e
     k = Kernel("normalization", machine)
     pointer, shape = k.input(x)
     width = shape[-1]
-    assert isinstance(width, int)
     output = Output(k, shape, epilogue, product(shape[:-1]), work=width)
     row, whole, rest = pointer + output.item * width, width - width % k.lanes, width % k.lanes
+    count = k.number(width)
 
     def mean(term: Callable[[Value], Value]) -> Value:
         total = [k.select(k.first_lanes(rest), term(k.load(row + whole, rest)), k.lift(0)) if rest else k.lift(0)]
         for column in k.range(0, whole, k.lanes, carry=total):
             total[0] = total[0] + term(k.load(row + column))
-        return k.sum_of_lanes(total[0]) / width
+        return k.sum_of_lanes(total[0]) / count
 
     center = mean(lambda values: values) if centered else k.lift(0)
     factor = 1 / k.math("math.sqrt", mean(lambda values: (values - center) * (values - center)) + epsilon)
     for column in k.range(0, width, k.lanes):
-        count = width - column if rest else None
-        output.store(output.item, column, (k.load(row + column, count) - center) * factor, count)
+        left = width - column if rest else None
+        output.store(output.item, column, (k.load(row + column, left) - center) * factor, left)
     return k

@@ -39,12 +39,12 @@ class Image:
 
     def __init__(self, k: Kernel, x: Tensor, window: Window, fill: float = 0.0) -> None:
         self._k, self._window = k, window
-        self._pointer, (batch, *self._spatial, channels) = k.input(x)
+        self._pointer, (batch, *self.sizes, channels) = k.input(x)
         assert isinstance(channels, int)
         self.channels = channels
         self._fill = k.constant(np.full(self.channels, fill)) if any(window.before + window.after) else None
         self.positions: list[Index] = [batch]  # the result's shape, less its channels
-        for axis, size in enumerate(self._spatial):
+        for axis, size in enumerate(self.sizes):
             if isinstance(slack := window.slack(axis, size), Value):
                 k.require(k.test("sge", slack, 0), "an input is smaller than the window that slides over it")
             self.positions.append(window.positions(axis, size))
@@ -59,7 +59,7 @@ class Image:
         """A pointer to the channels under one tap of a window."""
         k, (index, *starts) = self._k, corner
         inside = k.test("eq", 0, 0)
-        for start, step, dilation, size in zip(starts, tap, self._window.dilations, self._spatial, strict=True):
+        for start, step, dilation, size in zip(starts, tap, self._window.dilations, self.sizes, strict=True):
             coordinate = start + step * dilation
             inside = inside & k.test("ult", coordinate, size)
             index = index * size + coordinate

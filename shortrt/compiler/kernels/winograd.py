@@ -1,10 +1,15 @@
 """Winograd's 3x3 convolution: a tile of m x m results for (m + 2)^2 multiplications instead of 9 m^2.
 
 Three kernels in a row: `to_tiles`, a grouped product with `tile_weights`, and `from_tiles`.
+
+The transforms mix all the pixels of a tile, and rely on cancellation to part them again. A NaN, an infinity or a pixel
+far larger than its neighbours would spoil results whose windows do not cover it, so such a tile is convolved directly.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +19,21 @@ from numpy.typing import NDArray
 from shortrt.compiler.kernels.code import Code, Value, product, unravel
 from shortrt.compiler.kernels.epilogue import Epilogue, Output
 from shortrt.compiler.kernels.kernel import Kernel, Tensor
+from shortrt.compiler.kernels.product import accumulate, pack
 from shortrt.compiler.kernels.window import Image, Window
 from shortrt.compiler.recipes import Machine
 
 # Where the polynomials are evaluated, besides infinity. 1/2 and -2 round less than the textbook's 2 and -2.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
+# A tile's sum of squares may be this many times that of its weakest central pixel. For like pixels the ratio is 36.
+_MOST_CONTRAST = 8192
 
 
 def choose_size(machine: Machine, window: Window, result: Sequence[int], channels: int) -> int:
     """The fastest m for a result of shape [batch, height, width, columns], or 0 if a direct convolution is."""
     batch, height, width, columns = result
     plain = window.sizes == (3, 3) and window.strides == window.dilations == (1, 1)
+    plain = plain and max(window.before + window.after) < 3  # every window covers a pixel
     if not plain or channels % machine.lanes or columns % machine.lanes:
         return 0
 
@@ -73,11 +82,15 @@ def tile_weights(weights: NDArray[Any], m: int) -> NDArray[Any]:
     return np.asarray(np.kron(matrix, matrix) @ weights.reshape(9, -1), np.float32).reshape(-1, *weights.shape[2:])
 
 
+def _tiled(k: Kernel, x: Tensor, window: Window, m: int) -> Image:
+    after = tuple(pad + m - 1 for pad in window.after)  # so that the last, partial tile counts
+    return Image(k, x, Window((m + 2, m + 2), (m, m), (1, 1), window.before, after))
+
+
 def to_tiles(machine: Machine, x: Tensor, window: Window, m: int) -> Kernel:
     """From [batch, height, width, channels] to [batch, tiles down, tiles across, (m + 2)^2 * channels]."""
     k, side = Kernel("to_tiles", machine), m + 2
-    after = tuple(pad + m - 1 for pad in window.after)  # so that the last, partial tile counts
-    image = Image(k, x, Window((side, side), (m, m), (1, 1), window.before, after))
+    image = _tiled(k, x, window, m)
     size = side * side * image.channels
     pointer, tile = k.distribute([*image.positions, size], product(image.positions), work=size)
     corner = image.corner(tile)
@@ -89,21 +102,63 @@ def to_tiles(machine: Machine, x: Tensor, window: Window, m: int) -> Kernel:
     return k
 
 
-def from_tiles(machine: Machine, products: Tensor, result: Sequence[int], m: int, epilogue: Epilogue) -> Kernel:
-    """From [batch, tiles down, tiles across, (m + 2)^2 * columns] to `result`, [batch, height, width, columns]."""
+def _is_uneven(k: Kernel, image: Image, corner: Sequence[Value], m: int) -> Value:
+    """1 if a tile is too uneven for the transforms, else 0. Every window covers one of the four central pixels."""
+    batch, top, left = corner
+
+    def central(i: int, j: int) -> Value:
+        place = [
+            k.larger(k.smaller(at, size - 1), 0) for at, size in zip((top + i, left + j), image.sizes, strict=True)
+        ]
+        return image.pixel([batch, *place], (0, 0))
+
+    rows = [[image.pixel(corner, (i, j)) for j in range(m + 2)] for i in range(m + 2)]
+    groups = rows + [[central(i, j)] for i in (m // 2, m // 2 + 1) for j in (m // 2, m // 2 + 1)]
+    squares = [k.lift(0)] * len(groups)
+    for channel in k.range(0, image.channels, k.lanes, carry=squares):
+        for at, group in enumerate(groups):
+            for pixel in group:
+                value = k.load(pixel + channel)
+                squares[at] = k.fma(value, value, squares[at])
+    whole = k.sum_of_lanes(functools.reduce(operator.add, squares[: len(rows)]))
+    weakest = functools.reduce(k.at_most, map(k.sum_of_lanes, squares[len(rows) :]))
+    # Unordered, so that a NaN counts. The tiny term lets a tile of zeros pass.
+    uneven = k.compare("uge", whole, k.fma(weakest, _MOST_CONTRAST, 1e-30))
+    flag = k.op(f"vector.extract {uneven}[0] : i1 from {k.mask}", "i1")
+    return k.select(flag, k.lift(1, "index"), k.lift(0, "index"))
+
+
+def from_tiles(
+    machine: Machine, products: Tensor, x: Tensor, window: Window, weights: NDArray[Any], m: int, epilogue: Epilogue
+) -> Kernel:
+    """From [batch, tiles down, tiles across, (m + 2)^2 * columns] to [batch, height, width, columns].
+
+    `x` and `weights` are the convolution's own, for the tiles that are convolved directly.
+    """
     k, side = Kernel("from_tiles", machine), m + 2
     pointer, (*tiles, size) = k.input(products)
-    _, height, width, columns = result
+    image, (channels, columns) = _tiled(k, x, window, m), weights.shape[2:]
+    panels = k.constant(pack(weights.reshape(-1, columns), k.lanes))
+    height, width = (window.positions(axis, length) for axis, length in enumerate(image.sizes))
     output = Output(k, [tiles[0], height, width, columns], epilogue, product(tiles), work=size)
     batch, down, across = unravel(output.item, tiles)
+    corner = image.corner(output.item)
+    uneven = _is_uneven(k, image, corner, m)
     finished = k.stack(m * m * k.lanes)
     for column in k.range(0, columns, k.lanes):
         start = pointer + (output.item * size + column)
         square = [[k.load(start + (i * side + j) * columns) for j in range(side)] for i in range(side)]
         for n, value in enumerate(itertools.chain(*_transform(k, _matrices(m)[2], square))):
             k.store(finished + n * k.lanes, value)
+        for i in k.range(0, uneven * m):
+            sums = [k.lift(0)] * m
+            for tap in k.range(0, 9, carry=sums):
+                pixels = [image.pixel(corner, (i + tap // 3, tap % 3 + j)) for j in range(m)]
+                accumulate(k, sums, pixels, panels + (column * 9 + tap * k.lanes) * channels, channels)
+            for j, value in enumerate(sums):
+                k.store(finished + (i * m + j) * k.lanes, value)
         for i in k.range(0, k.smaller(m, height - down * m)):
-            for j in k.range(0, k.smaller(m, width - across * m)):
-                position = (batch * height + down * m + i) * width + across * m + j
-                output.store(position, column, k.load(finished + (i * m + j) * k.lanes))
+            for at in k.range(0, k.smaller(m, width - across * m)):
+                position = (batch * height + down * m + i) * width + across * m + at
+                output.store(position, column, k.load(finished + (i * m + at) * k.lanes))
     return k

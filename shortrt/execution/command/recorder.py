@@ -11,7 +11,7 @@ import numpy as np
 from shortrt.arrays import recording
 from shortrt.arrays.array import DeviceArray, wrap
 from shortrt.arrays.values import as_numbers, convert
-from shortrt.dtypes import DType, as_dtype, byte_count
+from shortrt.dtypes import Array, DType, as_dtype, byte_count
 from shortrt.errors import ArgumentError
 from shortrt.execution.arguments import Input, check_axes
 from shortrt.execution.barriers import Barrier
@@ -64,6 +64,7 @@ class Recorder:
         self._guessed: list[Placeholder] = []  # those made before the device was known
         self._closed_over: dict[Allocation, str] = {}
         self._unknowns: dict[tuple[str, DType], DeviceArray] = {}
+        self._held: list[tuple[Slot, Array, bytes]] = []  # host data, and what it held when a slot took it
         self._rehearsal = Rehearsal(self.recording, examples)
         for example in examples:
             if isinstance(example, DeviceArray | Storage):
@@ -128,15 +129,24 @@ class Recorder:
         array._allocation.device = device
         return array
 
+    def _follow_host_data(self) -> None:
+        """Have each replay read the function's ndarrays again, except for those that the function itself changes."""
+        changed = [held for _, held, contents in self._held if held.tobytes() != contents]
+        for slot, held, _ in self._held:
+            if not any(np.may_share_memory(held, other) for other in changed):
+                slot.source = held
+
     def _array(self, value: Any, dtype: DType, what: str) -> DeviceArray:
-        """Host data as an array in the host block. It is read again for every replay."""
+        """Host data as an array in the host block, with the values that it has now."""
         if not isinstance(value, Unknown):
-            shape = convert(value, dtype, what).shape
-            held = value if isinstance(value, np.ndarray) else convert(value, dtype, what)
-            same = next((s for s in self.recording.slots if s.source is held and s.dtype == dtype), None)
-            if same is not None:
-                return wrap(self._host, same.offset or 0, Layout(shape), dtype)
-            return self._slot(f"data.{len(self.recording.slots)}", held, dtype, shape)
+            now = np.array(convert(value, dtype, what))
+            held = value if isinstance(value, np.ndarray) else now
+            for slot, earlier, _ in self._held:
+                if earlier is held and slot.dtype == dtype and slot.source.tobytes() == now.tobytes():
+                    return wrap(self._host, slot.offset or 0, Layout(now.shape), dtype)
+            array = self._slot(f"data.{len(self.recording.slots)}", now, dtype, now.shape)
+            self._held.append((self.recording.slots[-1], held, held.tobytes()))
+            return array
         if self._own(value).tag not in self.recording.names:
             raise ArgumentError(f"{what} must be an array, but got a scalar that a recorded call returns.")
         if (value.tag, dtype) not in self._unknowns:
@@ -270,6 +280,7 @@ class Recorder:
             return self._view(value) if isinstance(value, DeviceArray | Storage) else value
 
         self.recording.returns = map_nested(output, returned)
+        self._follow_host_data()
         for device in self._elsewhere:
             self._on(device)
         self.recording.device = self._guess()

@@ -1,0 +1,1 @@
+"""A model as an `onnx-ir` graph with symbolic sizes, and the passes that prepare it for IREE. See `passes`."""

@@ -1,0 +1,264 @@
+"""The types and sizes of a node's results: ONNX's own inference, completed by formulas where it knows only numbers.
+
+A size that neither gives becomes a new symbol, which is read from the result itself.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper
+from onnx_ir import Node, Value
+
+from shortrt.compiler.graph import sizes
+from shortrt.compiler.graph.core import (
+    Conflict,
+    Graph,
+    attributes,
+    constant,
+    declare,
+    dims,
+    is_tensor,
+    kind,
+    label,
+    operands,
+)
+from shortrt.compiler.graph.sizes import Dims, Size
+from shortrt.errors import CompileError
+
+BROADCASTING = {
+    "Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater", "GreaterOrEqual",
+    "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where", "Xor",
+}  # fmt: skip
+# What an exporter states for these is the size that its example happened to give.
+_COUNTING = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+_WEIGHT = 1024  # elements. Smaller constants may be shapes or axes, which ONNX's inference reads.
+
+Rule = Callable[[Graph, Node], Sequence[Size | None] | None]
+
+
+def infer(graph: Graph, node: Node) -> None:
+    """Give each of a node's results its type and sizes."""
+    typed = all(is_tensor(value) for value in node.inputs if value is not None)
+    rule = _elementwise if kind(node) in BROADCASTING else _RULES.get(kind(node))
+    found = _ask_onnx(graph, node)
+    formulas = rule(graph, node) if rule and typed else None
+    for value, (type_, shape) in zip(node.outputs, found, strict=True):
+        stated_type, stated = graph.stated.get(value.name, (None, None))
+        value.type, value.shape = type_ or stated_type, shape
+        if value.type is None and not value.uses() and len(node.outputs) > 1:
+            continue  # an optional result that is left out
+        if value.type is not None and not isinstance(value.type, ir.TensorType):
+            value.shape = shape or stated
+            continue
+        known = None if shape is None else [sizes.from_dim(dim) for dim in shape]
+        if formulas is not None:
+            pairs = zip(known or [None] * len(formulas), formulas, strict=True)
+            known = [size if isinstance(size, int) or formula is None else formula for size, formula in pairs]
+        if known is None and stated is not None:
+            known = [None] * len(stated)
+        if known is None or value.dtype is None:
+            raise CompileError(
+                f"The {'shape' if value.dtype else 'type'} of the result of the node {label(node)!r} "
+                f"({kind(node)}) cannot be worked out.\nExport the model without this operator, or with its shapes."
+            )
+        if kind(node) not in _COUNTING:
+            known = as_stated(graph, value, known)
+        shape_ = [graph.unknown(value, axis) if size is None else size for axis, size in enumerate(known)]
+        declare(value, value.dtype.numpy(), shape_)
+
+
+def stated_shape(graph: Graph, value: Value) -> Dims | None:
+    """The fixed shape that the model gives a value. It counts only while the inputs are fixed and no other is wrong."""
+    shape = graph.stated.get(value.name, (None, None))[1]
+    return tuple(shape.numpy()) if graph.trusts_stated and shape is not None and shape.is_static() else None
+
+
+def as_stated(graph: Graph, value: Value, known: Sequence[Size | None]) -> list[Size | None]:
+    """Take the model's word for sizes that depend on the elements of inputs, and have each call check it."""
+    stated = stated_shape(graph, value)
+    if stated is None or len(stated) != len(known):
+        return list(known)
+    if any(isinstance(size, int) and size != word for size, word in zip(known, stated, strict=True)):
+        graph.trusts_stated = False
+        return list(known)
+    if not all(graph.origins[each].is_element for each in sizes.symbols_in(known)):
+        return list(known)
+    for size, word in zip(known, stated, strict=True):
+        if size is not None:
+            graph.require(sizes.equal(size, word), "the result would not have the shape that the model states")
+    return list(stated)
+
+
+def alone(graph: Graph, node: Node, most: float) -> onnx.ModelProto:
+    """A model of one node. Constants with more than `most` elements become inputs, named by their positions."""
+    inputs, constants = [], []
+    for at, value in enumerate(node.inputs):
+        if value is None:
+            continue
+        if (array := constant(value)) is not None and array.size <= most:
+            constants.append(ir.serde.serialize_tensor(ir.tensor(array, name=str(at))))
+        else:
+            inputs.append(ir.serde.serialize_value(value, name=str(at)))
+    names = ["" if value is None else str(at) for at, value in enumerate(node.inputs)]
+    results = [f"result{at}" for at in range(len(node.outputs))]
+    proto = helper.make_node(node.op_type, names, results, domain=node.domain)
+    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    outputs = [onnx.ValueInfoProto(name=name) for name in results]
+    opsets = [helper.make_opsetid(*opset) for opset in graph.model.opset_imports.items()]
+    return helper.make_model(
+        helper.make_graph([proto], "alone", inputs, outputs, constants), ir_version=10, opset_imports=opsets
+    )
+
+
+def _ask_onnx(graph: Graph, node: Node) -> list[tuple[Any, ir.Shape | None]]:
+    try:
+        model = onnx.shape_inference.infer_shapes(alone(graph, node, _WEIGHT), strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        reason = str(error).strip().splitlines()[0].rpartition("Error] ")[2].rstrip(".")
+        raise Conflict(f"{reason}, in {label(node)}") from None
+    types = {value.name: value.type for value in (*model.graph.output, *model.graph.value_info)}
+    return [
+        (ir.serde.deserialize_type_proto_for_type(type_), ir.serde.deserialize_type_proto_for_shape(type_))
+        for type_ in (types[value.name] for value in model.graph.output)
+    ]
+
+
+def broadcast(graph: Graph, *shapes: Dims) -> Dims:
+    """Of two dynamic sizes, the result has that of the operand with more axes that are not 1."""
+    length = max(map(len, shapes))
+    padded = sorted(((1,) * (length - len(shape)) + shape for shape in shapes), key=lambda shape: shape.count(1))
+    result = []
+    for axis in zip(*padded, strict=True):
+        others = sorted((size for size in axis if size != 1), key=lambda size: not isinstance(size, int))
+        result.append(others[0] if others else 1)
+        for size in others[1:]:
+            graph.require(sizes.either([sizes.equal(size, others[0]), sizes.equal(size, 1)]))
+    return tuple(result)
+
+
+def require_whole_axes(graph: Graph, node: Node) -> None:
+    """IREE never broadcasts a dynamic axis, and would read past the end of one that has only one element."""
+    skipped = 2 * (kind(node) == "MatMul")
+    if not (skipped or kind(node) in BROADCASTING):
+        return
+    for back in range(1 + skipped, 1 + max(len(dims(value)) for value in operands(node))):
+        axes = {dims(v)[-back]: (v, len(dims(v)) - back) for v in operands(node) if len(dims(v)) >= back}
+        axes.pop(1, None)
+        # Each is read from the operand, since the tensor that its formula is read from may be gone by now.
+        actual = [size if isinstance(size, int) else graph.unknown(*place) for size, place in axes.items()]
+        for size in actual[1:]:
+            graph.require(sizes.equal(actual[0], size), "the sizes do not agree (a dynamic axis does not broadcast)")
+
+
+def _elementwise(graph: Graph, node: Node) -> Dims:
+    return broadcast(graph, *map(dims, operands(node)))
+
+
+def _same(graph: Graph, node: Node) -> Dims:
+    return dims(operands(node)[0])
+
+
+def _matmul(graph: Graph, node: Node) -> Dims:
+    a, b = map(dims, operands(node)[:2])
+    graph.require_equal(a[-1:], b[-2:-1] or b)
+    return (*broadcast(graph, a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def _gemm(graph: Graph, node: Node) -> Dims:
+    (a, b, c), options = operands(node, 3), attributes(node)
+    rows, depth = dims(a)[:: -1 if options.get("transA") else 1]
+    other, columns = dims(b)[:: -1 if options.get("transB") else 1]
+    graph.require_equal([depth], [other])
+    for size, whole in zip(reversed(dims(c) if c else ()), (columns, rows), strict=False):
+        graph.require_equal([whole if size == 1 else size], [whole])
+    return rows, columns
+
+
+def _concat(graph: Graph, node: Node) -> Dims:
+    shapes = [dims(value) for value in operands(node)]
+    axis = attributes(node)["axis"] % len(shapes[0])
+    graph.require_equal(*(shape[:axis] + shape[axis + 1 :] for shape in shapes))
+    return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+
+
+def _window(graph: Graph, node: Node) -> list[Size | None]:
+    (x, *others), options = operands(node), attributes(node)
+    batch, channels, *image = dims(x)
+    convolves = kind(node) in ("Conv", "ConvInteger", "ConvTranspose")
+    window = options.get("kernel_shape") or dims(others[0])[2:]
+    count, transposed = len(image), kind(node) == "ConvTranspose"
+    if convolves:
+        inputs = dims(others[0])[0] if transposed else dims(others[0])[1] * options.get("group", 1)
+        graph.require_equal([channels], [inputs])
+    strides, dilations = (options.get(name, [1] * count) for name in ("strides", "dilations"))
+    pads, same = options.get("pads", [0] * 2 * count), options.get("auto_pad", "").startswith("SAME")
+    result: list[Size | None] = [batch, None if convolves else channels]
+    for axis, (size, stride) in enumerate(zip(image, strides, strict=True)):
+        slack = pads[axis] + pads[count + axis] - (window[axis] - 1) * dilations[axis] - 1
+        if isinstance(size, int) or options.get("ceil_mode") or "output_shape" in options:
+            result.append(None)
+        elif transposed:
+            extra = options.get("output_padding", [0] * count)[axis]
+            result.append(size * stride if same else sizes.greatest((size - 1) * stride + extra - slack, 0))
+        elif same:
+            result.append(sizes.steps(size, stride))
+        else:
+            graph.require(sizes.less(-1, size + slack), "an input is smaller than the window that slides over it")
+            result.append(sizes.quotient(sizes.greatest(size + slack + stride, 0), stride))
+    return result
+
+
+def _resize(graph: Graph, node: Node) -> list[Size | None]:
+    (x, _, scales, wanted), options = operands(node, 4), attributes(node)
+    result: list[Size | None] = list(dims(x))
+    axes = options.get("axes", range(len(result)))
+    lengths: Sequence[Size | None]
+    if wanted is not None and dims(wanted) != (0,):
+        stretched = options.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        lengths = graph.elements(wanted) if stretched else [None] * len(axes)
+    elif options.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        lengths = [None] * len(axes)
+    elif (factors := constant(scales)) is not None:
+        pairs = zip(axes, factors.tolist(), strict=True)
+        lengths = [result[axis] * int(factor) if factor.is_integer() else None for axis, factor in pairs]
+    else:
+        before = graph.cast(graph.integers([result[axis] for axis in axes]), np.float32)
+        lengths = graph.elements(graph.add("Mul", before, scales))
+    for axis, length in zip(axes, lengths, strict=True):
+        result[axis] = length
+    return result
+
+
+def _top_k(graph: Graph, node: Node) -> list[Size]:
+    x, k = operands(node)
+    result, axis, (count,) = list(dims(x)), attributes(node).get("axis", -1), graph.elements(k)
+    graph.require(sizes.less(-1, count) * sizes.less(count, result[axis] + 1), "k is out of range")
+    result[axis] = count
+    return result
+
+
+def _one_hot(graph: Graph, node: Node) -> list[Size]:
+    indices, depth, _ = operands(node)
+    result = list(dims(indices))
+    result.insert(attributes(node).get("axis", -1) % (len(result) + 1), *graph.elements(depth))
+    return result
+
+
+def _sized_by_input(graph: Graph, node: Node) -> list[Size]:
+    return graph.elements(operands(node)[0])
+
+
+_RULES: dict[str, Rule] = {
+    "Concat": _concat,
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+    "OneHot": _one_hot,
+    "Resize": _resize,
+    "TopK": _top_k,
+    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _same),
+    **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool"), _window),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _sized_by_input),
+}

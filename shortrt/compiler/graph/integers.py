@@ -1,0 +1,51 @@
+"""Integer operators that IREE would compute as another type: unsigned ones as signed, a negation as a float."""
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from shortrt.compiler.graph.core import Graph, Result, attributes, dtype, is_tensor, kind, operands
+
+
+def repair_integers(graph: Graph, node: Node) -> Result:
+    x = operands(node, 1)[0]
+    if not is_tensor(x):
+        return None
+    if dtype(x).kind == "u":
+        return _unsigned(graph, node)
+    return graph.add("Sub", 0, x) if dtype(x).kind == "i" and kind(node) == "Neg" else None
+
+
+def _unsigned(graph: Graph, node: Node) -> Result:
+    name, (x, *others) = kind(node), operands(node)
+    if name in ("Abs", "PRelu"):
+        return [x]
+    if name == "ReduceL1":
+        return graph.add("ReduceSum", x, *others, **attributes(node))
+    if name == "Clip":
+        for operator, bound in zip(("Max", "Min"), others, strict=False):
+            x = x if bound is None else graph.add(operator, x, bound)
+        return [x]
+    if name == "Div":
+        return _quotient(graph, node, x, others[0])
+    if name == "Mod":
+        return graph.add("Sub", x, graph.add("Mul", graph.add("Div", x, others[0]), others[0]))
+    if name == "TopK":  # With the top bit flipped, the signed order is the unsigned one.
+        values, places = graph.again(node, graph.add("Add", x, _top_bit(x)), *others)
+        return graph.add("Add", values, _top_bit(x)), places
+    if name == "MaxPool":
+        values, *places = graph.again(node, graph.cast(x, np.int32))
+        return graph.cast(values, dtype(x)), *places
+    return None
+
+
+def _quotient(graph: Graph, node: Node, a: Value, b: Value) -> Value:
+    """Half of `a` has no sign bit, and twice its quotient is at most one too small. IREE has no cast to widen with."""
+    add = graph.add
+    (halved,) = graph.again(node, add("BitShift", a, 1, direction="RIGHT"), b)
+    guess = add("Where", add("GreaterOrEqual", b, _top_bit(a)), 0, add("Add", halved, halved))
+    short = add("GreaterOrEqual", add("Sub", a, add("Mul", guess, b)), b)
+    return add("Where", short, add("Add", guess, 1), guess)
+
+
+def _top_bit(x: Value) -> int:
+    return 1 << 8 * dtype(x).itemsize - 1

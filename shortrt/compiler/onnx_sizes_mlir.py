@@ -1,0 +1,186 @@
+"""MLIR for the operators of shortrt's own that hold formulas. The formulas are computed on the host, as indices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from iree.compiler import ir
+from onnx_ir import Node
+
+from shortrt.compiler.graph import sizes
+from shortrt.compiler.graph.core import label, wrapped
+from shortrt.compiler.graph.sizes import Size
+
+
+class TensorType(NamedTuple):
+    shape: tuple[int | None, ...]
+    element: str
+
+    def __str__(self) -> str:
+        return f"tensor<{''.join('?x' if size is None else f'{size}x' for size in self.shape)}{self.element}>"
+
+
+def write(node: Node, inputs: Sequence[TensorType], result: TensorType) -> tuple[str, str]:
+    """Operations on `%in0`, `%in1` and so on, and the type of the `%result` that they define, if they do."""
+    text = _Text(node, inputs, result)
+    kind = _OPERATORS[node.op_type](text, *node.meta["formulas"], **node.meta["details"])
+    return "\n".join(text.lines), str(kind or "")
+
+
+class _Text:
+    def __init__(self, node: Node, inputs: Sequence[TensorType], result: TensorType) -> None:
+        self.node, self.inputs, self.result = node, inputs, result
+        self.lines: list[str] = []
+        self.known: dict[Size, str] = {}
+        symbols = node.meta["symbols"]
+        for at, (symbol, position, is_element) in enumerate(symbols, len(inputs) - len(symbols)):
+            if is_element:
+                place = ", ".join(map(self.number, map(int, np.unravel_index(position, inputs[at].shape))))  # type: ignore[arg-type]
+                self.known[symbol] = self.op(f"tensor.extract %in{at}[{place}] : {inputs[at]}")
+            else:
+                self.known[symbol] = self.op(f"arith.index_cast {self.axis(at, position)} : index to i64")
+
+    def op(self, text: str) -> str:
+        self.lines.append(f"%v{len(self.lines)} = {text}")
+        return f"%v{len(self.lines) - 1}"
+
+    def finish(self, text: str, kind: TensorType | None = None) -> TensorType:
+        self.lines.append(f"%result = {text}")
+        return kind or self.result
+
+    def number(self, value: int) -> str:
+        return self.op(f"arith.constant {value} : index")
+
+    def axis(self, operand: int, axis: int) -> str:
+        return self.op(f"tensor.dim %in{operand}, {self.number(axis)} : {self.inputs[operand]}")
+
+    def index(self, size: Size) -> str:
+        return self.op(f"arith.index_cast {self.integer(size)} : i64 to index")
+
+    def mixed(self, formulas: Sequence[Size]) -> str:
+        return ", ".join(str(size) if isinstance(size, int) else self.index(size) for size in formulas)
+
+    def dynamic(self, shape: Sequence[Size]) -> str:
+        return self.mixed([size for size in shape if not isinstance(size, int)])
+
+    def integer(self, size: Size) -> str:
+        """A formula's value, as an i64."""
+        if size not in self.known:
+            self.known[size] = self._compute(size)
+        return self.known[size]
+
+    def _compute(self, size: Size) -> str:
+        if isinstance(size, int) or size.is_Integer:
+            return self.op(f"arith.constant {wrapped(int(size))} : i64")
+        if size.is_Pow:
+            return self._fold("muli", [self.integer(size.base)] * int(size.exp))
+        values = list(map(self.integer, size.args))
+        if size.is_Add or size.is_Mul:
+            return self._fold("addi" if size.is_Add else "muli", values)
+        if isinstance(size, sizes.Least | sizes.Greatest):
+            return self._fold("minsi" if isinstance(size, sizes.Least) else "maxsi", values)
+        if isinstance(size, sizes.Less | sizes.Equal):
+            test = self.test("slt" if isinstance(size, sizes.Less) else "eq", *values)
+            return self.op(f"arith.select {test}, {self.integer(1)}, {self.integer(0)} : i64")
+        if isinstance(size, sizes.Select):
+            return self.op(
+                f"arith.select {self.test('ne', values[0], self.integer(0))}, {values[1]}, {values[2]} : i64"
+            )
+        divisor = self.integer(sizes.select(sizes.equal(size.args[1], 0), 1, size.args[1]))
+        return self._fold("divsi" if isinstance(size, sizes.Quotient) else "remsi", [values[0], divisor])
+
+    def _fold(self, name: str, values: Sequence[str]) -> str:
+        return functools.reduce(lambda a, b: self.op(f"arith.{name} {a}, {b} : i64"), values)
+
+    def test(self, predicate: str, a: str, b: str) -> str:
+        return self.op(f"arith.cmpi {predicate}, {a}, {b} : i64")
+
+    def generic(self, shape: Sequence[Size], body: Callable[[], str], read: str | None = None) -> TensorType:
+        """A tensor whose elements `body` computes. With `read`, the axes of `%in0`, it sees that input's `%element`."""
+        empty = self.op(f"tensor.empty({self.dynamic(shape)}) : {self.result}")
+        loops = ", ".join(f"d{axis}" for axis in range(len(shape)))
+        maps = ", ".join(f"affine_map<({loops}) -> ({each})>" for each in (read, loops) if each is not None)
+        kinds = ", ".join(['"parallel"'] * len(shape))
+        element = self.result.element
+        source, argument = ("", "") if read is None else (f"ins(%in0 : {self.inputs[0]})", f"%element: {element}, ")
+        self.finish(
+            f"""linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}
+            {source} outs({empty} : {self.result}) {{ ^bb0({argument}%old: {element}):"""
+        )
+        self.lines.append(f"linalg.yield {body()} : {element} }} -> {self.result}")
+        return self.result
+
+    def position(self, axis: int) -> str:
+        return self.op(f"arith.index_cast {self.op(f'linalg.index {axis} : index')} : index to i64")
+
+
+def _require(text: _Text, condition: Size, fault: str) -> None:
+    if isinstance(condition, sizes.Equal):  # In this form, `axes` can tell that the two are one size.
+        holds = text.test("eq", *map(text.integer, condition.args))
+    else:
+        holds = text.test("ne", text.integer(condition), text.integer(0))
+    message = ir.StringAttr.get(f"with these arguments, {fault} in {label(text.node)}")
+    text.lines.append(f"cf.assert {holds}, {message}")
+
+
+def _sizes(text: _Text, *formulas: Size) -> TensorType:
+    values, element = list(map(text.integer, formulas)), text.result.element
+    if element != "i64":
+        values = [text.op(f"arith.trunci {value} : i64 to {element}") for value in values]
+    return text.finish(f"tensor.from_elements {', '.join(values)} : {text.result}")
+
+
+def _reshape(text: _Text, *shape: Size) -> TensorType:
+    source = text.inputs[0]
+    own = ", ".join(text.axis(0, axis) for axis, size in enumerate(source.shape) if size is None)
+    before, after = (f"{{{each}}}" if each else "" for each in (own, text.dynamic(shape)))
+    return text.finish(f"flow.tensor.reshape %in0 : {source}{before} -> {text.result}{after}")
+
+
+def _slice(text: _Text, *formulas: Size, strides: Sequence[int]) -> TensorType:
+    shape, starts = formulas[: len(strides)], formulas[len(strides) :]
+    window = "".join(f"[{text.mixed(each)}]" for each in (starts, shape, strides))
+    return text.finish(f"tensor.extract_slice %in0{window} : {text.inputs[0]} to {text.result}")
+
+
+def _expand(text: _Text, *shape: Size) -> TensorType:
+    own = text.inputs[0].shape
+    read = ", ".join("0" if size == 1 else f"d{axis}" for axis, size in enumerate(own, len(shape) - len(own)))
+    return text.generic(shape, lambda: "%element", read)
+
+
+def _remap(text: _Text, *formulas: Size, indices: Sequence[Size]) -> TensorType:
+    def body() -> str:
+        text.known.update({index: text.position(axis) for axis, index in enumerate(indices)})
+        place = ", ".join(map(text.index, formulas[len(indices) :]))
+        return text.op(f"tensor.extract %in0[{place}] : {text.inputs[0]}")
+
+    return text.generic(formulas[: len(indices)], body)
+
+
+def _pad(text: _Text, *widths: Size) -> TensorType:
+    count, source = len(widths) // 2, text.inputs[0]
+    filler = text.op(f"tensor.extract %in1[] : {text.inputs[1]}")
+    place = ", ".join(f"%i{axis}: index" for axis in range(count))
+    sides = zip(source.shape, widths[:count], widths[count:], strict=True)
+    kind = source._replace(shape=tuple(sum(each) if sizes.is_fixed(each) else None for each in sides))
+    return text.finish(
+        f"""tensor.pad %in0 low[{text.mixed(widths[:count])}] high[{text.mixed(widths[count:])}] {{
+          ^bb0({place}): tensor.yield {filler} : {source.element}
+        }} : {source} to {kind}""",
+        kind,
+    )
+
+
+_OPERATORS: dict[str, Callable[..., TensorType | None]] = {
+    "Expand": _expand,
+    "Iota": lambda text, count: text.generic([count], lambda: text.position(0)),
+    "Pad": _pad,
+    "Remainder": lambda text: text.finish(f"arith.remf %in0, %in1 : {text.result}"),
+    "Remap": _remap,
+    "Require": _require,
+    "Reshape": _reshape,
+    "Sizes": _sizes,
+    "Slice": _slice,
+}

@@ -1,0 +1,50 @@
+"""What a check of a build finds, and how `build` is asked for one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from shortrt.compiler.jobs import Job
+    from shortrt.compiler.provenance import State
+
+
+class OutputCheck(NamedTuple):
+    """One output of a model. `error` is its largest absolute difference from the reference."""
+
+    name: str
+    error: float
+    match: bool
+
+
+class Outcome(NamedTuple):
+    """What one call of a program gave: its results, or else a problem."""
+
+    results: Sequence[Any] = ()
+    problem: str = ""
+    crashed: bool = False
+
+
+class Verdict(NamedTuple):
+    state: "State"
+    reason: str = ""
+    outputs: tuple[OutputCheck, ...] = ()
+    feed: Mapping[str, Any] | None = None  # the inputs that show a difference
+    by_chance: bool = False  # the check was cut short from outside, and may go better next time
+
+
+class Check(NamedTuple):
+    """How builds are checked. Each name has its own entries in the cache."""
+
+    name: str
+    judge: Callable[["Job", bytes], Verdict]
+    locate: Callable[["Job", Verdict], str | None] = lambda job, verdict: None
+
+
+def unchecked(name: str, reason: str) -> Check:
+    return Check(name, lambda job, program: Verdict("unchecked", reason))
+
+
+CHECKED = "checked"  # the name of the check on made-up inputs
+OFF = unchecked("off", "the check was turned off")
+ELSEWHERE = unchecked("elsewhere", "it was compiled for a chip by name, not for a device that is here")
+NO_REFERENCE = unchecked("", "only an ONNX model has a reference")
