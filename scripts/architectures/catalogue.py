@@ -1,0 +1,80 @@
+"""Every architecture by name, and the cache of their exports. Reading the cache does not import PyTorch."""
+
+import functools
+import hashlib
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import platformdirs
+from trials.comparing import Array, Expected, Run
+
+from architectures import audio, images, text
+
+ARCHITECTURES = {each.name: each for each in (*text.ARCHITECTURES, *images.ARCHITECTURES, *audio.ARCHITECTURES)}
+EXPORTERS = ("dynamo", "torchscript")
+SHAPES = ("fixed", "dynamic")
+TOLERANCE = 1e-3
+_LIBRARIES = ("torch", "transformers", "onnx", "onnxscript", "onnx-ir", "onnxruntime", "numpy")
+
+
+@functools.cache
+def _key() -> str:
+    """A digest of all that an export depends on."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    for library in _LIBRARIES:
+        digest.update(importlib.metadata.version(library).encode())
+    return digest.hexdigest()[:16]
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("shortrt-zoo") / _key()
+
+
+class Export(NamedTuple):
+    """One architecture by one exporter. Its folder has model.onnx, runN.npz for each run, and export.json."""
+
+    name: str
+    exporter: str
+    shapes: str
+    size: str = "small"
+
+    @property
+    def folder(self) -> Path:
+        return cache_folder() / self.size / f"{self.name}-{self.exporter}-{self.shapes}"
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model.onnx"
+
+    @property
+    def record(self) -> Path:
+        """This is written last, so an export that has it is complete."""
+        return self.folder / "export.json"
+
+    def problem(self) -> str | None:
+        """Why the export is of no use, if it failed or ONNX Runtime disagrees with PyTorch on it."""
+        problem: str | None = json.loads(self.record.read_text())["problem"]
+        return problem
+
+    def runs(self) -> list[Run]:
+        record, runs = json.loads(self.record.read_text()), []
+        for index in range(record["runs"]):
+            with np.load(self.folder / f"run{index}.npz") as arrays:
+                inputs = {name: arrays[name] for name in record["inputs"]}
+                runs.append(Run(inputs, [Expected(name, arrays[name], TOLERANCE) for name in record["outputs"]]))
+        return runs
+
+    def finish(self, runs: list[Run], problem: str | None) -> None:
+        names: dict[str, list[str]] = {"inputs": [], "outputs": []}
+        for index, run in enumerate(runs):
+            outputs: dict[str, Array] = {name: value for name, value, _ in run.outputs}
+            np.savez(self.folder / f"run{index}.npz", allow_pickle=False, **run.inputs, **outputs)
+            names = {"inputs": list(run.inputs), "outputs": list(outputs)}
+        unfinished = self.record.with_suffix(".tmp")
+        unfinished.write_text(json.dumps({"problem": problem, "runs": len(runs), **names}))
+        unfinished.replace(self.record)
