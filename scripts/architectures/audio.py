@@ -1,6 +1,6 @@
 """Architectures for audio. Where a realistic size has no options, it is the configuration's own, the base model."""
 
-from architectures.definition import Input, Size, from_torch, from_transformers
+from architectures.definition import UNFUSED_ATTENTION, Input, Size, from_torch, from_transformers
 
 _LAYER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
 _FEATURES = {"conv_dim": (16, 16), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
@@ -56,8 +56,8 @@ ARCHITECTURES = [
         "conformer",
         "Wav2Vec2ConformerModel",
         (_WAVE,),
-        Size(_WAVE_LAYER | {"conv_depthwise_kernel_size": 7, "max_source_positions": 64}, _SAMPLES),
-        Size({}, _SECONDS),
+        Size(_WAVE_LAYER | UNFUSED_ATTENTION | {"conv_depthwise_kernel_size": 7, "max_source_positions": 64}, _SAMPLES),
+        Size(UNFUSED_ATTENTION, _SECONDS),
     ),
     from_transformers(
         "ast",

@@ -6,6 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 Options = Mapping[str, Any]
 
+# The dynamo exporter fails on PyTorch's fused attention where the mask holds a learned bias.
+UNFUSED_ATTENTION = {"attn_implementation": "eager"}
+
 
 class Input(NamedTuple):
     """An input of the network. An axis is a fixed size, or the name of one of a `Size`'s axes."""

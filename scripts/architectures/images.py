@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from architectures.definition import Input, Size, from_torch, from_transformers
+from architectures.definition import UNFUSED_ATTENTION, Input, Size, from_torch, from_transformers
 
 _PIXELS = (Input("pixel_values", ("batch", 3, "height", "width")),)
 _LAYER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
@@ -93,8 +93,8 @@ ARCHITECTURES = [
         "swin",
         "SwinModel",
         _PIXELS,
-        _one_image(embed_dim=16, depths=[2, 1], num_heads=[2, 4], window_size=4),
-        _realistic(),
+        _one_image(embed_dim=16, depths=[2, 1], num_heads=[2, 4], window_size=4, **UNFUSED_ATTENTION),
+        _realistic(224, **UNFUSED_ATTENTION),
         "last_hidden_state pooler_output",
     ),
     from_transformers(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from architectures.definition import Input, Size, from_torch, from_transformers
+from architectures.definition import UNFUSED_ATTENTION, Input, Size, from_torch, from_transformers
 
 _IDS = Input("input_ids", ("batch", "length"), "tokens")
 _MASK = Input("attention_mask", ("batch", "length"), "mask")
@@ -70,8 +70,8 @@ ARCHITECTURES = [
         "t5_encoder",
         "T5EncoderModel",
         _TOKENS,
-        _small(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4),
-        _realistic(),
+        _small(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, **UNFUSED_ATTENTION),
+        _realistic(**UNFUSED_ATTENTION),
     ),
     from_transformers(
         "clip_text", "CLIPTextModel", _TOKENS, _small(**_LAYER), Size({}, {"batch": (2, 8), "length": (77, 32)})
