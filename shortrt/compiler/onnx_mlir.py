@@ -15,7 +15,7 @@ from onnx_ir import Node, Value, serde
 
 from shortrt.compiler import irtools
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.bodies import END, results
+from shortrt.compiler.graph.bodies import END
 from shortrt.compiler.graph.core import OWN, Graph, bodies, constant, dims, is_tensor, kind, label, operands
 from shortrt.compiler.kernels.kernel import Kernel, tensor_type
 from shortrt.compiler.onnx_sizes_mlir import TensorType, write
@@ -104,12 +104,7 @@ class _Writer:
         for node in body:
             inputs = operands(node)
             if kind(node) == END:
-                wanted = results(body)
-                if owner is not None:  # a Loop's first result is its condition
-                    skipped = kind(owner) == "Loop"
-                    carried = len(owner.inputs) - owner.attributes.get_int("num_scan_inputs", 0)
-                    count = carried if kind(owner) == "Scan" else len(owner.outputs)
-                    wanted[skipped : skipped + count] = owner.outputs[:count]
+                wanted = inputs if owner is None else [*inputs[: kind(owner) == "Loop"], *owner.outputs]
                 ends = [self._retyped(into, *pair, node) for pair in zip(inputs, wanted, strict=True)]
                 into.output.extend(map(self._described, ends))
             elif kind(node) == f"{OWN}.Reshape" and sizes.is_fixed(dims(inputs[0]) + dims(node.outputs[0])):
@@ -120,11 +115,9 @@ class _Writer:
                 self._add(into, _OWN, inputs, node.outputs, label(node), index=len(self.own))
                 self.own.append(node)
             else:
-                if kind(node) in ("Loop", "Scan"):
-                    first = 2 * (kind(node) == "Loop")
-                    count = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
-                    pairs = zip(inputs[first:count], node.outputs, strict=False)
-                    inputs[first:count] = [self._retyped(into, *pair, node) for pair in pairs]
+                if kind(node) == "Loop":
+                    pairs = zip(inputs[2:], node.outputs, strict=True)
+                    inputs[2:] = [self._retyped(into, *pair, node) for pair in pairs]
                 proto = self._add(into, node.op_type, inputs, node.outputs, label(node))
                 proto.domain = node.domain
                 for name, attribute in node.attributes.items():

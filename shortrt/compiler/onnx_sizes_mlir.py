@@ -144,6 +144,24 @@ def _slice(text: _Text, *formulas: Size, strides: Sequence[int]) -> TensorType:
     return text.finish(f"tensor.extract_slice %in0{window} : {text.inputs[0]} to {text.result}")
 
 
+def _set_row(text: _Text, position: Size) -> TensorType:
+    whole, row = text.inputs[:2]
+    shape = [text.axis(1, axis) if size is None else str(size) for axis, size in enumerate(row.shape)]
+    window = [text.index(position)] + ["0"] * len(shape), ["1", *shape], ["1"] * len(whole.shape)
+    where = "".join(f"[{', '.join(each)}]" for each in window)
+    return text.finish(f"tensor.insert_slice %in1 into %in0{where} : {row} into {whole}", whole)
+
+
+def _product(text: _Text, *shape: Size, axes: Sequence[int]) -> TensorType:
+    element = text.result.element
+    one, multiply = ("1", "muli") if element.startswith("i") else ("1.0", "mulf")
+    start = text.op(f"arith.constant {one} : {element}")
+    empty = text.op(f"tensor.empty({text.dynamic(shape)}) : {text.result}")
+    ones = text.op(f"linalg.fill ins({start} : {element}) outs({empty} : {text.result}) -> {text.result}")
+    operands = f"ins(%in0 : {text.inputs[0]}) outs({ones} : {text.result})"
+    return text.finish(f"linalg.reduce {{ arith.{multiply} }} {operands} dimensions = {list(axes)}")
+
+
 def _expand(text: _Text, *shape: Size) -> TensorType:
     own = text.inputs[0].shape
     read = ", ".join("0" if size == 1 else f"d{axis}" for axis, size in enumerate(own, len(shape) - len(own)))
@@ -177,10 +195,12 @@ _OPERATORS: dict[str, Callable[..., TensorType | None]] = {
     "Expand": _expand,
     "Iota": lambda text, count: text.generic([count], lambda: text.position(0)),
     "Pad": _pad,
+    "Product": _product,
     "Remainder": lambda text: text.finish(f"arith.remf %in0, %in1 : {text.result}"),
     "Remap": _remap,
     "Require": _require,
     "Reshape": _reshape,
+    "SetRow": _set_row,
     "Sizes": _sizes,
     "Slice": _slice,
 }

@@ -1,6 +1,6 @@
 """If, Loop and Scan: the sizes inside their bodies, and the forms of them that IREE gets right."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -20,21 +20,20 @@ from shortrt.compiler.graph.core import (
     label,
     operands,
     rank,
-    refusal,
     scalar,
 )
 from shortrt.compiler.graph.folding import lift_initializers
-from shortrt.compiler.graph.shaping import reshape, take_runs
+from shortrt.compiler.graph.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.sizes import Dims
 from shortrt.errors import CompileError
 
 END = f"{OWN}.Results"
 
 
-def settle(graph: Graph, body: ir.Graph) -> Node:
+def settle(graph: Graph, body: ir.Graph, known: Mapping[Value, Value] = {}) -> Node:
     """Visit the nodes of a graph whose inputs have their types. Gives the node that it ends with.
 
-    That node takes the graph's results as its inputs, so that a pass can replace those like any other value.
+    `known` replaces some inputs. That node takes the graph's results as its inputs, so that a pass can replace those like any other value.
     """
     end = Node(OWN, "Results", list(body.outputs), num_outputs=len(body.outputs))
     end.meta["source"] = "the results"
@@ -43,16 +42,19 @@ def settle(graph: Graph, body: ir.Graph) -> Node:
     body.append(end)
     body.outputs.extend(end.outputs)
     lift_initializers(graph, body)
+    for value, other in known.items():
+        value.replace_all_uses_with(other)
     for node in nodes:
         with graph.at(node):
             graph.visit(graph, node)
     return end
 
 
-def results(body: ir.Graph) -> list[Value]:
+def ending(body: ir.Graph) -> Node:
+    """The node that `settle` ends a graph with."""
     end = body.outputs[0].producer()
     assert end is not None
-    return operands(end)
+    return end
 
 
 def _outside(graph: Graph, owner: Value, shapes: Sequence[Dims], outer: set[sizes.Size]) -> list[sizes.Size]:
@@ -93,66 +95,66 @@ def _if(graph: Graph, node: Node) -> Result:
     return None
 
 
-def _carry(graph: Graph, node: Node, first: int, others: Callable[[Sequence[Value]], None]) -> list[Value]:
-    """Settle the body of a loop whose inputs from `first` on start with those that it carries. Gives its results.
+def _carry(graph: Graph, node: Node) -> tuple[ir.Graph, set[sizes.Size]]:
+    """Settle the body of a Loop. Gives the body, and the symbols that are known outside it.
 
     A carried tensor has the sizes that it starts with, until a trial shows that a round changes one of them.
     """
-    (source,), skipped = bodies(node), first // 2  # a Loop has two leading inputs, and one leading result
-    count = len(node.inputs) - first - attributes(node).get("num_scan_inputs", 0)
-    initial, changing = operands(node)[first : first + count], set[tuple[int, int]]()
+    (source,), (_, condition, *initial), changing = bodies(node), operands(node, 2), set[tuple[int, int]]()
     while True:
         body, outer = source.clone(allow_outer_scope_values=True), set(graph.origins)
-        others(body.inputs)
-        carried = body.inputs[first : first + count]
+        counter, holds, *carried = body.inputs
+        declare(counter, np.dtype(np.int64), ())
+        always = graph.constant(np.ones(dims(condition) if condition else (), bool))  # or the body would not run
+        declare(holds, np.dtype(bool), ())
         for at, (value, start) in enumerate(zip(carried, initial, strict=True)):
-            value.type, value.shape = start.type, start.shape
+            value.type, value.shape = node.outputs[at].type, node.outputs[at].shape = start.type, start.shape
             if is_tensor(start):
                 shape = [graph.unknown(value, i) if (at, i) in changing else n for i, n in enumerate(dims(start))]
                 declare(value, dtype(start), shape)
-        ends = operands(settle(graph, body))
-        pairs = [(at, a, b) for at, (a, b) in enumerate(zip(carried, ends[skipped:], strict=False)) if is_tensor(a)]
         found = set()
-        for at, before, after in pairs:
-            agreed = _outside(graph, node.outputs[at], [dims(before), dims(after)], outer)
-            declare(node.outputs[at], dtype(before), agreed)
-            found |= {(at, axis) for axis, size in enumerate(agreed) if size != dims(before)[axis]}
+        for at, (before, after) in enumerate(
+            zip(carried, operands(settle(graph, body, {holds: always}))[1:], strict=False)
+        ):
+            if is_tensor(before):
+                agreed = _outside(graph, node.outputs[at], [dims(before), dims(after)], outer)
+                declare(node.outputs[at], dtype(before), agreed)
+                found |= {(at, axis) for axis, size in enumerate(agreed) if size != dims(before)[axis]}
         if found <= changing:
-            break
+            graph.discard(source)
+            node.attributes["body"] = ir.AttrGraph("body", body)
+            return body, outer
         changing |= found
         graph.discard(body)
-    graph.discard(source)
-    node.attributes["body"] = ir.AttrGraph("body", body)
-    for value, start in zip(node.outputs, initial, strict=False):
-        if not is_tensor(start):
-            value.type, value.shape = start.type, start.shape
-    return ends
 
 
 def _loop(graph: Graph, node: Node) -> Result:
+    """IREE's Loop has no scan outputs, so each is carried as a whole tensor, into which every round writes its row."""
     limit, condition, *initial = operands(node, 2)
-    if len(node.outputs) > len(initial):
-        raise CompileError(f"IREE has no Loop with scan outputs, as the node {label(node)!r} has.\nUse a Scan.")
-
-    def declare_counters(inputs: Sequence[Value]) -> None:
-        declare(inputs[0], np.dtype(np.int64), ())
-        # A body runs only while the condition holds.
-        flag = graph.constant(np.ones(dims(condition) if condition else (), bool))
-        declare(inputs[1], np.dtype(bool), ()).replace_all_uses_with(flag)
-
-    goes_on = _carry(graph, node, 2, declare_counters)[0]
-    (body,) = bodies(node)
+    body, outer = _carry(graph, node)
+    end, (goes_on, *others) = ending(body), operands(ending(body))
+    counted = scalar(goes_on) == 1
     limit = graph.constant(np.iinfo(np.int64).max) if limit is None else reshape(graph, limit, ())
-    if condition is not None:
+    if condition is not None and scalar(condition) != 1:  # which IREE ignores in a counted loop
         limit = graph.add("Where", reshape(graph, condition, ()), limit, 0)
-    end = body.outputs[0].producer()
-    assert end is not None
-    # IREE makes a plain counted loop only of a body that hands its own condition straight on.
-    with graph.at(end):
-        end.replace_input_with(0, body.inputs[1] if scalar(goes_on) == 1 else reshape(graph, goes_on, ()))
+    with graph.at(end):  # IREE makes a counted loop only of a body that hands its own condition straight on.
+        end.replace_input_with(0, body.inputs[1] if counted else reshape(graph, goes_on, ()))
+    for at, row in list(enumerate(others))[len(initial) :]:
+        if not counted or not outer >= set(sizes.symbols_in(dims(row))):
+            raise CompileError(
+                f"The node {label(node)!r} has a scan output whose size is not known when it starts.\n"
+                "Export the loop with a fixed number of rounds and no condition."
+            )
+        shape = (sizes.greatest(*graph.elements(limit), 0), *dims(row))
+        initial.append(expand(graph, graph.constant(0, dtype(row)), shape))
+        declare(node.outputs[at], dtype(row), shape)
+        body.inputs.append(whole := declare(Value(), dtype(row), shape))
+        with graph.at(end):
+            position = graph.elements(body.inputs[0])
+            end.replace_input_with(1 + at, graph.own("SetRow", [whole, row], position, dtype(row), shape))
     node.resize_inputs(2 + len(initial))
-    node.replace_input_with(0, limit)
-    node.replace_input_with(1, graph.constant(True))
+    for at, value in enumerate([limit, graph.constant(True), *initial]):
+        node.replace_input_with(at, value)
     return None
 
 
@@ -161,38 +163,35 @@ def _reversed(graph: Graph, x: Value) -> Value:
 
 
 def _scan(graph: Graph, node: Node) -> Result:
-    """IREE scans forwards along the first axis, whatever the attributes say."""
-    options = {name: node.attributes.pop(name).value for name in list(node.attributes) if name.startswith("scan_")}
-    count = attributes(node)["num_scan_inputs"]
-    states = len(node.inputs) - count
-    for at, x in enumerate(operands(node)[states:]):
-        axis = options.get("scan_input_axes", [0] * count)[at] % rank(x)
-        x = graph.add("Transpose", x, perm=[axis, *(i for i in range(rank(x)) if i != axis)])
-        backwards = options.get("scan_input_directions", [0] * count)[at]
-        node.replace_input_with(states + at, _reversed(graph, x) if backwards else x)
-    scanned = operands(node)[states:]
-    graph.require_equal(*(dims(x)[:1] for x in scanned))
+    """As a Loop. IREE's Scan goes forwards along the first axis whatever the attributes say, and needs fixed sizes."""
+    options, (body,) = attributes(node), bodies(node)
+    count = len(node.inputs) - options["num_scan_inputs"]
 
-    def declare_rows(inputs: Sequence[Value]) -> None:
-        for value, whole in zip(inputs[states:], scanned, strict=True):
-            declare(value, dtype(whole), dims(whole)[1:])
+    def option(name: str, at: int) -> int:
+        return int(options[name][at]) if name in options else 0
 
-    rows = _carry(graph, node, 0, declare_rows)[states:]
-    assert node.graph is not None
-    node.graph.insert_after(node, after := Node(OWN, "Results", []))
-    after.meta["source"] = label(node)
-    for at, (value, row) in enumerate(zip(node.outputs[states:], rows, strict=True)):
-        declare(value, dtype(row), shape := (dims(scanned[0])[0], *dims(row)))
-        if not sizes.is_fixed(shape):
-            raise refusal(node, "with dynamic sizes", "Fix the shapes of the model's inputs, with shapes=.")
-        uses, order = list(value.uses()), list(range(1, len(shape)))
-        order.insert(options.get("scan_output_axes", [0] * len(rows))[at] % len(shape), 0)
-        with graph.at(after):
-            backwards = options.get("scan_output_directions", [0] * len(rows))[at]
-            placed = graph.add("Transpose", _reversed(graph, value) if backwards else value, perm=order)
-        for user, position in uses:
-            user.replace_input_with(position, placed)
-    return None
+    counter, holds, lengths = Value(name="\0round"), Value(name="\0holds"), []
+    for at, (x, row) in enumerate(zip(operands(node)[count:], body.inputs[count:], strict=True)):
+        axis = option("scan_input_axes", at) % rank(x)
+        x = graph.add("Transpose", x, perm=[axis, *(other for other in range(rank(x)) if other != axis)])
+        x = _reversed(graph, x) if option("scan_input_directions", at) else x
+        lengths.append(dims(x)[:1])
+        body.append(gather := ir.node("Gather", [x, counter]))
+        gather.meta["source"] = label(node)
+        row.replace_all_uses_with(gather.outputs[0], replace_graph_outputs=True)
+    graph.require_equal(*lengths)
+    body.inputs[:] = [counter, holds, *body.inputs[:count]]
+    body.outputs.insert(0, holds)
+    body.sort()
+    del node.attributes["body"]
+    limit = graph.integers(lengths[0][0])
+    results = graph.add_many(len(node.outputs), "Loop", limit, None, *node.inputs[:count], body=body)
+    for at, rows in enumerate(results[count:]):
+        order = list(range(1, rank(rows)))
+        order.insert(option("scan_output_axes", at) % rank(rows), 0)
+        rows = _reversed(graph, rows) if option("scan_output_directions", at) else rows
+        results[count + at] = graph.add("Transpose", rows, perm=order)
+    return results
 
 
 BODIES: dict[str, Callable[[Graph, Node], Result]] = {"If": _if, "Loop": _loop, "Scan": _scan}

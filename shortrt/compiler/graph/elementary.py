@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 from onnx_ir import Node, Value
 
-from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands
-from shortrt.compiler.graph.shaping import expand
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank
+from shortrt.compiler.graph.shaping import expand, reshape
 
 _HUGE = 1e9  # from here on, x^2 + 1 is x^2
 _TAU = Fraction("6.28318530717958647692528676656")
@@ -89,6 +89,13 @@ def _modulo(graph: Graph, node: Node) -> Result:
     )
 
 
+def _power(graph: Graph, node: Node) -> Result:
+    """IREE forgets the axes of an exponent that has one element."""
+    x, exponent = operands(node)
+    missing = rank(exponent) - rank(x)
+    return graph.again(node, reshape(graph, x, (1,) * missing + dims(x)), exponent) if missing > 0 else None
+
+
 def _softplus(graph: Graph, node: Node) -> Result:
     add, (x,) = graph.add, operands(node)
     return add("Add", add("Relu", x), _log1p(graph, add("Exp", add("Neg", add("Abs", x)))))
@@ -124,6 +131,7 @@ ELEMENTARY: dict[str, Callable[[Graph, Node], Result]] = {
     **dict.fromkeys(("Cosh", "Sinh"), _hyperbolic),
     **dict.fromkeys(("Cos", "Sin", "Tan"), _periodic),
     **dict.fromkeys(("Max", "Min", "Sign"), _keep_nans),
+    "Pow": _power,
     "Mod": _modulo,
     "BitShift": _shift,
 }

@@ -12,6 +12,7 @@ from shortrt.compiler.graph.core import (
     dtype,
     is_tensor,
     kind,
+    known_elements,
     operands,
     rank,
 )
@@ -22,25 +23,12 @@ REDUCTIONS = tuple(
     f"Reduce{each}" for each in ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
 )
 # Each adds up many terms, or passes through values that 16 bits cannot hold. IREE's products sum in float32 already.
-ACCUMULATING = (
-    *("AveragePool", "BatchNormalization", "CumSum", "GlobalAveragePool", "GlobalLpPool", "GroupNormalization"),
-    *("InstanceNormalization", "LayerNormalization", "LogSoftmax", "LpNormalization", "LpPool", "LRN", "Mean"),
-    *("MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "RMSNormalization", "Softmax"),
-    *(
-        "SoftmaxCrossEntropyLoss",
-        "Sum",
-        "Acosh",
-        "Asinh",
-        "Cos",
-        "Cosh",
-        "Det",
-        "Mod",
-        "Sin",
-        "Sinh",
-        "Softplus",
-        "Tan",
-    ),
-)
+ACCUMULATING = {
+    "Acosh", "Asinh", "AveragePool", "BatchNormalization", "Cos", "Cosh", "CumSum", "Det", "GlobalAveragePool",
+    "GlobalLpPool", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LogSoftmax",
+    "LpNormalization", "LpPool", "LRN", "Mean", "MeanVarianceNormalization", "Mod", "NegativeLogLikelihoodLoss", "Sin",
+    "Sinh", "Softmax", "SoftmaxCrossEntropyLoss", "Softplus", "Sum", "Tan",
+}  # fmt: skip
 # What a reduction does to the elements before it combines them, and to their sum afterwards.
 _AROUND = {
     "ReduceL1": ("Abs", None),
@@ -100,6 +88,9 @@ def fix_axes(graph: Graph, node: Node) -> Result:
 
 
 def _reduce_over(graph: Graph, node: Node, x: Value, axes: tuple[int, ...], keeps: int) -> Value:
+    if axes and kind(node) == "ReduceProd" and known_elements(x) is None:  # IREE has it only from opset 18 on
+        shape = [size for axis, size in enumerate(dims(x)) if axis not in axes]
+        return graph.own("Product", [x], shape, dtype(x), shape, axes=axes)
     if axes and kind(node) == "ReduceLogSumExp" and "float" in dtype(x).name and 0 not in dims(x):
         # IREE exponentiates first, which overflows.
         top = reduce(graph, "ReduceMax", x, axes)
