@@ -1,7 +1,8 @@
 """Run the ONNX node test cases through shortrt, and compare each outcome with the baseline beside this script.
 
 The exit status is 1 if a case is wrong or crashes, or if one that passes in the baseline does not. A case whose values
-differ is not wrong if it draws random numbers, or if ONNX Runtime gives what shortrt gives, which makes it disputed.
+differ is not wrong if it draws random numbers. Nor is one disputed, where ONNX Runtime or ONNX's own implementation
+also misses the expected values, and gives what shortrt gives.
 
     python scripts/conformance.py --sample 25 --seed 7     # quick
     python scripts/conformance.py --results all.jsonl      # everything; run it again to resume
@@ -19,6 +20,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.pool import ThreadPool
@@ -109,18 +111,19 @@ def with_shortrt(case: Case, device: str, check: bool = False) -> Outcome:
 
 def excuse(case: Case, results: Sequence[Any]) -> str | None:
     import onnxruntime
+    from onnx.reference import ReferenceEvaluator
 
     model = onnx.load_from_string(case.model)
     if any(node.op_type.startswith(("Bernoulli", "Random")) for node in model.graph.node):
         return "random"
     onnxruntime.set_default_logger_severity(4)
-    try:
-        session = onnxruntime.InferenceSession(case.model, providers=["CPUExecutionProvider"])
-        theirs = session.run(None, {v.name: x for v, x in zip(model.graph.input, case.inputs, strict=True)})
-    except Exception:  # its errors have no common base
-        return None
-    agree = judge(case._replace(outputs=theirs), results)[0] == "passed"
-    return "disputed" if agree and judge(case, theirs)[0] == "wrong" else None
+    feed = {value.name: x for value, x in zip(model.graph.input, case.inputs, strict=True)}
+    for runtime in (onnxruntime.InferenceSession, ReferenceEvaluator):
+        with suppress(Exception):  # either may lack an operator, and their errors have no common base
+            theirs = runtime(case.model).run(None, feed)
+            if judge(case, theirs)[0] == "wrong" and judge(case._replace(outputs=theirs), results)[0] == "passed":
+                return "disputed"
+    return None
 
 
 def with_iree(case: Case, device: str) -> Outcome:
@@ -223,9 +226,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--jobs", type=int, default=1, metavar="N", help="how many cases to run at a time")
     add("--check", action="store_true", help="leave shortrt's own check on, which must refuse no case that passes")
     other = parser.add_mutually_exclusive_group().add_argument
-    other(
-        "--dynamic", action="store_true", help="make the inputs' axes dynamic; then only a wrong value or a crash fails"
-    )
+    other("--dynamic", action="store_true", help="make the inputs' axes dynamic, and allow refusals")
     add("--iree", action="store_true", help="give each case that does not pass to IREE's own tools as well")
     add("--results", type=Path, metavar="FILE", help="record outcomes here, and skip recorded cases")
     add("--again", nargs="+", default=[], choices=[*OUTCOMES, "ours"], help="but run these again")

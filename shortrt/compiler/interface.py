@@ -81,6 +81,8 @@ def read_lowered(module: ir.Operation, declared: dict[str, Interface]) -> dict[s
         kinds = irtools.function_type(function)
         count = len(kinds.inputs) - 2 * is_fenced(function)
         source = declared.get(name) or declared.get(name.removesuffix("$async")) or Interface([], [])
+        if name.endswith("$async") and name not in declared:
+            _cross_as_computed(function)
         inputs = _lowered(function, "arg_attrs", list(kinds.inputs)[:count], source.inputs)
         outputs = _lowered(function, "res_attrs", list(kinds.results), source.outputs)
         _make_ties_binding(function, inputs)
@@ -151,6 +153,15 @@ def _crossing(function: ir.Operation, group: str, index: int) -> str | None:
         return next((_spell(op.results[0].type) for op in ops if op.name == "hal.tensor.import"), None)
     producers = [irtools.producer(end.operands[index]) for end in irtools.returns(function)]
     return next((_spell(op.operands[0].type) for op in producers if op and op.name == "hal.tensor.export"), None)
+
+
+def _cross_as_computed(function: ir.Operation) -> None:
+    """A flag that narrows a torch function leaves its buffer views of the old type, whose bytes it would misread."""
+    for op in irtools.children(function):
+        if op.name == "hal.tensor.import":
+            op.attributes["target_encoding"] = ir.TypeAttr.get(op.results[0].type)
+        elif op.name == "hal.tensor.export":
+            op.attributes["source_encoding"] = ir.TypeAttr.get(op.operands[0].type)
 
 
 def _reconcile(declared: str, lowered: str, crossing: str | None) -> str:

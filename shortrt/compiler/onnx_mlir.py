@@ -39,12 +39,15 @@ def to_mlir(graph: Graph) -> tuple[bytes, dict[str, int]]:
                 if kernel := node.meta["details"].get("kernel"):
                     kernels[kernel.name] += 1
                 with ir.InsertionPoint(op), op.location:
-                    inputs = [_create("torch_c.to_builtin_tensor", _builtin(each), each) for each in op.operands]
+                    inputs = list(map(_from_torch, op.operands))
                     result = _call(module, symbols, kernel, inputs) if kernel else _splice(op, node, inputs)
                     if result is not None:  # The graph may know more sizes than the operation, or fewer.
-                        result = _create("tensor.cast", _builtin(op.result), result)
-                        op.result.replace_all_uses_with(_create("torch_c.from_builtin_tensor", op.result.type, result))
+                        _stand_for(_create("tensor.cast", _builtin(op.result), result), op.result)
                 op.erase()
+        for op in reversed(list(irtools.descendants(module.operation))):
+            is_loop = op.name == "torch.operator" and op.attributes["name"].value == "onnx.Loop"
+            if is_loop and all(_TORCH_TENSOR.fullmatch(str(value.type)) for value in op.results):
+                _write_loop(op)
         stream = io.BytesIO()
         module.operation.write_bytecode(stream)
     return stream.getvalue(), dict(kernels)
@@ -145,6 +148,50 @@ def _tensor_type(value: ir.Value) -> TensorType:
 
 def _builtin(value: ir.Value) -> ir.Type:
     return ir.Type.parse(str(_tensor_type(value)))
+
+
+def _from_torch(value: ir.Value) -> ir.Value:
+    return _create("torch_c.to_builtin_tensor", _builtin(value), value)
+
+
+def _stand_for(tensor: ir.Value, old: ir.Value) -> None:
+    old.replace_all_uses_with(_create("torch_c.from_builtin_tensor", old.type, tensor))
+
+
+def _write_loop(op: ir.Operation) -> None:
+    """A Loop as an `scf.while`. IREE's own conversion takes a body of nothing but its own operators."""
+    body, (*inside, end) = op.regions[0].blocks[0], irtools.children(op)
+    i1, i64 = map(ir.IntegerType.get_signless, (1, 64))
+
+    def number(value: int, type: ir.Type) -> ir.Value:
+        return _create("arith.constant", type, value=ir.IntegerAttr.get(type, value))
+
+    with ir.InsertionPoint(op), op.location:
+        limit, _, *initial = map(_from_torch, op.operands)
+        limit, state = _create("tensor.extract", i64, limit), [number(0, i64), number(1, i1), *initial]
+        types = [value.type for value in state]
+        loop = ir.Operation.create("scf.while", types, state, regions=2)
+        for old, new in zip(op.results, loop.results[2:], strict=True):
+            _stand_for(new, old)
+        before, after = (region.blocks.append(*types) for region in loop.regions)
+        with ir.InsertionPoint(before):
+            counter, holds, *_ = before.arguments
+            within = _create("arith.cmpi", i1, counter, limit, predicate=ir.IntegerAttr.get(i64, 2))  # slt
+            ir.Operation.create("scf.condition", [], [_create("arith.andi", i1, within, holds), *before.arguments])
+        with ir.InsertionPoint(after):
+            counter, holds, *carried = after.arguments
+            scalars = [
+                _create("tensor.from_elements", _builtin(old), value)
+                for old, value in zip(body.arguments, (counter, holds), strict=False)
+            ]
+            for old, new in zip(body.arguments, scalars + carried, strict=True):
+                _stand_for(new, old)
+            for each in inside:
+                after.append(each)
+            holds, *carried = map(_from_torch, end.operands)
+            state = [_create("arith.addi", i64, counter, number(1, i64)), _create("tensor.extract", i1, holds)]
+            ir.Operation.create("scf.yield", [], state + carried)
+    op.erase()
 
 
 def _call(module: ir.Module, symbols: dict[str, str], kernel: Kernel, inputs: list[ir.Value]) -> ir.Value:

@@ -125,10 +125,9 @@ def _require(text: _Text, condition: Size, fault: str) -> None:
 
 
 def _sizes(text: _Text, *formulas: Size) -> TensorType:
-    values, element = list(map(text.integer, formulas)), text.result.element
-    if element != "i64":
-        values = [text.op(f"arith.trunci {value} : i64 to {element}") for value in values]
-    return text.finish(f"tensor.from_elements {', '.join(values)} : {text.result}")
+    wide = text.result._replace(element="i64")  # IREE cannot make booleans in this way
+    made = f"tensor.from_elements {', '.join(map(text.integer, formulas))} : {wide}"
+    return text.finish(made if wide == text.result else f"arith.trunci {text.op(made)} : {wide} to {text.result}")
 
 
 def _reshape(text: _Text, *shape: Size) -> TensorType:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import shortrt as srt
-from shortrt.compiler import CompilerMissing, build, cache, fingerprints, request_key, resolve_target
+from shortrt.compiler import CompilerMissing, attempts, build, cache, fingerprints, request_key, resolve_target
 
 pytestmark = pytest.mark.needs_compiler
 
@@ -87,7 +87,7 @@ def test_shortrts_own_code_and_the_compilers_version_are_in_the_key(tmp_path, ru
     code = f"""
         import sys
         sys.path.insert(0, {str(tmp_path)!r})
-        from shortrt.compiler import building, request_key, resolve_target
+        from shortrt.compiler import attempts, building, request_key, resolve_target
         target = resolve_target("local-sync")
         assert request_key({SOURCE!r}, target) == {request_key(SOURCE, TARGET)!r}  # tuning records outlast an upgrade
         print(building._key(building.open_source({SOURCE!r}), target, (), {{}}, []))
@@ -149,7 +149,7 @@ def test_a_source_that_is_saved_while_it_compiles_poisons_nothing(tmp_path, monk
     path, run = tmp_path / "f.mlir", process.run
     path.write_text(SOURCE)
     with monkeypatch.context() as patch:
-        patch.setattr(process, "run", lambda job: path.write_text(SOURCE.replace("@f", "@g")) and run(job))
+        patch.setattr(attempts, "run", lambda job: path.write_text(SOURCE.replace("@f", "@g")) and run(job))
         assert list(srt.load(path, "local-sync").functions) == ["g"]
     with pytest.raises(CompilerMissing):
         build(SOURCE, TARGET, cached_only=True)
@@ -158,7 +158,7 @@ def test_a_source_that_is_saved_while_it_compiles_poisons_nothing(tmp_path, monk
 def test_processes_that_start_together_compile_once(folder, run_python):
     code = f"""
         import logging
-        from shortrt.compiler import build, resolve_target
+        from shortrt.compiler import attempts, build, resolve_target
         logging.basicConfig(level=logging.INFO)
         print(build({SOURCE!r}, resolve_target("local-sync")))
     """
@@ -171,7 +171,7 @@ def test_processes_that_start_together_compile_once(folder, run_python):
 def test_a_kill_in_mid_write_leaves_no_entry_and_no_lock(folder, run_python):
     done = run_python("""
         import os, signal
-        from shortrt.compiler import cache
+        from shortrt.compiler import attempts, cache
         os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
         with cache.claim("key"):
             cache.store("key", b"program")
@@ -186,7 +186,7 @@ def test_a_kill_in_mid_write_leaves_no_entry_and_no_lock(folder, run_python):
 def test_a_full_disk_leaves_no_half_file(folder, tmp_path, run_python):
     code = """
         import resource
-        from shortrt.compiler import cache
+        from shortrt.compiler import attempts, cache
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         cache.store("key", bytes(2000))
     """

@@ -135,7 +135,7 @@ def test_a_split_of_dynamic_sizes():
     ],
 )
 def test_what_iree_would_get_wrong_is_refused(graph):
-    with pytest.raises(srt.CompileError, match=r"IREE computes wrong values for .* 'y'"):
+    with pytest.raises(srt.CompileError, match=r"IREE computes wrong values for .*, in the node '\w+ y'"):
         import_onnx(make(f"g {graph}").SerializeToString(), None, SIMPLIFIED)
 
 

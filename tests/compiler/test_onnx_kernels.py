@@ -4,72 +4,20 @@ import functools
 import itertools
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
 
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.kernels import winograd
 from shortrt.compiler.kernels.window import Window
-from shortrt.compiler.onnx_graph import Graph
-from shortrt.compiler.onnx_lowering import lower_to_kernels
-from shortrt.compiler.onnx_padding import round_pools_down
-from shortrt.compiler.onnx_rewrites import tidy
 from shortrt.compiler.recipes import Machine, Recipe
+
+from onnx_support import Net, prepared, reference
 
 pytestmark = pytest.mark.needs_compiler
 
 AVX512, AVX2, NEON = Machine(16, 32), Machine(8, 16, rows_per_block=8), Machine(4, 32, tasks_per_worker=7, winograd=2)
 SIZES = [{"b": 2, "n": 37, "m": 150}, {"b": 1, "n": 1, "m": 1}, {"b": 3, "n": 64, "m": 5}]
-
-
-class Net:
-    """Builds a graph: `net.Add(a, b)` adds a node, and arrays or floats among its inputs become constants."""
-
-    def __init__(self):
-        self.random = np.random.default_rng(0)
-        self.names = (f"v{i}" for i in itertools.count())
-        self.nodes, self.constants, self.inputs = [], [], {}
-
-    def input(self, *shape, dtype=np.float32):
-        self.inputs[name := next(self.names)] = shape, np.dtype(dtype)
-        return name
-
-    def weights(self, *shape):
-        return self.random.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:]) + 1))
-
-    def _name(self, value):
-        if isinstance(value, str):
-            return value
-        array = np.asarray(value, np.float32 if isinstance(value, float) else None)
-        self.constants.append(numpy_helper.from_array(array, next(self.names)))
-        return self.constants[-1].name
-
-    def __getattr__(self, operator):
-        def add(*inputs, **attributes):
-            self.nodes.append(helper.make_node(operator, map(self._name, inputs), [next(self.names)], **attributes))
-            return self.nodes[-1].output[0]
-
-        return add
-
-    def model(self, outputs):
-        inputs = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
-            for name, (shape, dtype) in self.inputs.items()
-        ]
-        results = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
-        graph = helper.make_graph(self.nodes, "cases", inputs, results, self.constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
-        return onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
-
-    def feed(self, sizes):
-        def one(shape, dtype):
-            values = self.random.standard_normal([sizes.get(size, size) for size in shape], np.float32)
-            return values > 0.5 if dtype.kind == "b" else values
-
-        return {name: one(*type) for name, type in self.inputs.items()}
 
 
 CASES = {}
@@ -212,6 +160,73 @@ def pools(net):
     return net.AveragePool(x, kernel_shape=[2, 3], pads=[1] * 4, count_include_pad=1)
 
 
+@case("convolution", left=["Transpose", "Mul"])
+def scale_along_the_width(net):
+    """It has as many factors as the image has channels."""
+    return net.Mul(net.Conv(net.input(1, 4, 3, 4), net.weights(4, 4, 1, 1)), net.weights(4))
+
+
+@case("convolution", left=["Transpose"])
+def padding_and_batch_norm_around_a_convolution(net):
+    x = net.Conv(net.Pad(net.input(1, 8, "n", 6), [0, 0, 1, 2, 0, 0, 2, 0]), net.weights(5, 8, 3, 3))
+    return net.BatchNormalization(x, net.weights(5), net.weights(5), net.weights(5), abs(net.weights(5)), epsilon=0.1)
+
+
+@case("convolution", "convolution", left=["Transpose", "Pad"])
+def padding_that_a_convolution_cannot_take(net):
+    ones = net.Pad(net.input(1, 8, 5, 6), [0, 0, 1, 1, 0, 0, 1, 1], 1.0)
+    channels = net.Pad(net.input(1, 7, 5, 6), [0, 1, 0, 0, 0, 0, 0, 0])
+    return net.Conv(ones, net.weights(5, 8, 3, 3)), net.Conv(channels, net.weights(5, 8, 3, 3))
+
+
+@case("normalization", left=["Reshape", "Mul", "Add"])
+def group_norm_as_pytorch_exports_it(net):
+    x = net.input("b", 6, "m")
+    y = net.InstanceNormalization(net.Reshape(x, [0, 2, -1]), net.weights(2), net.weights(2))
+    return net.Reshape(y, net.Shape(x))
+
+
+@case("dense")
+def gemm_between_reshapes(net):
+    x = net.input("b", "n", 12)
+    y = net.Gemm(net.Reshape(x, [-1, 12]), net.weights(12, 7), net.weights(7))
+    return net.Relu(net.Reshape(y, net.Concat(net.Shape(x, end=2), [7], axis=0)))
+
+
+@case("dense", left=["Reshape", "Relu"])
+def gemm_whose_columns_are_regrouped(net):
+    y = net.Gemm(net.Reshape(net.input(2, 3, 12), [-1, 12]), net.weights(12, 8), net.weights(8))
+    return net.Relu(net.Reshape(y, [2, 6, 4]))
+
+
+@case("attention")
+def keys_transposed_with_their_heads_merged(net):
+    flat = net.Transpose(net.Reshape(net.input(2, 3, 5, 4), [6, 5, 4]), perm=[0, 2, 1])
+    scores = net.MatMul(net.input(2, 3, 7, 4), net.Reshape(flat, [2, 3, 4, 5]))
+    return net.MatMul(net.Reshape(net.Softmax(net.Flatten(scores, axis=3)), [2, 3, 7, 5]), net.input(2, 3, 5, 4))
+
+
+@case(left=["Reshape", "Transpose", "Softmax"])
+def reshapes_that_only_look_like_those(net):
+    flat = net.Transpose(net.Reshape(net.input(2, 3, 5, 4), [6, 4, 5]), perm=[0, 2, 1])
+    softmax = net.Softmax(net.Flatten(net.input(2, 3, 4), axis=1))
+    return net.Reshape(flat, [2, 3, 4, 5]), net.Reshape(softmax, [2, 3, 4])
+
+
+@case("attention", left=["Mul"])
+def attention_whose_scale_saves_it_from_overflow(net):
+    huge = net.Mul(net.input(4, 4), 1e20)
+    x = net.Mul(huge, 1e-20)
+    return net.MatMul(net.Softmax(net.MatMul(x, x)), x)
+
+
+@case("dense", "dense", left=["If", "Greater", "ReduceSum"])
+def products_in_branches(net):
+    x = net.input("n", 6)
+    then, otherwise = (net.body(lambda: net.Relu(net.MatMul(x, net.weights(6, 3)))) for _ in range(2))
+    return net.If(net.Greater(net.ReduceSum(x, keepdims=0), 0.0), then_branch=then, else_branch=otherwise)
+
+
 def outputs_of(net, name):
     outputs = CASES[name][0](net)
     return [outputs] if isinstance(outputs, str) else list(outputs)
@@ -220,14 +235,8 @@ def outputs_of(net, name):
 @pytest.mark.parametrize("name", CASES)
 def test_what_becomes_a_kernel(name):
     net = Net()
-    graph = Graph(net.model(outputs_of(net, name)))
-    round_pools_down(graph)
-    tidy(graph)
-    graph = Graph(graph.to_model())
-    lower_to_kernels(graph, AVX512)
-    nodes = graph.to_model().graph.node
-    assert sorted(graph.kernels[n.output[0]].name for n in nodes if n.output[0] in graph.kernels) == CASES[name][1]
-    assert {n.op_type for n in nodes if n.output[0] not in graph.kernels} == CASES[name][2]
+    kernels, others = prepared(net.model(outputs_of(net, name)), Recipe("test", (), True, AVX512))
+    assert (sorted(kernels), set(others)) == CASES[name][1:3]
 
 
 def compiled(names, machine):
@@ -243,9 +252,7 @@ def compiled(names, machine):
 )
 def test_results(machine, everything):
     net, outputs, source, path = compiled([name for name in CASES if everything or CASES[name][3]], machine)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    peer = onnxruntime.InferenceSession(source, options)
+    peer = reference(source)
     for sizes, workers in zip(SIZES, (2, 1, 5), strict=True):
         feed = net.feed(sizes)
         results = srt.load(path, srt.device(workers=workers))(**feed)
@@ -260,7 +267,7 @@ def test_sizes_that_do_not_fit_are_refused_and_empty_ones_are_not():
     program, feed = srt.load(path), net.feed(SIZES[0])
     for name, (shape, _) in net.inputs.items():
         if "m" in shape:
-            with pytest.raises(srt.Error, match=r"do not fit|must have"):
+            with pytest.raises(srt.Error, match=r"do not fit|must have|do not agree"):
                 program(**feed | {name: np.delete(feed[name], 0, shape.index("m"))})[0].numpy()
     assert program(**net.feed({"b": 0, "n": 0, "m": 4}))[0].numpy().shape == (0, 0, 50)
 
@@ -269,3 +276,17 @@ def test_winograd_is_chosen_by_size():
     window = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
     chosen = [winograd.choose_size(AVX512, window, [1, n, n, c], c) for n, c in ((56, 64), (7, 512), (56, 24))]
     assert chosen == [4, 0, 0]
+
+
+@pytest.mark.parametrize("machine", [AVX512, NEON])
+def test_one_extreme_pixel_reaches_only_the_windows_that_cover_it(machine):
+    net = Net()
+    source = net.model([net.Conv(net.input(1, 64, 26, 27), net.weights(64, 64, 3, 3), pads=[1] * 4)])
+    recipe = Recipe("test", (), True, machine)
+    assert "from_tiles" in prepared(source, recipe)[0]
+    program = srt.load(build(source.SerializeToString(), resolve_target("local-task"), recipe=recipe))
+    (name, x), peer = net.feed({}).popitem(), reference(source.SerializeToString())
+    for value, (row, column) in itertools.product((-9999, 1e30, np.nan, np.inf), ((5, 5), (0, 0), (25, 26), (8, 11))):
+        image = x.copy()
+        image[0, 3, row, column] = value
+        np.testing.assert_allclose(program(image).numpy(), peer.run(None, {name: image})[0], rtol=1e-4, atol=1e-4)

@@ -7,6 +7,8 @@ import pytest
 
 import shortrt as srt
 
+from onnx_support import assert_agrees, floats, parse
+
 pytestmark = pytest.mark.needs_compiler
 
 
@@ -130,3 +132,104 @@ def test_a_reshape_that_does_not_divide():
     with pytest.raises(srt.ArgumentError, match=r"sizes do not agree.*Reshape y"):
         program(x)
     assert srt.compare(program(x[:3]), x[:3].reshape(2, 3))
+
+
+def test_sums_of_float16_are_kept_in_float32(device):
+    model = parse(
+        """(float16[1, 2, 4096] x) => (float16[1, 2] sum, float16[1, 2] mean, float16[1, 2] norm, float16[1, 2, 1] pool,
+                float16[1, 2, 4096] running, float16[1, 2, 4096] weights, float16[1, 2, 4096] normal, float16[1, 2] dot) {
+            small = Mul(x, tenth)
+            sum = ReduceSum<keepdims = 0>(small, last)
+            mean = ReduceMean<keepdims = 0>(x, last)
+            norm = ReduceL2<keepdims = 0>(x, last)
+            pool = GlobalAveragePool(x)
+            running = CumSum(small, axis)
+            weights = Softmax(small)
+            normal = LayerNormalization(x, ones)
+            dot = MatMul(small, ones)
+        }""",
+        last=[-1],
+        axis=2,
+        tenth=np.float16(0.125),
+        ones=np.ones(4096, np.float16),
+    )
+    model.graph.node[-1].CopyFrom(onnx.helper.make_node("Einsum", ["small", "ones"], ["dot"], equation="abc,c->ab"))
+    x = np.random.default_rng(0).uniform(20, 30, (1, 2, 4096)).astype(np.float16)
+    assert_agrees(model, [x], device=device, rtol=2e-3, atol=1e-6)
+
+
+def test_functions_at_the_edges_of_float32():
+    names = ["Acosh", "Asinh", "Cosh", "Sign", "Sinh", "Softplus"]
+    pairs = {"Max": "Max", "Min": "Min", "Pow": "Pow", "Mod": "Mod<fmod = 1>"}
+    nodes = [f"{name}_ = {name}(x)" for name in names] + [f"{name}_ = {call}(a, x)" for name, call in pairs.items()]
+    results = [f"float[n] {name}_" for name in names] + [f"float[n, n] {name}_" for name in pairs]
+    model = parse(f"(float[n] x, float[n, 1] a) => ({', '.join(results)}) {{ {' '.join(nodes)} }}")
+    x = np.float32([0, 1e-10, 1e-4, 0.5, 1, 1.0001, 2.5, 30, 89.2, 1000, 1e10, 3e38, np.inf, np.nan])
+    x = np.concatenate([x, -x])
+    assert_agrees(model, [x, x[:, None]], atol=1e-30)
+
+
+def test_angles_far_from_zero():
+    program = srt.loads(make("(float[n] x) => (float[n] s, float[n] c) { s = Sin(x) c = Cos(x) }"))
+    x = (np.geomspace(1e-3, 1e8, 2000) * (-1) ** np.arange(2000)).astype(np.float32)
+    check(program(x), [np.float32(f(np.float64(x))) for f in (np.sin, np.cos)], atol=1e-5)
+    assert np.isnan(program([1e9, np.inf])[0].numpy()).all()
+
+
+def test_sums_of_exponentials_neither_overflow_nor_vanish():
+    model = parse(
+        "(float[3, 2] x) => (float[3, 1] total, float[3, 2] y) { total = ReduceLogSumExp(x, last) y = LogSoftmax(x) }",
+        last=[1],
+    )
+    assert_agrees(model, [np.float32([[1000, 999], [-1000, -1200], [0, -np.inf]])])
+
+
+def test_constants_that_differ_only_in_the_sign_of_zero():
+    model = parse(
+        "(float[2] x) => (float[2] a, float[2] b) { a = Div(x, plus) b = Div(x, minus) }",
+        plus=np.float32([0, 0]),
+        minus=np.float32([-0.0, -0.0]),
+    )
+    assert_agrees(model, [np.float32([1, -1])])
+
+
+def test_sparse_constants():
+    model = parse("(float[2, 3] x) => (float[2, 3] y) { shifted = Add(x, offset) y = Mul(shifted, factor) }")
+
+    def sparse(name, places):
+        parts = map(onnx.numpy_helper.from_array, (np.float32([10, 20]), np.int64(places)), (name, "places"))
+        return onnx.helper.make_sparse_tensor(*parts, [2, 3])
+
+    model.graph.sparse_initializer.append(sparse("offset", [1, 5]))
+    model.graph.node.insert(
+        0, onnx.helper.make_node("Constant", [], ["factor"], sparse_value=sparse("v", [[0, 1], [1, 0]]))
+    )
+    assert srt.loads(model.SerializeToString())(np.ones((2, 3), np.float32)).numpy().tolist() == [
+        [0, 110, 0],
+        [20, 0, 0],
+    ]
+
+
+def test_a_determinant_that_needs_pivoting():
+    x = floats(3, 4, 4)
+    x[0, 0, 0] = x[1, :, 2] = 0
+    check([srt.loads(make("(float[n, 4, 4] x) => (float[n] y) { y = Det(x) }"))(x)], [np.linalg.det(x)], atol=1e-5)
+
+
+def test_a_demoted_model_takes_what_its_signature_says():
+    source = make("(double[3] x) => (double[3] y) { y = Add(x, x) }")
+    program = srt.loads(source, flags=["--iree-input-demote-f64-to-f32=true"])
+    assert str(program.main.signature) == "main(x: float32[3]) -> y: float32[3]"
+    check([program(np.float32([1, 2, 3]))], [np.float32([2, 4, 6])])
+
+
+@pytest.mark.parametrize("operator", ["LSTM", "GRU"])
+def test_stacked_recurrent_layers(operator):
+    gates = {"LSTM": 4, "GRU": 3}[operator] * 6
+    layers = " ".join(
+        f"y{n} = {operator}<hidden_size = 6>(x{n}, w{n}, r{n}, b{n}) x{n + 1} = Squeeze(y{n}, one)" for n in range(3)
+    )
+    shapes = {"w": (1, gates, 6), "r": (1, gates, 6), "b": (1, 2 * gates)}
+    weights = {f"{name}{n}": floats(3, *shape)[n] + len(name) / 9 for name, shape in shapes.items() for n in range(3)}
+    model = parse(f"(float[9, 2, 6] x0) => (float[9, 2, 6] x3) {{ {layers} }}", one=[1], **weights)
+    assert_agrees(model, *([x] for x in floats(20, 9, 2, 6)))

@@ -124,9 +124,9 @@ def test_programs_with_state_or_writes(own_cache, caplog, programs, device):
 
 def test_a_process_that_crashes_or_hangs_is_survived():
     with pytest.raises(tuning.Crashed, match="crashed"):
-        tuning._apart(None, 120, os.abort)
+        tuning.apart(None, 120, os.abort)
     with pytest.raises(tuning.Crashed, match="did not finish"):
-        tuning._apart(None, 0.2, time.sleep, 600)
+        tuning.apart(None, 0.2, time.sleep, 600)
 
 
 def test_samples_are_checked():

@@ -33,7 +33,8 @@ END = f"{OWN}.Results"
 def settle(graph: Graph, body: ir.Graph, known: Mapping[Value, Value] = {}) -> Node:
     """Visit the nodes of a graph whose inputs have their types. Gives the node that it ends with.
 
-    `known` replaces some inputs. That node takes the graph's results as its inputs, so that a pass can replace those like any other value.
+    That node takes the graph's results as its inputs, so that a pass can replace those like any other value. `known`
+    has values that stand in for some inputs.
     """
     end = Node(OWN, "Results", list(body.outputs), num_outputs=len(body.outputs))
     end.meta["source"] = "the results"
@@ -129,15 +130,15 @@ def _carry(graph: Graph, node: Node) -> tuple[ir.Graph, set[sizes.Size]]:
 
 
 def _loop(graph: Graph, node: Node) -> Result:
-    """IREE's Loop has no scan outputs, so each is carried as a whole tensor, into which every round writes its row."""
+    """Leaves a Loop that only carries values. A scan output is carried whole, and every round writes its row."""
     limit, condition, *initial = operands(node, 2)
     body, outer = _carry(graph, node)
     end, (goes_on, *others) = ending(body), operands(ending(body))
     counted = scalar(goes_on) == 1
     limit = graph.constant(np.iinfo(np.int64).max) if limit is None else reshape(graph, limit, ())
-    if condition is not None and scalar(condition) != 1:  # which IREE ignores in a counted loop
+    if condition is not None and scalar(condition) != 1:
         limit = graph.add("Where", reshape(graph, condition, ()), limit, 0)
-    with graph.at(end):  # IREE makes a counted loop only of a body that hands its own condition straight on.
+    with graph.at(end):  # Handed straight on, the condition is never read back from the device.
         end.replace_input_with(0, body.inputs[1] if counted else reshape(graph, goes_on, ()))
     for at, row in list(enumerate(others))[len(initial) :]:
         if not counted or not outer >= set(sizes.symbols_in(dims(row))):

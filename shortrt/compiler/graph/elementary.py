@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 from onnx_ir import Node, Value
 
-from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank, scalar
 from shortrt.compiler.graph.shaping import expand, reshape
 
 _HUGE = 1e9  # from here on, x^2 + 1 is x^2
@@ -115,13 +115,15 @@ def _shift(graph: Graph, node: Node) -> Result:
     """In LLVM, a shift by the whole width or more is undefined."""
     add, (x, amount) = graph.add, operands(node)
     most, signed = 8 * dtype(x).itemsize - 1, dtype(x).kind == "i"
-    within = add("Equal", add("BitwiseAnd", amount, most), amount)
-    (shifted,) = graph.again(node, x, add("BitwiseAnd", amount, most))
+    if (fixed := scalar(amount)) is not None and 0 <= fixed <= most and not signed:
+        return None
+    within = add("And", add("GreaterOrEqual", amount, 0), add("LessOrEqual", amount, most))
+    amount = add("Where", within, amount, 0)
     if not signed or attributes(node)["direction"] == "LEFT":
-        return add("Where", within, shifted, 0)
+        return add("Where", within, *graph.again(node, x, amount), 0)
     # IREE shifts zeros in. The complement of a negative number has those on top.
     sign = add("Where", add("Less", x, 0), graph.constant(-1, dtype(x)), 0)
-    (shifted,) = graph.again(node, add("BitwiseXor", x, sign), add("BitwiseAnd", amount, most))
+    (shifted,) = graph.again(node, add("BitwiseXor", x, sign), amount)
     return add("BitwiseXor", add("Where", within, shifted, 0), sign)
 
 

@@ -167,8 +167,10 @@ def _matmul(graph: Graph, node: Node) -> Dims:
     return (*broadcast(graph, a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _gemm(graph: Graph, node: Node) -> Dims:
+def _gemm(graph: Graph, node: Node) -> Dims | None:
     (a, b, c), options = operands(node, 3), attributes(node)
+    if len(dims(a)) != 2:
+        return None
     rows, depth = dims(a)[:: -1 if options.get("transA") else 1]
     other, columns = dims(b)[:: -1 if options.get("transB") else 1]
     graph.require_equal([depth], [other])

@@ -10,6 +10,7 @@ from onnx_ir import DataType, Node, Value
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank, refusal, scalar
 from shortrt.compiler.graph.reductions import reduce
+from shortrt.compiler.graph.sampling import grid_sample
 from shortrt.compiler.graph.shaping import expand, pad, reshape, take_runs
 
 _LARGEST_DETERMINANT = 32  # rows, each of which is a step of the program
@@ -126,19 +127,6 @@ def _cosine_window(graph: Graph, node: Node) -> Result:
     return graph.cast(window, dtype(node.outputs[0]))
 
 
-def _grid_sample(graph: Graph, node: Node) -> Result:
-    """IREE rounds a tie up and not to even, so the grid is moved onto the pixels first."""
-    add, (x, grid), options = graph.add, operands(node), attributes(node)
-    if options.get("mode") != "nearest":
-        return None
-    corners = options.get("align_corners", 0)
-    size = graph.cast(graph.integers(dims(x)[:1:-1]), dtype(grid))
-    span, start = (add("Sub", size, 1), 0) if corners else (size, 1)
-    pixel = add("Round", add("Div", add("Sub", add("Mul", add("Add", grid, 1), span), start), 2))
-    moved = add("Sub", add("Div", add("Add", add("Mul", pixel, 2), start), add("Max", span, 1)), 1)
-    return graph.again(node, x, moved)
-
-
 def _determinant(graph: Graph, node: Node) -> Result:
     """Elimination with pivoting, which IREE leaves out."""
     add, (x,) = graph.add, operands(node)
@@ -165,7 +153,7 @@ OPERATORS: dict[str, Callable[[Graph, Node], Result]] = {
     "Det": _determinant,
     "Dropout": _dropout,
     "DynamicQuantizeLinear": _dynamic_quantization,
-    "GridSample": _grid_sample,
+    "GridSample": grid_sample,
     "LogSoftmax": _log_softmax,
     "LpNormalization": _lp_normalization,
     "LRN": _local_response,

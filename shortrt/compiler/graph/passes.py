@@ -13,7 +13,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.bodies import BODIES, settle
-from shortrt.compiler.graph.core import OWN, Graph, Result, declare, dims, dtype, is_tensor, kind
+from shortrt.compiler.graph.core import OWN, Graph, Result, bodies, declare, dims, dtype, is_tensor, kind, label
 from shortrt.compiler.graph.elementary import ELEMENTARY
 from shortrt.compiler.graph.folding import fold, fold_constant_node
 from shortrt.compiler.graph.indices import INDEXING, guard_indices
@@ -29,6 +29,7 @@ from shortrt.compiler.graph.sequences import SEQUENCES
 from shortrt.compiler.graph.shaping import SHAPING, reshape
 from shortrt.compiler.onnx_reading import RANDOM
 from shortrt.compiler.recipes import Recipe
+from shortrt.errors import CompileError
 
 Rewrite = Callable[[Graph, Node], Result]
 
@@ -99,6 +100,8 @@ def _visit(graph: Graph, node: Node, simplifies: bool) -> Sequence[Value | None]
     name = kind(node)
     if name in BODIES:
         return _replace(graph, node, BODIES[name](graph, node))
+    if bodies(node):
+        raise CompileError(f"IREE has no {name}, which the node {label(node)!r} is.\nExport the model without it.")
     while node.inputs and node.inputs[-1] is None:
         node.resize_inputs(len(node.inputs) - 1)
     while len(node.outputs) > 1 and not node.outputs[-1].name:

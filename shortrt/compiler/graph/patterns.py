@@ -21,7 +21,7 @@ from shortrt.compiler.graph.core import (
     dims,
     dtype,
     kind,
-    only_user,
+    label,
     operands,
     rank,
     scalar,
@@ -97,7 +97,8 @@ def unflatten_product(graph: Graph, restore: Node, gemm: Node, flatten: Node) ->
     x, (flat, weights, bias), options = _first(flatten), operands(gemm, 3), attributes(gemm)
     result, values = restore.outputs[0], constant(weights)
     plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
-    if not plain or values is None or only_user(gemm.outputs[0]) is not restore or (bias and rank(bias) > 1):
+    alone = len(set(map(label, gemm.outputs[0].consumers()))) == 1  # the Reshape of the source is still there too
+    if not plain or values is None or not alone or (bias and rank(bias) > 1):
         return None
     if dims(result)[-1:] != dims(gemm.outputs[0])[1:] or dtype(x) != np.float32:
         return None

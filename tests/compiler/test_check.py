@@ -1,0 +1,247 @@
+"""The check of each build: that it fails when it should, that it raises no false alarm, and what it records."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import shortrt as srt
+from shortrt.cli import main
+from shortrt.compiler import attempts, cache, process, provenance
+from shortrt.compiler.reference import judging
+from shortrt.compiler.verdicts import Outcome
+from shortrt.execution import checking_runs
+
+from onnx_support import floats, parse, reference
+
+pytestmark = pytest.mark.needs_compiler
+
+MODEL = parse(
+    """(float[b, s, 8] x) => (float[b, s, 4] y, float[b, s, 8] active) {
+        active = Relu(x)
+        flipped = Slice(active, last, before, last, last)
+        scaled = Mul(flipped, two)
+        product = MatMul(scaled, w)
+        y = Softmax(product)
+    }""",
+    last=[-1],
+    before=[-100],
+    two=np.float32(2),
+    w=floats(8, 4),
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    onnx.save(MODEL, tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path / "cache"))
+
+
+def made(vmfb):
+    return provenance.read(Path(vmfb).read_bytes())
+
+
+@pytest.fixture
+def run_broken(tmp_path, run_python):
+    """Run code with a copy of shortrt in which one piece of text is replaced."""
+
+    def run(file, old, new, code):
+        copy = shutil.copytree(Path(srt.__file__).parent, tmp_path / "broken" / "shortrt")
+        text = (copy / file).read_text()
+        assert text.count(old) == 1
+        (copy / file).write_text(text.replace(old, new))
+        start = f"import sys; sys.path.insert(0, {str(copy.parent)!r})\nimport numpy as np, shortrt as srt\n"
+        return run_python(start + code, timeout=600, env={"SHORTRT_CACHE": str(tmp_path / "cache")})
+
+    return run
+
+
+def test_a_broken_pass_is_refused_by_node(path, run_broken, tmp_path):
+    code = f"""
+from shortrt.cli import main
+try:
+    srt.load({str(path)!r})
+except srt.CompileError as error:
+    print(error)
+assert not list(__import__("pathlib").Path({str(tmp_path)!r}).glob("cache/*/*/*.vmfb"))
+assert main(["check", {str(path)!r}, "--json"]) == 1
+"""
+    done = run_broken("compiler/graph/shaping.py", "starts[axis] + i * strides[axis]", "i", code)
+    assert done.returncode == 0, done.stderr
+    *error, line = done.stdout.splitlines()
+    assert "The first node that differs is 'Slice flipped'" in error[1] and "check=False" in error[1]
+    report = json.loads(line)
+    assert (report["verdict"], report["node"]) == ("differs", "Slice flipped")
+    assert [(output["name"], output["match"]) for output in report["outputs"]] == [("y", False), ("active", True)]
+
+
+def test_a_broken_kernel_gives_way_to_a_plainer_recipe(path, run_broken):
+    code = f"""
+x = np.random.default_rng(0).standard_normal((2, 3, 8), np.float32)
+right = srt.load({str(path)!r})(x)[0]
+import onnxruntime
+assert srt.compare(right, onnxruntime.InferenceSession({str(path)!r}).run(None, {{"x": x}})[0], atol=1e-5)
+report = srt.check({str(path)!r})
+print(bool(report), report.recipe, report.rejected["kernels"])
+"""
+    done = run_broken("compiler/kernels/product.py", "step(i + j)", "step(i)", code)
+    assert done.stdout == "True simplified MatMul product\n", done.stderr
+    assert "With the recipe 'kernels'" in done.stderr and "differs from ONNX Runtime" in done.stderr
+
+
+def test_a_match_is_recorded_and_not_checked_again(path, own_cache, monkeypatch, capsys, device):
+    unchecked = srt.compile(path, device, check=False)
+    assert made(unchecked)[2:] == ("unchecked", "the check was turned off")
+    monkeypatch.setattr(attempts, "run", None)  # the same build serves
+    vmfb = srt.compile(path, device)
+    on_cpu = device.uri.startswith("local")
+    assert made(vmfb) == (("kernels", {"dense": 1}, "match", "") if on_cpu else ("simplified", {}, "match", ""))
+    monkeypatch.setattr(checking_runs, "judge", None)
+    assert srt.compile(path, device) == srt.compile(path, device, check=False) == vmfb
+    assert main(["inspect", str(vmfb)]) == 0
+    assert f"recipe        {made(vmfb).recipe}" in (shown := capsys.readouterr().out)
+    assert "check         matches ONNX Runtime" in shown
+
+
+def test_the_report(path, capsys):
+    report = srt.check(path, {"x": srt.asarray(floats(1, 1, 8))})
+    assert report and (report.verdict, report.node, report.recipe) == ("match", None, "kernels")
+    assert [(o.name, o.match, o.error < 1e-5) for o in report.outputs] == [("y", True, True), ("active", True, True)]
+    assert main(["check", str(path), "--shape", "x=2x3x8", "--random"]) == 0
+    assert capsys.readouterr().out.startswith("The build by the recipe 'kernels' matches ONNX Runtime.\n  y: largest")
+
+
+def test_samples_are_checked_once_each(path, monkeypatch):
+    srt.load(path)
+    seen = []
+    judge = checking_runs.judge
+    monkeypatch.setattr(checking_runs, "judge", lambda *a: seen.append(a[1]) or judge(*a))
+    x = np.random.default_rng().standard_normal((1, 2, 8), np.float32)
+    for _ in range(2):
+        srt.load(path, check=[x])
+    assert len(seen) == 1 and seen[0][0] is x
+    with pytest.raises(srt.ArgumentError, match=r"'x' must be float32\[\?, \?, 8\], but got float64\[1, 2, 8\]"):
+        srt.load(path, check=[x.astype(np.float64)])
+    with pytest.raises(srt.ArgumentError, match="inputs are 'x', but got 'image'"):
+        srt.load(path, check={"image": x})
+
+
+def test_what_cannot_be_checked_says_why(path, programs):
+    assert "chip by name" in made(srt.compile(path, "cpu:x86-64-v3")).reason
+    assert "changes the precision" in made(srt.compile(path, flags=["--iree-input-demote-f32-to-f16"])).reason
+    assert made(srt.compile(programs / "add.mlir")) == ("plain", {}, "unchecked", "only an ONNX model has a reference")
+    for call in (lambda: srt.check(programs / "add.mlir"), lambda: srt.load(programs / "add.mlir", check=[1, 2])):
+        with pytest.raises(srt.ArgumentError, match="ONNX model"):
+            call()
+
+
+def verdict(model, change=lambda results: results, samples=None, feeds=None):
+    """The verdict on a program that gives what ONNX Runtime gives, changed by a function."""
+    peer = reference(model.SerializeToString())
+
+    def run(given):
+        (feeds if feeds is not None else []).extend(given)
+        return [Outcome(change(peer.run(None, feed))) for feed in given]
+
+    return judging.judge(judging.load(model.SerializeToString(), {}), samples, run)
+
+
+def test_made_up_sizes_differ_and_are_not_one():
+    model = parse(
+        """(int64[b, s] ids, float[b, "p + s"] mask, float[b, p] past) => (float[b, s, 3] y, float[b, ?] z) {
+            y = Gather(table, ids)
+            new = Cast<to = 1>(ids)
+            all = Concat<axis = 1>(past, new)
+            z = Mul(all, mask)
+        }""",
+        table=floats(50, 3),
+    )
+    feeds = []
+    assert verdict(model, feeds=feeds).state == "match"
+    sizes = [(*feed["ids"].shape, feed["past"].shape[1]) for feed in feeds]
+    assert all(len({1, *each}) == 4 for each in sizes) and all(a != b for a, b in zip(*sizes, strict=True))
+    assert max(feed["ids"].max() for feed in feeds) > 25
+
+
+@pytest.mark.parametrize(
+    ("graph", "samples", "change", "reason"),
+    [
+        ("(float[3] x) => (float[3] y) { y = RandomUniformLike(x) }", None, None, "random numbers"),
+        ("(float[n] x) => (float[77] y) <int64[1] s = {77}> { y = Reshape(x, s) }", None, None, "no inputs could be"),
+        ("(float[3] x, int64 at) => (float y) { y = Gather(x, at) }", [[1, 2, 3], 7], None, "rejects the inputs"),
+        (
+            "(float[2] x) => (int64 y) { e = Exp(x) y = ArgMax<keepdims = 0>(e) }",
+            [np.float32([0.5, 0.500001])],
+            lambda results: [1 - results[0]],
+            "amplifies rounding",
+        ),
+        (
+            "(float[2] x) => (uint8[2] y) <float s = {0.1}> { t = Tanh(x) y = QuantizeLinear(t, s) }",
+            [np.float32([np.arctanh(0.25), 2])],
+            lambda results: [results[0] ^ np.uint8([1, 0])],
+            "amplifies rounding",
+        ),
+        ("(float[2] x) => (uint8[2] y) { y = Cast<to = 2>(x) }", [[-3, 1]], lambda r: [r[0] * 0], "cannot hold"),
+        ("(float[2] x) => (float[2] y) { y = Relu(x) }", [[np.nan, 1]], lambda r: [np.float32([0, 1])], "a NaN"),
+        (
+            "(float[2] x, int64[2] at) => (float[2] y) { y = ScatterElements(x, at, x) }",
+            [[5, 6], [0, 0]],
+            lambda results: [np.float32([5, 6])],
+            "two writes",
+        ),
+    ],
+)
+def test_no_verdict(graph, samples, change, reason):
+    found = verdict(parse(graph), change or (lambda results: results), samples)
+    assert found.state == "unchecked" and reason in found.reason
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda y: y * np.float32(1.02), lambda y: y[..., ::-1], lambda y: y[:1], lambda y: np.where(y > 0.3, np.nan, y)],
+)
+def test_doubts_do_not_excuse_a_wrong_result(change):
+    """The noise that finds ties must not disturb a mask, or anything would pass."""
+    model = parse(
+        """(float[b, s] x, int64[b, s] mask) => (float[b, s] y) <float one = {1}, float low = {-3e38}> {
+            kept = Cast<to = 1>(mask)
+            dropped = Sub(one, kept)
+            bias = Mul(dropped, low)
+            scores = Add(x, bias)
+            y = Softmax(scores)
+        }"""
+    )
+    assert verdict(model, lambda results: [change(results[0])]).state == "differs"
+
+
+def test_a_program_that_crashes_differs_and_one_that_refuses_does_not():
+    model = judging.load(MODEL.SerializeToString(), {})
+    for crashed, state in ((True, "differs"), (False, "unchecked")):
+        outcome = Outcome(problem="stopped", crashed=crashed)
+        assert judging.judge(model, None, lambda feeds, outcome=outcome: [outcome] * len(feeds)).state == state
+
+
+@pytest.mark.parametrize(("kills", "recipe", "cached"), [(1, "kernels", True), (2, "kernels, untiled", False)])
+def test_a_killed_compiler_does_not_decide_what_is_cached(path, own_cache, monkeypatch, kills, recipe, cached):
+    start, victims = process.subprocess.Popen, iter(range(kills))
+
+    def start_and_kill(*args, **options):
+        child = start(*args, **options)
+        if next(victims, None) is not None:
+            os.kill(child.pid, signal.SIGKILL)
+        return child
+
+    monkeypatch.setattr(process.subprocess, "Popen", start_and_kill)
+    vmfb = srt.compile(path, check=False)
+    assert (made(vmfb).recipe, vmfb.is_relative_to(cache.folder())) == (recipe, cached)
+    assert bool(list(cache.folder().glob("*/*.vmfb"))) == cached

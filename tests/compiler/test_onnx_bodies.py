@@ -1,0 +1,93 @@
+"""Guards, repairs and refusals inside If, Loop and Scan, and the loops themselves."""
+
+import numpy as np
+import pytest
+
+import shortrt as srt
+
+from onnx_support import assert_agrees, floats, parse
+
+pytestmark = pytest.mark.needs_compiler
+
+
+def test_repairs_and_guards_in_a_branch(run_python):
+    model = parse(
+        """(bool flag, float[b, s, 4] x, uint8[3] u, int64[2] at) => (float[?, 4] y, uint8[3] q) {
+            y, q = If(flag) <
+                then_branch = a () => (float[?, 4] picked, uint8[3] quotient) {
+                    rows = Reshape(x, merge)
+                    picked = Gather(rows, at)
+                    quotient = Div(u, three)
+                },
+                else_branch = b () => (float[?, 4] flat, uint8[3] same) {
+                    flat = Reshape(x, merge)
+                    same = Abs(u)
+                }>
+        }""",
+        merge=[-1, 4],
+        three=np.uint8(3),
+    )
+    x, u = floats(3, 5, 4), np.uint8([7, 128, 255])
+    assert_agrees(model, [True, x, u, [14, -15]], [False, x, u, [0, 0]])
+    done = run_python(f"""
+        import numpy as np, shortrt as srt
+        y, _ = srt.loads({model.SerializeToString()!r}, check=False)(True, np.ones((3, 5, 4), "f4"), [1] * 3, [2, 1 << 40])
+        print(y.numpy()[:, 0])
+    """)
+    assert done.stdout == "[ 1. nan]\n", done.stderr
+
+
+def test_a_refusal_in_a_body_names_its_node():
+    model = parse(
+        """(int64 n, float[3, 5] x, int64[3] labels, float[5] w) => (float total) <float zero = {0}> {
+            total = Loop(n, "", zero) <body = b (int64 i, bool go, float sum) => (bool go, float next) {
+                loss = SoftmaxCrossEntropyLoss(x, labels, w)
+                next = Add(sum, loss)
+            }>
+        }"""
+    )
+    with pytest.raises(srt.CompileError, match="in the node 'SoftmaxCrossEntropyLoss loss'"):
+        srt.loads(model.SerializeToString())
+
+
+def test_loops(device):
+    model = parse(
+        """(int64 n, bool start, float[k] x) => (float[k] doubled, float[?, k] each, float[k] grown, float[?] longer) {
+            doubled, each = Loop(n, start, x) <body = a (int64 i, bool go, float[k] v) => (bool on, float[k] w, float[k] row) {
+                on = Identity(go)
+                w = Add(v, v)
+                step = Cast<to = 1>(i)
+                row = Mul(v, step)
+            }>
+            grown = Loop("", start, x) <body = b (int64 i, bool go, float[k] v) => (bool on, float[k] w) {
+                w = Mul(v, three)
+                size = ReduceL1<keepdims = 0>(w)
+                on = Less(size, hundred)
+            }>
+            longer = Loop(n, "", x) <body = c (int64 i, bool go, float[?] v) => (bool on, float[?] w) {
+                on = Identity(go)
+                w = Concat<axis = 0>(v, x)
+            }>
+        }""",
+        three=np.float32(3),
+        hundred=np.float32(100),
+    )
+    program = assert_agrees(model, [3, True, floats(4)], [1, True, floats(7)], device=device)
+    if device.uri.startswith("local"):  # ONNX Runtime gives the rows of a loop that never runs a width of 0
+        doubled, each, grown, _ = program(3, False, x := floats(4))
+        assert srt.compare(doubled, x) and srt.compare(grown, x) and each.shape == (0, 4)
+
+
+def test_a_scan_along_any_axis_in_any_direction():
+    model = parse(
+        """(float[n] start, float[n, t] x, float[t, n] y) => (float[n] total, float[n, t] sums) {
+            total, sums = Scan(start, x, y) <num_scan_inputs = 2, scan_input_axes = [-1, 0],
+                scan_input_directions = [1, 0], scan_output_axes = [1], scan_output_directions = [1],
+                body = b (float[n] sum, float[n] column, float[n] row) => (float[n] next, float[n] out) {
+                    product = Mul(column, row)
+                    next = Add(sum, product)
+                    out = Sub(next, row)
+                }>
+        }"""
+    )
+    assert_agrees(model, [floats(3), floats(3, 5), floats(5, 3)], [floats(4), floats(4, 4), floats(4, 4) + 1])
