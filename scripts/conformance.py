@@ -120,7 +120,7 @@ def excuse(case: Case, results: Sequence[Any]) -> str | None:
     feed = {value.name: x for value, x in zip(model.graph.input, case.inputs, strict=True)}
     for runtime in (onnxruntime.InferenceSession, ReferenceEvaluator):
         with suppress(Exception):  # either may lack an operator, and their errors have no common base
-            theirs = runtime(case.model).run(None, feed)
+            theirs = list(runtime(case.model).run(None, feed))
             if judge(case, theirs)[0] == "wrong" and judge(case._replace(outputs=theirs), results)[0] == "passed":
                 return "disputed"
     return None

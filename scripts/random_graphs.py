@@ -1,7 +1,7 @@
 """Run random ONNX graphs through shortrt with its own check off, and compare the results with ONNX Runtime's.
 
 Each graph depends only on its seed, and is right, refused, wrong or crashed. The exit status is 1 if any is wrong or
-crashed. Several graphs are compiled as one model, and so share one recipe; --pack 1 gives each its own.
+crashed. Several graphs are compiled as one model with the first recipe, and one that fails is tried alone with all.
 
     python scripts/random_graphs.py --seconds 60             # as many as fit in a minute
     python scripts/random_graphs.py --count 5000 --jobs 2 --save failures

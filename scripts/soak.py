@@ -1,12 +1,16 @@
 """Run mixed operations on shared arrays from several threads, then load and close a program many times.
 
-Every value is checked against NumPy. The exit status is 1 for a wrong one, or for 10 MiB of growth after warm-up.
+With the extra `onnx` it also calls a stacked LSTM from all threads. Last, it starts processes that exit just after they
+have caught a failure of the device. Every value is checked against NumPy or ONNX Runtime. The exit status is 1 for a
+wrong one, for a process that does not exit cleanly, or for 10 MiB of growth after warm-up.
 """
 
 import argparse
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +25,20 @@ PROGRAMS = Path(__file__).resolve().parent.parent / "programs"
 MOST_GROWTH = 10  # MiB
 WARM_UP = 0.1  # of the work
 ROWS = 24
+FAILING = '''
+import sys, shortrt as srt
+source = """func.func @repeat(%x: tensor<f32>, %n: index) -> tensor<?xf32> {
+  %value = tensor.extract %x[] : tensor<f32>
+  %y = tensor.splat %value[%n] : tensor<?xf32>
+  return %y : tensor<?xf32>
+}"""
+repeat = srt.loads(source, sys.argv[1])
+queued = [repeat(1.0, 1 << 16) for _ in range(int(sys.argv[2]) % 8)]
+try:
+    repeat(1.0, 1 << 44)[:1].numpy()
+except srt.DeviceError:
+    print("caught")
+'''
 
 
 class Shared:
@@ -108,6 +126,35 @@ def load_and_close(device: srt.Device, rounds: int) -> float:
     return resident_mib() - before
 
 
+def stacked_lstm(device: srt.Device, threads: int, calls: int) -> None:
+    import onnx
+    import onnxruntime
+
+    random, layers = np.random.default_rng(0), range(3)
+    nodes = " ".join(f"y{n} = LSTM<hidden_size = 8>(x{n}, w{n}, r{n}) x{n + 1} = Squeeze(y{n}, one)" for n in layers)
+    graph = f"g (float[6, 2, 8] x0) => (float[6, 2, 8] x3) <int64[1] one = {{1}}> {{ {nodes} }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}')
+    for name in (f"{kind}{n}" for kind in "wr" for n in layers):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(random.standard_normal((1, 32, 8), "f4"), name))
+    source = model.SerializeToString()
+    program, peer = srt.loads(source, device), onnxruntime.InferenceSession(source)
+
+    def call(seed: int) -> None:
+        x = np.random.default_rng(seed).standard_normal((6, 2, 8), np.float32)
+        np.testing.assert_allclose(program(x).numpy(), peer.run(None, {"x0": x})[0], rtol=0, atol=1e-4)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(call, range(calls)))
+
+
+def exit_after_failures(device: srt.Device, rounds: int) -> None:
+    for number in range(rounds):
+        command = [sys.executable, "-c", FAILING, device.uri, str(number)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        if (done.returncode, done.stdout) != (0, "caught\n"):
+            sys.exit(f"A process ended with status {done.returncode} after a failure: {done.stdout}{done.stderr}")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="local-task", metavar="URI")
@@ -124,6 +171,11 @@ def main() -> int:
     }
     for name, growth in growths.items():
         print(f"{device}: {name}: no wrong value, {growth:.1f} MiB of growth")
+    if find_spec("onnxscript"):
+        stacked_lstm(device, options.threads, 4 * options.loads)
+        print(f"{device}: {4 * options.loads:,} calls of a stacked LSTM: no wrong value")
+    exit_after_failures(device, rounds := -(-options.loads // 10))
+    print(f"{device}: {rounds:,} exits after a failure: all clean")
     print(f"{time.monotonic() - started:.0f} s")
     return int(max(growths.values()) >= MOST_GROWTH)
 

@@ -21,6 +21,8 @@ from architectures.catalogue import ARCHITECTURES, EXPORTERS, SHAPES, Export, ca
 from tqdm import tqdm
 from trials.running import OUTCOMES, Trial, Verdict, exit_status, run_trial, totals
 
+from shortrt.compiler.provenance import Provenance
+
 NOT_EXPORTABLE, EXPORTED = "not exportable", "exported"
 
 
@@ -28,11 +30,15 @@ class Row(NamedTuple):
     export: Export
     verdict: Verdict
     load_seconds: float | None = None
+    build: Provenance | None = None
 
     def __str__(self) -> str:
         name, exporter, shapes, _ = self.export
         seconds = "" if self.load_seconds is None else f"{self.load_seconds:.1f} s"
-        return f"{name:17}{exporter:12}{shapes:8}{self.verdict.outcome:15}{seconds:>7}  {self.verdict.summary}".rstrip()
+        build = self.build
+        made = "" if build is None else f"{build.recipe}, {sum(build.kernels.values())} kernels, {build.verdict}"
+        details = self.verdict.summary or made
+        return f"{name:17}{exporter:12}{shapes:8}{self.verdict.outcome:15}{seconds:>7}  {details}".rstrip()
 
 
 def export_missing(exports: Sequence[Export]) -> None:
@@ -49,7 +55,7 @@ def try_export(export: Export, options: argparse.Namespace) -> Row:
     if options.export_only:
         return Row(export, Verdict(EXPORTED))
     result = run_trial(Trial(export.model, [export.runs()], options.device, options.check), options.limit)
-    return Row(export, result.failure or result.verdicts[0], result.load_seconds)
+    return Row(export, result.failure or result.verdicts[0], result.load_seconds, result.build)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -89,7 +95,12 @@ def main() -> int:
     finally:
         pool.shutdown(cancel_futures=True)
     if options.json:
-        records = [row.export._asdict() | row.verdict._asdict() | {"load_seconds": row.load_seconds} for row in rows]
+        records = [
+            row.export._asdict()
+            | row.verdict._asdict()
+            | {"load_seconds": row.load_seconds, "build": row.build and row.build._asdict()}
+            for row in rows
+        ]
         options.json.write_text(json.dumps(records, indent=1) + "\n")
     outcomes = [row.verdict.outcome for row in rows]
     kinds = [EXPORTED] if options.export_only else OUTCOMES

@@ -9,6 +9,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import shortrt as srt
+from shortrt.compiler import provenance
 from shortrt.compiler.graph.passes import prepare
 
 
@@ -42,6 +43,11 @@ def assert_agrees(model, *calls, device=None, rtol=1e-4, atol=1e-5):
             tolerances = (rtol, atol) if expected.dtype.kind == "f" else (0, 0)
             np.testing.assert_allclose(result.numpy(), expected, *tolerances, err_msg=value.name, strict=True)
     return program
+
+
+def made(vmfb):
+    """The recipe, kernels, verdict and reason that a .vmfb records."""
+    return provenance.read(vmfb.read_bytes())
 
 
 def prepared(model, recipe):

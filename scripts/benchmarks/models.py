@@ -45,12 +45,23 @@ def session(path: Path) -> Any:
 
 
 def against_peer(
-    name: str, path: Path, feed: Feed, builds: dict[str, tuple[srt.Program, float | None]], inner: int, atol: float
+    name: str,
+    path: Path,
+    feed: Feed,
+    builds: dict[str, tuple[srt.Program, float | None]],
+    inner: int,
+    unquantised: Path | None = None,
 ) -> Iterator[Row]:
     """A row for each of `builds`, which maps a label to a program and its target."""
     peer = session(path)
+    expected = peer.run(None, feed)[0]
     for program, _ in builds.values():
-        np.testing.assert_allclose(program(**feed).numpy(), peer.run(None, feed)[0], rtol=0, atol=atol)
+        result = program(**feed).numpy()
+        if unquantised is None:
+            np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4)
+        else:  # A value that rounds the other way moves by a whole step, so compare what each loses to quantisation.
+            exact = session(unquantised).run(None, feed)[0]
+            np.testing.assert_array_less(np.linalg.norm(result - exact), 1.05 * np.linalg.norm(expected - exact))
     *ours, theirs, _ = interleave(
         *(lambda program=program: program(**feed).numpy() for program, _ in builds.values()),
         lambda: peer.run(None, feed),
@@ -97,11 +108,10 @@ def run() -> Iterator[Row]:
         }
         if name == "MiniLM 1×128":
             builds["dynamic shapes"] = srt.load(path, srt.device(workers=THREADS)), 2.3
-        yield from against_peer(name, path, feed, builds, inner, atol=1e-4)
+        yield from against_peer(name, path, feed, builds, inner)
 
     feed = tokens(1)
-    # A value that rounds the other way moves by a whole step of the quantisation, so outputs agree only roughly.
-    yield from against_peer("MiniLM 1×128", quantized, feed, {"quantised": (load(quantized, feed), None)}, 8, atol=0.5)
+    yield from against_peer("MiniLM 1×128", quantized, feed, {"quantised": (load(quantized, feed), None)}, 8, minilm)
     yield against_tool("MiniLM 1×128, the same .vmfb", minilm, feed)
     ours, theirs = interleave(lambda: load(minilm, feed), lambda: session(minilm), rounds=7)
     yield Row("MiniLM, second load", ours, f"{PEER} session", theirs, target=1.0)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 import shortrt as srt
+from shortrt.compiler import build, provenance, resolve_target
+from shortrt.compiler.recipes import default_recipes
 from trials.comparing import Run, difference
 from trials.running import Result, Trial, Verdict
 
@@ -50,13 +52,21 @@ def judge(program: Callable[..., Any], parts: Sequence[Sequence[Run]]) -> list[V
     return [min(verdicts, key=lambda verdict: order.index(verdict.outcome)) for verdicts in found]
 
 
+def compiled(trial: Trial, device: srt.Device) -> Path:
+    """Several parts get only the first recipe. If one forced a fallback, the others would not try the kernels."""
+    if len(trial.parts) == 1:
+        return srt.compile(trial.model, device, check=trial.check)
+    target = resolve_target(device)
+    return build(trial.model, target, recipe=default_recipes(target, "onnx")[0])
+
+
 def attempt(trial: Trial) -> Result:
     device = srt.device(trial.device)  # outside the `try`, or a missing device would pass as refusals
     start, seconds = time.perf_counter(), None
     try:
-        with srt.load(trial.model, device, check=trial.check) as program:
+        with srt.load(vmfb := compiled(trial, device), device) as program:
             seconds = time.perf_counter() - start
-            return Result(judge(program, trial.parts), None, seconds)
+            return Result(judge(program, trial.parts), None, seconds, provenance.read(vmfb.read_bytes()))
     except srt.Error as error:
         why = str(error).replace(str(trial.model), trial.model.name)
         failure = Verdict("refused", why if seconds is None else f"in a call: {why}")

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shortrt.compiler.provenance import Provenance
 from trials.comparing import Run
 
 OUTCOMES = ("right", "refused", "wrong", "crashed")
@@ -43,6 +44,7 @@ class Result(NamedTuple):
     verdicts: Sequence[Verdict] = ()
     failure: Verdict | None = None
     load_seconds: float | None = None
+    build: Provenance | None = None
 
 
 def run_trial(trial: Trial, seconds: float) -> Result:

@@ -19,10 +19,6 @@ _EXACT = ("--iree-input-demote-f64-to-f32=false", "--iree-input-demote-i64-to-i3
 log = logging.getLogger("shortrt")
 
 
-class Differs(CompileError):
-    """Every build that could be made differs from the reference."""
-
-
 def first_sound_build(
     source: Source,
     target: Target | None,
@@ -73,7 +69,7 @@ def first_sound_build(
         raise CompileError(*failures[recipes[-1].name].args)
     job, verdict = differences[-1]  # the plainest build, whose difference has the fewest possible causes
     node = check.locate(job, verdict)
-    raise Differs(
+    raise CompileError(
         f"{source.name} does not give what ONNX Runtime gives, with any recipe: {verdict.reason}.\n"
         + (f"The first node that differs is {node!r}. " if node else "")
         + "Export the model without that operator, or try other shapes or another device. "

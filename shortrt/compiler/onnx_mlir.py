@@ -4,6 +4,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -95,12 +96,13 @@ class _Writer:
         inputs: Sequence[Value],
         outputs: Sequence[Value],
         name: str,
-        **more: int,
+        **more: Any,
     ) -> onnx.NodeProto:
         names = [list(map(self._name, side)) for side in (inputs, outputs)]
         into.node.append(helper.make_node(operator, names[0], names[1], name, **more))  # a diagnostic gives the name
         into.value_info.extend(map(self._described, outputs))
-        return into.node[-1]
+        added: onnx.NodeProto = into.node[-1]
+        return added
 
     def _write(self, body: onnx_ir.Graph, into: onnx.GraphProto, owner: Node | None) -> None:
         into.input.extend(map(self._described, body.inputs))

@@ -1,7 +1,7 @@
 """MLIR for the operators of shortrt's own that hold formulas. The formulas are computed on the host, as indices."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -180,7 +180,7 @@ def _pad(text: _Text, *widths: Size) -> TensorType:
     count, source = len(widths) // 2, text.inputs[0]
     filler = text.op(f"tensor.extract %in1[] : {text.inputs[1]}")
     place = ", ".join(f"%i{axis}: index" for axis in range(count))
-    sides = zip(source.shape, widths[:count], widths[count:], strict=True)
+    sides: Iterable[Sequence[Size]] = zip(source.shape, widths[:count], widths[count:], strict=True)
     kind = source._replace(shape=tuple(sum(each) if sizes.is_fixed(each) else None for each in sides))
     return text.finish(
         f"""tensor.pad %in0 low[{text.mixed(widths[:count])}] high[{text.mixed(widths[count:])}] {{

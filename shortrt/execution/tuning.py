@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from shortrt.compiler import build, cache, request_key, resolve_target
-from shortrt.compiler.attempts import Differs
 from shortrt.compiler.fingerprints import digest
 from shortrt.compiler.recipes import Kind, Recipe, candidates, default_recipes, plain_recipes
 from shortrt.compiler.sources import open_source
 from shortrt.compiler.targets import host_cpu
 from shortrt.compiler.verdicts import OFF, Check
-from shortrt.errors import ArgumentError, Error
+from shortrt.errors import ArgumentError, CompileError, Error
 from shortrt.execution import tuning_trial as trial
 from shortrt.execution.isolation import Crashed, apart
 from shortrt.execution.parameters import Parameters
@@ -78,10 +77,10 @@ def tuned(
 
     try:
         return checked(by_name.get(name))
-    except Differs:
+    except CompileError as error:
         if name == "default":
             raise
-        log.warning("With the recipe %r, %s differs from ONNX Runtime, so it is not tuned.", name, opened.name)
+        log.warning("The recipe %r that tuning chose cannot be used: %s", name, str(error).splitlines()[0])
         return checked(None)
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from shortrt.compiler import CompilerMissing, build, resolve_target
-from shortrt.compiler.attempts import Differs, first_sound_build
+from shortrt.compiler.attempts import first_sound_build
 from shortrt.compiler.building import checked_flags, checked_shapes
 from shortrt.compiler.jobs import Job
 from shortrt.compiler.recipes import default_recipes
 from shortrt.compiler.sources import open_source
 from shortrt.compiler.verdicts import Check, OutputCheck, Verdict
-from shortrt.errors import ArgumentError
+from shortrt.errors import ArgumentError, CompileError
 from shortrt.execution import checking_runs
 from shortrt.execution.checking import host_samples
 from shortrt.hal.device import Device, as_device
@@ -104,8 +104,11 @@ def check_with_flags(
     earlier = None
     with suppress(CompilerMissing):
         earlier = build(opened.content, target, flags=flags, shapes=shapes, cached_only=True)
-    with suppress(Differs):
+    try:
         first_sound_build(opened, target, flags, checked_shapes(shapes), recipes, Check("", judge), earlier)
+    except CompileError:
+        if not found:  # nothing compiles, as opposed to nothing matching
+            raise
     nodes = {name: checking_runs.locate(on, *pair) for name, pair in found.items() if pair[1].state == "differs"}
     recipe, (_, verdict) = found.popitem()
     return CheckReport(verdict.state, verdict.reason, recipe, verdict.outputs, nodes.pop(recipe, None), nodes)

@@ -19,7 +19,8 @@ def shuffling_loop(name, draw):
         return [places[kind].pop(draw.randrange(len(places[kind]))) for kind in kinds]
 
     first, then, types = shuffled(), shuffled(), ", ".join(kinds)
-    text = f"""func.func @{name}({", ".join(f"%a{at}: {kind}" for at, kind in enumerate(kinds))}, %n: i32) -> ({types}) {{
+    arguments = ", ".join(f"%a{at}: {kind}" for at, kind in enumerate(kinds))
+    text = f"""func.func @{name}({arguments}, %n: i32) -> ({types}) {{
       %zero = arith.constant 0 : i32
       %one = arith.constant 1 : i32
       {" ".join(f"%s{at} = arith.addi %a{at}, %a{at} : {kind}" for at, kind in enumerate(kinds))}

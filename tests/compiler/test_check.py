@@ -12,12 +12,12 @@ import pytest
 
 import shortrt as srt
 from shortrt.cli import main
-from shortrt.compiler import attempts, cache, process, provenance
+from shortrt.compiler import attempts, cache, process
 from shortrt.compiler.reference import judging
 from shortrt.compiler.verdicts import Outcome
 from shortrt.execution import checking_runs
 
-from onnx_support import floats, parse, reference
+from onnx_support import floats, made, parse, reference
 
 pytestmark = pytest.mark.needs_compiler
 
@@ -45,10 +45,6 @@ def path(tmp_path):
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path / "cache"))
-
-
-def made(vmfb):
-    return provenance.read(Path(vmfb).read_bytes())
 
 
 @pytest.fixture

@@ -31,7 +31,8 @@ def test_repairs_and_guards_in_a_branch(run_python):
     assert_agrees(model, [True, x, u, [14, -15]], [False, x, u, [0, 0]])
     done = run_python(f"""
         import numpy as np, shortrt as srt
-        y, _ = srt.loads({model.SerializeToString()!r}, check=False)(True, np.ones((3, 5, 4), "f4"), [1] * 3, [2, 1 << 40])
+        program = srt.loads({model.SerializeToString()!r}, check=False)
+        y, _ = program(True, np.ones((3, 5, 4), "f4"), [1] * 3, [2, 1 << 40])
         print(y.numpy()[:, 0])
     """)
     assert done.stdout == "[ 1. nan]\n", done.stderr
@@ -53,7 +54,8 @@ def test_a_refusal_in_a_body_names_its_node():
 def test_loops(device):
     model = parse(
         """(int64 n, bool start, float[k] x) => (float[k] doubled, float[?, k] each, float[k] grown, float[?] longer) {
-            doubled, each = Loop(n, start, x) <body = a (int64 i, bool go, float[k] v) => (bool on, float[k] w, float[k] row) {
+            doubled, each = Loop(n, start, x) <body = a (int64 i, bool go, float[k] v)
+                    => (bool on, float[k] w, float[k] row) {
                 on = Identity(go)
                 w = Add(v, v)
                 step = Cast<to = 1>(i)

@@ -137,7 +137,8 @@ def test_a_reshape_that_does_not_divide():
 def test_sums_of_float16_are_kept_in_float32(device):
     model = parse(
         """(float16[1, 2, 4096] x) => (float16[1, 2] sum, float16[1, 2] mean, float16[1, 2] norm, float16[1, 2, 1] pool,
-                float16[1, 2, 4096] running, float16[1, 2, 4096] weights, float16[1, 2, 4096] normal, float16[1, 2] dot) {
+                float16[1, 2, 4096] running, float16[1, 2, 4096] weights, float16[1, 2, 4096] normal,
+                float16[1, 2] dot) {
             small = Mul(x, tenth)
             sum = ReduceSum<keepdims = 0>(small, last)
             mean = ReduceMean<keepdims = 0>(x, last)
@@ -146,14 +147,13 @@ def test_sums_of_float16_are_kept_in_float32(device):
             running = CumSum(small, axis)
             weights = Softmax(small)
             normal = LayerNormalization(x, ones)
-            dot = MatMul(small, ones)
+            dot = Einsum<equation = "abc->ab">(small)
         }""",
         last=[-1],
         axis=2,
         tenth=np.float16(0.125),
         ones=np.ones(4096, np.float16),
     )
-    model.graph.node[-1].CopyFrom(onnx.helper.make_node("Einsum", ["small", "ones"], ["dot"], equation="abc,c->ab"))
     x = np.random.default_rng(0).uniform(20, 30, (1, 2, 4096)).astype(np.float16)
     assert_agrees(model, [x], device=device, rtol=2e-3, atol=1e-6)
 

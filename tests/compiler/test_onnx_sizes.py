@@ -44,7 +44,8 @@ def test_a_simplified_formula_has_the_value_of_the_arithmetic():
 
 def test_reshapes_over_dynamic_axes(device):
     model = parse(
-        """(float[b, s, 4, 16] x) => (float[?, 64] merged, float[?, 64] longer, float[?, ?, 8] heads, float[?, ?, 64] z) {
+        """(float[b, s, 4, 16] x)
+                => (float[?, 64] merged, float[?, 64] longer, float[?, ?, 8] heads, float[?, ?, 64] z) {
             merged = Reshape(x, rows)
             twice = Concat<axis = 1>(x, x)
             longer = Reshape(twice, rows)
@@ -156,7 +157,8 @@ def test_a_dynamic_axis_that_would_broadcast_is_refused_also_where_only_its_size
 def test_sequences_become_tensors():
     model = parse(
         """(float[4, 5] x, float[n, 2] rows, int64 at)
-                => (float[?, 5] first, float[?, 5] chosen, float[?, 2] last, float[2] row, int64 count, float[?, 5] all) {
+                => (float[?, 5] first, float[?, 5] chosen, float[?, 2] last, float[2] row,
+                    int64 count, float[?, 5] all) {
             parts = SplitToSequence(x, lengths)
             first = SequenceAt(parts, zero)
             chosen = SequenceAt(parts, at)

@@ -10,9 +10,12 @@ import pytest
 
 import shortrt as srt
 
+from onnx_support import made
+
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "embed.py"
+KERNELS = {"dense": 36, "attention": 6, "normalization": 13}
 SENTENCES = ["A cat sits on the mat.", "A kitten is lying on a rug.", "Stock markets fell sharply on Monday — again."]
 
 
@@ -20,6 +23,14 @@ def download(name):
     from huggingface_hub import hf_hub_download
 
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
+
+
+def assert_built_well(name, device, kernels, **options):
+    """A fallback would give the right values too, but slowly."""
+    on_cpu = device.uri.startswith("local")
+    build = made(srt.compile(download(name), device, **options))
+    assert build[:2] == (("kernels", kernels) if on_cpu else ("simplified", {}))
+    return build
 
 
 def encode(sentences, length):
@@ -48,10 +59,21 @@ def test_fixed_shapes(peer, device):
     feed = encode(SENTENCES[:1], 128)
     model = srt.load(download("onnx/model.onnx"), device, shapes={"input_ids": (1, 128)})
     np.testing.assert_allclose(model(**feed).numpy(), peer.run(None, feed)[0], rtol=0, atol=1e-4)
+    assert assert_built_well("onnx/model.onnx", device, KERNELS, shapes={"input_ids": (1, 128)}).verdict == "match"
+
+
+def test_quantisation_costs_no_more_than_in_onnx_runtime(peer):
+    """One value that rounds the other way moves by a whole step, so the two are compared by what each loses."""
+    name, feed = "onnx/model_quantized.onnx", encode([" ".join(SENTENCES)], 32)
+    ours = srt.load(download(name), shapes={"input_ids": (1, 32)})(**feed).numpy()
+    theirs, exact = (each.run(None, feed)[0] for each in (onnxruntime.InferenceSession(download(name)), peer))
+    assert np.linalg.norm(ours - exact) < 1.1 * np.linalg.norm(theirs - exact)
+    assert_built_well(name, srt.device(), KERNELS, shapes={"input_ids": (1, 32)})
 
 
 def test_dynamic_shapes(peer):
     model = srt.load(download("onnx/model.onnx"))
+    assert assert_built_well("onnx/model.onnx", model.device, KERNELS).verdict == "match"
     for sentences, length in ((SENTENCES, 13), (SENTENCES[:1], 2), ([" ".join(SENTENCES * 30), "a"], 512)):
         feed = encode(sentences, length)
         errors = abs(model(**feed).numpy() - peer.run(None, feed)[0])

@@ -10,6 +10,8 @@ from PIL import Image
 
 import shortrt as srt
 
+from onnx_support import made
+
 pytestmark = pytest.mark.slow
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -54,6 +56,10 @@ def exported(tmp_path_factory):
 def test_any_batch(reference, exported):
     images = np.random.default_rng(0).standard_normal((3, 3, 224, 224), np.float32)
     np.testing.assert_allclose(srt.load(exported)(image=images).numpy(), reference(images), rtol=0, atol=1e-4)
+    recipe, kernels, verdict, _ = made(srt.compile(exported))
+    assert (recipe, verdict) == ("kernels", "match")
+    # Winograd's method takes the larger images, and how many depends on the width of the CPU's vectors.
+    assert kernels["convolution"] + kernels["from_tiles"] == 20 and kernels["max_pool"] == 1
 
 
 def test_the_script(reference, device, tmp_path):

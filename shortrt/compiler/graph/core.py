@@ -57,7 +57,9 @@ def bodies(node: Node) -> list[ir.Graph]:
 
 def label(node: Node) -> str:
     """The node of the source that this one is, or was made for."""
-    return str(node.meta.get("source") or f"{node.op_type} {node.name or node.outputs[0].name}")
+    return str(
+        node.meta.get("source") or f"{node.op_type} {node.name or next((v.name for v in node.outputs if v.name), '')}"
+    )
 
 
 def refusal(node: Node, case: str, remedy: str = "Export the model without it.") -> CompileError:
@@ -161,8 +163,7 @@ class Graph:
 
     def add(self, operator: str, *inputs: Any, **options: Any) -> Value:
         """The result of a standard operator. A list among the inputs holds sizes, and a number has the first's type."""
-        result = self.add_many(1, operator, *inputs, **options)[0]
-        assert result is not None
+        result: Value = self.add_many(1, operator, *inputs, **options)[0]
         return result
 
     def add_many(self, count: int, operator: str, /, *inputs: Any, **options: Any) -> list[Any]:

@@ -129,6 +129,7 @@ def _shift(graph: Graph, node: Node) -> Result:
 
 ELEMENTARY: dict[str, Callable[[Graph, Node], Result]] = {
     "Softplus": _softplus,
+    "Softsign": lambda graph, node: graph.add("Div", *node.inputs, graph.add("Add", graph.add("Abs", *node.inputs), 1)),
     **dict.fromkeys(("Acosh", "Asinh"), _inverse_hyperbolic),
     **dict.fromkeys(("Cosh", "Sinh"), _hyperbolic),
     **dict.fromkeys(("Cos", "Sin", "Tan"), _periodic),

@@ -41,7 +41,8 @@ Rule = Callable[[Graph, Node], Sequence[Size | None] | None]
 
 def infer(graph: Graph, node: Node) -> None:
     """Give each of a node's results its type and sizes."""
-    typed = all(is_tensor(value) for value in node.inputs if value is not None)
+    inputs = [value for value in node.inputs if value is not None]
+    typed = all(map(is_tensor, inputs))
     rule = _elementwise if kind(node) in BROADCASTING else _RULES.get(kind(node))
     found = _ask_onnx(graph, node)
     formulas = rule(graph, node) if rule and typed else None
@@ -64,7 +65,7 @@ def infer(graph: Graph, node: Node) -> None:
                 f"The {'shape' if value.dtype else 'type'} of the result of the node {label(node)!r} "
                 f"({kind(node)}) cannot be worked out.\nExport the model without this operator, or with its shapes."
             )
-        if kind(node) not in _COUNTING:
+        if kind(node) not in _COUNTING and typed and all(sizes.is_fixed(dims(each)) for each in inputs):
             known = as_stated(graph, value, known)
         shape_ = [graph.unknown(value, axis) if size is None else size for axis, size in enumerate(known)]
         declare(value, value.dtype.numpy(), shape_)
@@ -249,16 +250,46 @@ def _one_hot(graph: Graph, node: Node) -> list[Size]:
     return result
 
 
+def _crop_or_pad(graph: Graph, node: Node) -> list[Size]:
+    x, wanted = operands(node)
+    result = list(dims(x))
+    for axis, size in zip(attributes(node).get("axes", range(len(result))), graph.elements(wanted), strict=True):
+        result[axis] = size
+    return result
+
+
+def _unpool(graph: Graph, node: Node) -> list[Size] | None:
+    wanted = operands(node, 3)[2]
+    return None if wanted is None else graph.elements(wanted)
+
+
+def _short_time_fourier(graph: Graph, node: Node) -> list[Size | None]:
+    x, step, window, length = operands(node, 4)
+    (size,) = dims(window) if length is None else graph.elements(length)
+    bins = sizes.quotient(size, 2) + 1 if attributes(node).get("onesided", 1) else size
+    return [dims(x)[0], sizes.quotient(dims(x)[1] - size, *graph.elements(step)) + 1, bins, 2]
+
+
+def _mel_weights(graph: Graph, node: Node) -> list[Size]:
+    bins, length = (graph.elements(value)[0] for value in operands(node)[:2])
+    return [sizes.quotient(length, 2) + 1, bins]
+
+
 def _sized_by_input(graph: Graph, node: Node) -> list[Size]:
     return graph.elements(operands(node)[0])
 
 
 _RULES: dict[str, Rule] = {
+    "CenterCropPad": _crop_or_pad,
+    "Col2Im": lambda graph, node: [None, None, *graph.elements(operands(node)[1])],
     "Concat": _concat,
     "Gemm": _gemm,
     "MatMul": _matmul,
+    "MaxUnpool": _unpool,
+    "MelWeightMatrix": _mel_weights,
     "OneHot": _one_hot,
     "Resize": _resize,
+    "STFT": _short_time_fourier,
     "TopK": _top_k,
     **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _same),
     **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool"), _window),

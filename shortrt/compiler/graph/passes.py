@@ -17,16 +17,17 @@ from shortrt.compiler.graph.core import OWN, Graph, Result, bodies, declare, dim
 from shortrt.compiler.graph.elementary import ELEMENTARY
 from shortrt.compiler.graph.folding import fold, fold_constant_node
 from shortrt.compiler.graph.indices import INDEXING, guard_indices
-from shortrt.compiler.graph.inference import as_stated, infer, require_whole_axes
+from shortrt.compiler.graph.inference import BROADCASTING, as_stated, infer, require_whole_axes
 from shortrt.compiler.graph.integers import repair_integers
 from shortrt.compiler.graph.operators import OPERATORS, global_pool, layer_normalization
 from shortrt.compiler.graph.patterns import simplify
 from shortrt.compiler.graph.pools import pad_before_windows, round_pools_down
-from shortrt.compiler.graph.reductions import ACCUMULATING, REDUCTIONS, fix_axes, widen
+from shortrt.compiler.graph.reductions import ACCUMULATING, REDUCTIONS, fix_axes, widen, widen_halves
 from shortrt.compiler.graph.refusals import refuse_miscompiled
 from shortrt.compiler.graph.selection import select_kernels
 from shortrt.compiler.graph.sequences import SEQUENCES
 from shortrt.compiler.graph.shaping import SHAPING, reshape
+from shortrt.compiler.kernels.epilogue import OPERATORS as EPILOGUE_OPERATORS
 from shortrt.compiler.onnx_reading import RANDOM
 from shortrt.compiler.recipes import Recipe
 from shortrt.errors import CompileError
@@ -47,6 +48,9 @@ _REPAIRS: list[tuple[Collection[str] | None, Rewrite]] = [
     (INDEXING, guard_indices),
     *(((name,), rewrite) for name, rewrite in (OPERATORS | ELEMENTARY).items()),
 ]
+_WITH_KERNELS: list[tuple[Collection[str] | None, Rewrite]] = [
+    ({*BROADCASTING, *EPILOGUE_OPERATORS, "Conv", "Exp", "Gemm", "Log", "MatMul", "Reciprocal", "Sqrt"}, widen_halves)
+]
 # What a kernel does by itself, and IREE does not.
 _AFTER_SELECTION: dict[str, Rewrite] = {
     "LayerNormalization": layer_normalization,
@@ -58,7 +62,7 @@ _AFTER_SELECTION: dict[str, Rewrite] = {
 
 def prepare(model: ir.Model, recipe: Recipe, trusts_stated: bool) -> Graph:
     """Change a model, whose inputs have ranks, into one that `onnx_mlir` can convert."""
-    graph = Graph(model, partial(_visit, simplifies=recipe.simplify))
+    graph = Graph(model, partial(_visit, recipe=recipe))
     graph.trusts_stated = trusts_stated
     _name_sizes(graph)
     settle(graph, model.graph)
@@ -95,7 +99,7 @@ def _name_sizes(graph: Graph) -> None:
         declare(value, dtype(value), shape)
 
 
-def _visit(graph: Graph, node: Node, simplifies: bool) -> Sequence[Value | None]:
+def _visit(graph: Graph, node: Node, recipe: Recipe) -> Sequence[Value | None]:
     """What a node's results are in the end."""
     name = kind(node)
     if name in BODIES:
@@ -113,10 +117,10 @@ def _visit(graph: Graph, node: Node, simplifies: bool) -> Sequence[Value | None]
         if result is None:
             infer(graph, node)
             result = fold(graph, node)
-        for names, repair in _REPAIRS:
+        for names, repair in _WITH_KERNELS + _REPAIRS if recipe.machine else _REPAIRS:
             if result is None and (names is None or name in names):
                 result = _once(graph, node, repair)
-    if result is None and simplifies:
+    if result is None and recipe.simplify:
         result = simplify(graph, node)
     return _replace(graph, node, _twin(graph, node) if result is None else result)
 

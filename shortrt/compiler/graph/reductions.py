@@ -24,10 +24,10 @@ REDUCTIONS = tuple(
 )
 # Each adds up many terms, or passes through values that 16 bits cannot hold. IREE's products sum in float32 already.
 ACCUMULATING = {
-    "Acosh", "Asinh", "AveragePool", "BatchNormalization", "Cos", "Cosh", "CumSum", "Det", "GlobalAveragePool",
-    "GlobalLpPool", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LogSoftmax",
-    "LpNormalization", "LpPool", "LRN", "Mean", "MeanVarianceNormalization", "Mod", "NegativeLogLikelihoodLoss", "Sin",
-    "Sinh", "Softmax", "SoftmaxCrossEntropyLoss", "Softplus", "Sum", "Tan",
+    "Acosh", "Asinh", "AveragePool", "BatchNormalization", "Cos", "Cosh", "CumSum", "Det", "Einsum",
+    "GlobalAveragePool", "GlobalLpPool", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
+    "LogSoftmax", "LpNormalization", "LpPool", "LRN", "Mean", "MeanVarianceNormalization", "Mod",
+    "NegativeLogLikelihoodLoss", "Sin", "Sinh", "Softmax", "SoftmaxCrossEntropyLoss", "Softplus", "Sum", "Tan",
 }  # fmt: skip
 # What a reduction does to the elements before it combines them, and to their sum afterwards.
 _AROUND = {
@@ -42,13 +42,29 @@ def is_narrow(value: Value | None) -> bool:
     return value is not None and dtype(value).name in ("float16", "bfloat16")
 
 
+def _wide(graph: Graph, value: Value) -> Value:
+    """A value in float32. One that was computed in float32 is not rounded on the way, as in ONNX Runtime."""
+    exact: Value | None = value.meta.get("unrounded")
+    return exact or graph.cast(value, np.float32)
+
+
+def _narrow(graph: Graph, value: Value, like: Value) -> Value:
+    result = graph.cast(value, dtype(like))
+    if result is not value and constant(result) is None:  # constants of one value are shared
+        result.meta["unrounded"] = value
+    return result
+
+
+def widen_halves(graph: Graph, node: Node) -> Result:
+    """On a CPU, float16 is only a way to store numbers. In float32 its products get the kernels."""
+    return widen(graph, node) if is_tensor(node.outputs[0]) and dtype(node.outputs[0]) == np.float16 else None
+
+
 def widen(graph: Graph, node: Node) -> Result:
     if not any(map(is_narrow, node.inputs)):
         return None
-    wide = graph.again(node, *(graph.cast(value, np.float32) if is_narrow(value) else value for value in node.inputs))
-    return [
-        graph.cast(new, dtype(old)) if is_tensor(old) else None for old, new in zip(node.outputs, wide, strict=True)
-    ]
+    wide = graph.again(node, *(_wide(graph, value) if is_narrow(value) else value for value in operands(node)))
+    return [_narrow(graph, new, old) if is_tensor(old) else None for old, new in zip(node.outputs, wide, strict=True)]
 
 
 def reduce(graph: Graph, operator: str, x: Value, axes: tuple[int, ...], keepdims: int = 1) -> Value:
@@ -79,12 +95,12 @@ def fix_axes(graph: Graph, node: Node) -> Result:
         choices = {() if options.get("noop_with_empty_axes") else tuple(range(rank(x))): 1}
     result = None
     if is_narrow(x) and kind(node) not in ("ReduceMax", "ReduceMin"):
-        x = graph.cast(x, np.float32)
+        x = _wide(graph, x)
     for chosen, condition in choices.items():
         value = _reduce_over(graph, node, x, chosen, keeps)
         value = reshape(graph, value, shape_for(chosen))
         result = value if result is None else graph.add("Where", graph.integers(condition, bool), value, result)
-    return result and graph.cast(result, dtype(operands(node)[0]))
+    return result and _narrow(graph, result, operands(node)[0])
 
 
 def _reduce_over(graph: Graph, node: Node, x: Value, axes: tuple[int, ...], keeps: int) -> Value:

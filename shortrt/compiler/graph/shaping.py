@@ -192,7 +192,7 @@ def _expand(graph: Graph, node: Node) -> Result:
     given = _sizes_of(graph, wanted)
     own = (1,) * (len(given) - rank(x)) + dims(x)
     given = [1] * (len(own) - len(given)) + given
-    shape, stretched = [], {}
+    shape, stretched = [], set[int]()
     for axis, (size, other) in enumerate(zip(own, given, strict=True)):
         likely = sizes.substitute(sizes.equal(size, other), graph.namesakes) == 1
         if isinstance(size, int) or likely or other == 1:
@@ -200,7 +200,7 @@ def _expand(graph: Graph, node: Node) -> Result:
         else:  # either may prove to be 1
             shape.append(other if isinstance(other, int) else sizes.select(sizes.equal(size, 1), other, size))
             graph.require(sizes.either(sizes.equal(*pair) for pair in ((size, other), (size, 1), (other, 1))))
-            stretched[axis] = size
+            stretched.add(axis)
     if stretched:
         between = [shape[axis] if axis in stretched else size for axis, size in enumerate(own)]
         x = reshape(graph, x, own)

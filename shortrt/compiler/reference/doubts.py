@@ -17,7 +17,7 @@ from shortrt.compiler.reference.session import NoVerdict, Session, copy_of
 from shortrt.dtypes import Array
 
 # Relative noise for each type: well above what another order of summation or another approximation brings.
-_NOISE = {TensorProto.FLOAT: 5e-5, TensorProto.DOUBLE: 1e-7, TensorProto.FLOAT16: 3e-3}
+_NOISE: dict[int, float] = {TensorProto.FLOAT: 5e-5, TensorProto.DOUBLE: 1e-7, TensorProto.FLOAT16: 3e-3}
 _SEEDS = 3
 _MARGIN = 8  # times what the noise does
 _SECOND_OPINION_SECONDS = 20

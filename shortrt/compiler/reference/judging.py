@@ -82,7 +82,7 @@ def _compare(model: ModelProto, trial: Trial, outcome: Outcome) -> Verdict:
         return Verdict("match", outputs=tuple(outputs))
     from shortrt.compiler.reference.doubts import doubt
 
-    if reason := doubt(model, trial, outcome.results, tolerance):
+    if reason := doubt(model, trial, list(outcome.results), tolerance):
         return Verdict("unchecked", reason, tuple(outputs))
     return Verdict("differs", f"{faults[0]}, {inputs}", tuple(outputs), trial.feed)
 
