@@ -233,3 +233,14 @@ def test_stacked_recurrent_layers(operator):
     weights = {f"{name}{n}": floats(3, *shape)[n] + len(name) / 9 for name, shape in shapes.items() for n in range(3)}
     model = parse(f"(float[9, 2, 6] x0) => (float[9, 2, 6] x3) {{ {layers} }}", one=[1], **weights)
     assert_agrees(model, *([x] for x in floats(20, 9, 2, 6)))
+
+
+def test_blocks_of_a_dynamic_image():
+    model = parse(
+        """(float[n, 8, h, w] x) => (float[n, 2, ?, ?] a, float[n, 2, ?, ?] b, float[n, 32, ?, ?] c) {
+            a = DepthToSpace<blocksize = 2>(x)
+            b = DepthToSpace<blocksize = 2, mode = "CRD">(x)
+            c = SpaceToDepth<blocksize = 2>(x)
+        }"""
+    )
+    assert_agrees(model, [floats(2, 8, 4, 6)])

@@ -101,6 +101,15 @@ def _softplus(graph: Graph, node: Node) -> Result:
     return add("Add", add("Relu", x), _log1p(graph, add("Exp", add("Neg", add("Abs", x)))))
 
 
+def gelu(graph: Graph, node: Node) -> Result:
+    """Far below zero, 1 + tanh(u) cancels. It is twice the sigmoid of 2u."""
+    add, (x,) = graph.add, operands(node)
+    if attributes(node).get("approximate") != "tanh":
+        return None
+    inner = add("Mul", add("Mul", x, math.sqrt(8 / math.pi)), add("Add", add("Mul", add("Mul", x, x), 0.044715), 1))
+    return add("Mul", x, add("Sigmoid", inner))
+
+
 def _keep_nans(graph: Graph, node: Node) -> Result:
     inputs = operands(node)
     if not _is_float(inputs[0]) or (len(inputs) == 1 and kind(node) != "Sign"):

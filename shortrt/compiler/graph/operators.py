@@ -127,6 +127,22 @@ def _cosine_window(graph: Graph, node: Node) -> Result:
     return graph.cast(window, dtype(node.outputs[0]))
 
 
+def _move_blocks(graph: Graph, node: Node) -> Result:
+    """DepthToSpace and SpaceToDepth, in which IREE mixes up dynamic axes and knows only one mode of the latter."""
+    (x,), options = operands(node), attributes(node)
+    (batch, channels, height, width), side = dims(x), options["blocksize"]
+    # Where the axes of [batch, channels, rows, side, columns, side] stand when the blocks are in the depth.
+    order = [0, 1, 3, 5, 2, 4] if options.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
+    if kind(node) == "SpaceToDepth":
+        height, width = sizes.quotient(height, side), sizes.quotient(width, side)
+        blocks = graph.add("Transpose", reshape(graph, x, [batch, channels, height, side, width, side]), perm=order)
+        return reshape(graph, blocks, [batch, channels * side * side, height, width])
+    channels = sizes.quotient(channels, side * side)
+    blocks = reshape(graph, x, [(batch, channels, height, side, width, side)[axis] for axis in order])
+    blocks = graph.add("Transpose", blocks, perm=np.argsort(order).tolist())
+    return reshape(graph, blocks, [batch, channels, height * side, width * side])
+
+
 def _determinant(graph: Graph, node: Node) -> Result:
     """Elimination with pivoting, which IREE leaves out."""
     add, (x,) = graph.add, operands(node)
@@ -159,5 +175,6 @@ OPERATORS: dict[str, Callable[[Graph, Node], Result]] = {
     "LRN": _local_response,
     "MeanVarianceNormalization": _mean_variance_normalization,
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _cosine_window),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _move_blocks),
     **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), _group_normalization),
 }

@@ -14,7 +14,7 @@ from onnx_ir import Node, Value
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.bodies import BODIES, settle
 from shortrt.compiler.graph.core import OWN, Graph, Result, bodies, declare, dims, dtype, is_tensor, kind, label
-from shortrt.compiler.graph.elementary import ELEMENTARY
+from shortrt.compiler.graph.elementary import ELEMENTARY, gelu
 from shortrt.compiler.graph.folding import fold, fold_constant_node
 from shortrt.compiler.graph.indices import INDEXING, guard_indices
 from shortrt.compiler.graph.inference import BROADCASTING, as_stated, infer, require_whole_axes
@@ -53,6 +53,7 @@ _WITH_KERNELS: list[tuple[Collection[str] | None, Rewrite]] = [
 ]
 # What a kernel does by itself, and IREE does not.
 _AFTER_SELECTION: dict[str, Rewrite] = {
+    "Gelu": gelu,
     "LayerNormalization": layer_normalization,
     "Transpose": SHAPING["Transpose"],
     **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), global_pool),

@@ -16,8 +16,6 @@ def _miscompiled(node: Node) -> str | None:
     name, options, inputs = kind(node), attributes(node), operands(node, 8)
     if name == "SplitToSequence":
         return "whose parts are not taken one by one"
-    if name == "SpaceToDepth" and options.get("mode") == "CRD":
-        return "in the mode CRD"
     if name == "QLinearMatMul" and rank(inputs[3]) > 2:
         return "of a stack of matrices"
     if name == "SoftmaxCrossEntropyLoss" and inputs[2] and options.get("reduction", "mean") == "mean":
