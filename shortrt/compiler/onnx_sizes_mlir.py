@@ -59,7 +59,12 @@ class _Text:
         return self.op(f"arith.index_cast {self.integer(size)} : i64 to index")
 
     def mixed(self, formulas: Sequence[Size]) -> str:
-        return ", ".join(str(size) if isinstance(size, int) else self.index(size) for size in formulas)
+        return ", ".join(str(size) if isinstance(size, int) else self._on_host(size) for size in formulas)
+
+    def _on_host(self, size: Size) -> str:
+        """IREE would move arithmetic on a tensor's elements into a kernel, whose grid it could then not work out."""
+        from_elements = any(is_element for _, _, is_element in self.node.meta["symbols"])
+        return self.op(f"util.optimization_barrier {self.index(size)} : index") if from_elements else self.index(size)
 
     def dynamic(self, shape: Sequence[Size]) -> str:
         return self.mixed([size for size in shape if not isinstance(size, int)])
@@ -143,12 +148,17 @@ def _slice(text: _Text, *formulas: Size, strides: Sequence[int]) -> TensorType:
     return text.finish(f"tensor.extract_slice %in0{window} : {text.inputs[0]} to {text.result}")
 
 
-def _set_row(text: _Text, position: Size) -> TensorType:
-    whole, row = text.inputs[:2]
-    shape = [text.axis(1, axis) if size is None else str(size) for axis, size in enumerate(row.shape)]
-    window = [text.index(position)] + ["0"] * len(shape), ["1", *shape], ["1"] * len(whole.shape)
-    where = "".join(f"[{', '.join(each)}]" for each in window)
-    return text.finish(f"tensor.insert_slice %in1 into %in0{where} : {row} into {whole}", whole)
+def _insert(text: _Text, *starts: Size) -> TensorType:
+    """Write the second operand into the first. It may lack leading axes, in which it is one element long."""
+    whole, part = text.inputs[:2]
+    shape = [text.axis(1, axis) if size is None else str(size) for axis, size in enumerate(part.shape)]
+    lengths, strides = ["1"] * (len(starts) - len(shape)) + shape, ["1"] * len(starts)
+    where = f"[{text.mixed(starts)}][{', '.join(lengths)}][{', '.join(strides)}]"
+    return text.finish(f"tensor.insert_slice %in1 into %in0{where} : {part} into {whole}", whole)
+
+
+def _convert(text: _Text, name: str) -> TensorType:
+    return text.finish(f"arith.{name} %in0 : {text.inputs[0]} to {text.result}")
 
 
 def _product(text: _Text, *shape: Size, axes: Sequence[int]) -> TensorType:
@@ -191,7 +201,9 @@ def _pad(text: _Text, *widths: Size) -> TensorType:
 
 
 _OPERATORS: dict[str, Callable[..., TensorType | None]] = {
+    "Convert": _convert,
     "Expand": _expand,
+    "Insert": _insert,
     "Iota": lambda text, count: text.generic([count], lambda: text.position(0)),
     "Pad": _pad,
     "Product": _product,
@@ -199,7 +211,6 @@ _OPERATORS: dict[str, Callable[..., TensorType | None]] = {
     "Remap": _remap,
     "Require": _require,
     "Reshape": _reshape,
-    "SetRow": _set_row,
     "Sizes": _sizes,
     "Slice": _slice,
 }

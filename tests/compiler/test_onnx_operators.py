@@ -244,3 +244,28 @@ def test_blocks_of_a_dynamic_image():
         }"""
     )
     assert_agrees(model, [floats(2, 8, 4, 6)])
+
+
+def test_no_integer_division_ends_the_process(run_python):
+    graph = "(int64[n] a, int64[n] b) => (int64[n] quotient, int64[n] rest) { quotient = Div(a, b) rest = Mod(a, b) }"
+    done = run_python(f"""
+        import shortrt as srt
+        print([y.numpy().tolist() for y in srt.loads({make(graph)!r})([7, -7, 7, -(2**63), 7], [2, 2, -1, -1, 0])])
+    """)
+    assert done.stdout == f"[[3, -3, -7, {-(2**63)}, 7], [1, 1, 0, 0, 0]]\n", done.stderr
+
+
+def test_casts_of_unsigned_integers(device):
+    model = parse(
+        """(float[n] x, uint8[n] u, int8[n] s)
+                => (uint8[n] a, uint32[n] b, float[n] c, int32[n] d, uint32[n] e, uint8[n] f) {
+            a = Cast<to = 2>(x)
+            b = Cast<to = 12>(x)
+            c = Cast<to = 1>(u)
+            d = Cast<to = 6>(u)
+            e = Cast<to = 12>(s)
+            f = Cast<to = 2>(s)
+        }"""
+    )
+    arguments = np.float32([0, 127.5, 128, 255]), np.uint8([0, 127, 128, 255]), np.int8([0, 127, -128, -1])
+    assert_agrees(model, arguments, device=device)

@@ -151,8 +151,8 @@ def _loop(graph: Graph, node: Node) -> Result:
         declare(node.outputs[at], dtype(row), shape)
         body.inputs.append(whole := declare(Value(), dtype(row), shape))
         with graph.at(end):
-            position = graph.elements(body.inputs[0])
-            end.replace_input_with(1 + at, graph.own("SetRow", [whole, row], position, dtype(row), shape))
+            position = graph.elements(body.inputs[0]) + [0] * rank(row)
+            end.replace_input_with(1 + at, graph.own("Insert", [whole, row], position, dtype(row), shape))
     node.resize_inputs(2 + len(initial))
     for at, value in enumerate([limit, graph.constant(True), *initial]):
         node.replace_input_with(at, value)

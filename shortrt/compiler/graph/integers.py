@@ -3,16 +3,35 @@
 import numpy as np
 from onnx_ir import Node, Value
 
-from shortrt.compiler.graph.core import Graph, Result, attributes, dtype, is_tensor, kind, operands
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, is_tensor, kind, operands
+from shortrt.dtypes import DType
 
 
 def repair_integers(graph: Graph, node: Node) -> Result:
     x = operands(node, 1)[0]
     if not is_tensor(x):
         return None
+    if kind(node) == "Cast":
+        return _cast(graph, x, dtype(node.outputs[0]))
     if dtype(x).kind == "u":
         return _unsigned(graph, node)
     return graph.add("Sub", 0, x) if dtype(x).kind == "i" and kind(node) == "Neg" else None
+
+
+def _cast(graph: Graph, x: Value, target: DType) -> Result:
+    """IREE lacks most casts of unsigned integers, and stops at 127 on the way from a float to uint8."""
+    source = dtype(x)
+    if "u" not in source.kind + target.kind or not {source.kind, target.kind} <= set("iuf"):
+        return None
+    if source.kind == "f" and target.itemsize < 4:  # by way of int32, as a CPU does it
+        return graph.cast(graph.cast(x, np.int32), target)
+    if "f" in source.kind + target.kind:
+        name = "fptoui" if source.kind == "f" else "uitofp"
+    elif source.itemsize < target.itemsize:
+        name = "extui" if source.kind == "u" else "extsi"
+    else:
+        name = "trunci" if source.itemsize > target.itemsize else "bitcast"
+    return graph.own("Convert", [x], (), target, dims(x), name=name)
 
 
 def _unsigned(graph: Graph, node: Node) -> Result:
@@ -39,7 +58,7 @@ def _unsigned(graph: Graph, node: Node) -> Result:
 
 
 def _quotient(graph: Graph, node: Node, a: Value, b: Value) -> Value:
-    """Half of `a` has no sign bit, and twice its quotient is at most one too small. IREE has no cast to widen with."""
+    """Half of `a` has no sign bit, and twice its quotient is at most one too small."""
     add = graph.add
     (halved,) = graph.again(node, add("BitShift", a, 1, direction="RIGHT"), b)
     guess = add("Where", add("GreaterOrEqual", b, _top_bit(a)), 0, add("Add", halved, halved))

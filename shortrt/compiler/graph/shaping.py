@@ -298,15 +298,21 @@ def _split(graph: Graph, node: Node) -> Result:
     return split(graph, x, axis, [each] * (count - 1) + [size - each * (count - 1) if graph.opset >= 18 else each])
 
 
+def _widened(size: Size, before: Size, after: Size) -> Size:
+    """Known not to be negative, and one term however many its widths have, which keeps products of sizes short."""
+    return size if before == after == 0 else sizes.greatest(size + before + after, 0)
+
+
 def pad(graph: Graph, x: Value, before: Sequence[Size], after: Sequence[Size], filler: Value | str) -> Value:
     """Pad with a scalar, or in a mode of ONNX's. A negative width takes elements away first."""
     cuts = [(sizes.greatest(-a, 0), sizes.greatest(-b, 0)) for a, b in zip(before, after, strict=True)]
     kept = [size - front - back for size, (front, back) in zip(dims(x), cuts, strict=True)]
     for size in kept:
         graph.require(sizes.less(-1, size), "more is cropped than there is")
+    kept = [size if cut == (0, 0) else sizes.greatest(size, 0) for size, cut in zip(kept, cuts, strict=True)]
+    shape = tuple(_widened(size, a, b) for size, a, b in zip(dims(x), before, after, strict=True))
     x = take_runs(graph, x, {axis: (cuts[axis][0], size, 1) for axis, size in enumerate(kept)})
     before, after = ([sizes.greatest(width, 0) for width in side] for side in (before, after))
-    shape = tuple(sizes.normal(size + a + b) for size, a, b in zip(kept, before, after, strict=True))
     if shape == dims(x):
         return x
     if isinstance(filler, Value):
@@ -315,6 +321,8 @@ def pad(graph: Graph, x: Value, before: Sequence[Size], after: Sequence[Size], f
         array, number = constant(x), constant(filler)
         if array is not None and number is not None and sizes.is_fixed(shape):
             return graph.constant(np.pad(array, list(zip(before, after, strict=True)), constant_values=number))
+        if not sizes.is_fixed([*before, *after]):  # IREE cannot size the grid of such a pad
+            return graph.own("Insert", [expand(graph, filler, shape), x], before, dtype(x), shape)
         return graph.own("Pad", [x, filler], [*before, *after], dtype(x), shape)
     for size, padded in zip(kept, shape, strict=True):
         graph.require(sizes.either([sizes.less(0, size), sizes.equal(size, padded)]), "an empty axis is padded")
