@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,19 +21,30 @@ def floats(count, start=0):
     return np.arange(start, start + count, dtype=np.float32)
 
 
+def elsewhere_path(text, target, flags):
+    name = hashlib.sha256(repr((text, list(flags), resolve_target(target))).encode()).hexdigest()[:32]
+    return Path(os.environ["SHORTRT_CACHE"], "elsewhere", f"{name}.vmfb")
+
+
 def compile_elsewhere(text, target, *flags):
     """The .vmfb that IREE's own compiler makes. It is kept in the cache's folder, for machines with no compiler."""
-    flags = [*resolve_target(target).flags, *flags]
-    name = hashlib.sha256(repr((text, flags, resolve_target(target))).encode()).hexdigest()[:32]
-    path = Path(os.environ["SHORTRT_CACHE"], "elsewhere", f"{name}.vmfb")
+    path = elsewhere_path(text, target, flags)
     if not path.exists():
         from iree.compiler import compile_str
 
-        compiled = compile_str(text, extra_args=flags)
+        # For any later version of SPIR-V, its shaders are invalid.
+        described = [flag.replace("spirv:v1.6", "spirv:v1.3") for flag in resolve_target(target).flags]
+        compiled = compile_str(text, extra_args=[*described, *flags])
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             file.write(compiled)
     return path
+
+
+def shaders(vmfb):
+    """The SPIR-V modules in a .vmfb. Each is a FlatBuffers vector of words, which follows its length."""
+    found = re.finditer(rb"(.{4})\x03\x02\x23\x07\0.\x01\0", vmfb, re.DOTALL)
+    return [vmfb[match.end(1) : match.end(1) + 4 * int.from_bytes(match[1], "little")] for match in found]
 
 
 def queues_calls(device):

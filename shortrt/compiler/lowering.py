@@ -9,6 +9,7 @@ from shortrt.compiler.pipeline import Pipeline
 from shortrt.compiler.powers import repair_powers
 from shortrt.compiler.signatures import Signer
 from shortrt.compiler.targets import Target
+from shortrt.compiler.vulkan_version import stamp_shaders
 
 
 def lower(
@@ -18,7 +19,7 @@ def lower(
     target: Target,
     announce: Callable[[str], None],
 ) -> None:
-    """Bring a module to where only its code remains to be generated, and sign its functions."""
+    """Take a module through every phase after which something has to be repaired, and sign its functions."""
     announce("lowering")
     pipeline.advance("input")
     repair_powers(module)
@@ -27,3 +28,7 @@ def lower(
     announce("optimising")
     pipeline.advance("stream")
     signer.sign()
+    if target.backend == "vulkan":
+        announce("generating code")
+        pipeline.advance("executable-targets")
+        stamp_shaders(module)
