@@ -9,9 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import Row
+from benchmarks.harness import Row, settings
 
-SUITES = ["calls", "memory", "views", "models", "llm", "cli", "batch"]
+SUITES = ["calls", "transfers", "memory", "views", "models", "llm", "cli", "batch"]
 
 
 def quantity(value: float, unit: str) -> str:
@@ -43,7 +43,8 @@ def run_apart(suite: str) -> list[dict[str, object]]:
     """A process for each suite, so that one's threads and memory do not weigh on the next."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "rows.json")
-        subprocess.run([sys.executable, __file__, suite, "--json", report], check=True)
+        flags = [f"--device={uri}" for uri in settings.uris or ()] + ["--once"] * settings.once
+        subprocess.run([sys.executable, __file__, suite, *flags, "--json", report], check=True)
         return list(json.loads(report.read_text()))
 
 
@@ -51,7 +52,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    parser.add_argument("--device", action="append", metavar="URI", help="for calls and transfers; all by default")
+    parser.add_argument("--once", action="store_true", help="time a single round, to see that a suite runs")
     options = parser.parse_args()
+    settings.uris, settings.once = options.device, options.once
     suites = options.suites or SUITES
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}")

@@ -22,6 +22,7 @@ QUICK_ON_A_GPU = ("hal/", "arrays/test_array", "execution/test_calls", "executio
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="test on this URI (repeatable); it is an error if it is missing")
+    parser.addoption("--only-device", action="store_true", help="leave out the tests that take no device")
 
 
 def pytest_configure(config):
@@ -37,7 +38,9 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--only-device"):
+        items[:] = [item for item in items if "device" in item.fixturenames]
     for item in items:
         path = item.path.relative_to(ROOT / "tests").as_posix()
         uri = item.callspec.params.get("device", "local") if hasattr(item, "callspec") else "local"

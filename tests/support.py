@@ -48,7 +48,7 @@ def shaders(vmfb):
 
 
 def queues_calls(device):
-    return not device.uri.startswith(("local-sync", "cuda"))
+    return not device.uri.startswith(("local-sync", "cuda", "hip"))
 
 
 class Gate:

@@ -12,7 +12,7 @@ import numpy as np
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
 
-from benchmarks.harness import Row, interleave
+from benchmarks.harness import Row, devices, interleave
 
 ADD = Path(__file__).resolve().parents[2] / "programs" / "add.mlir"
 DYNAMIC = ADD.read_text().replace("<8x", "<?x")
@@ -95,16 +95,9 @@ def compare(device: srt.Device) -> Iterator[Row]:
         (f"{CHAIN} dependent calls as a Command", lambda: command(ours).wait(), targets[3]),
     ):
         yield row(name, mine, lambda: chain(peer.add, theirs), target, calls // 20)
-    session, feed = onnx_session(), {"a": host, "b": host}
-    run = session.run
-    yield row(
-        "NumPy in, NumPy out",
-        lambda: add(host, host).numpy(),
-        lambda: run(None, feed),
-        targets[4],
-        calls,
-        "ONNX Runtime",
-    )
+    if find_spec("onnx") and find_spec("onnxruntime"):
+        run_onnx = partial(onnx_session().run, None, {"a": host, "b": host})
+        yield row("NumPy in, NumPy out", lambda: add(host, host).numpy(), run_onnx, targets[4], calls, "ONNX Runtime")
     # A dynamic shape is never small, so local-task hands this one to its workers.
     dynamic, dynamic_peer = srt.loads(DYNAMIC, device).add, Peer(device, build(DYNAMIC, unfenced))
     for name, length, inner in (("dynamic shape", 1, calls), (f"dynamic shape, {CHAIN} calls", CHAIN, calls // 20)):
@@ -125,7 +118,7 @@ def scaling(device: srt.Device) -> Row:
 
 
 def run() -> Iterator[Row]:
-    for device in srt.devices():
+    for device in devices():
         try:
             srt.load(ADD, device)
         except srt.CompileError:  # a machine with no compiler runs what its cache holds

@@ -7,6 +7,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import shortrt as srt
+
+
+@dataclass
+class Settings:
+    uris: list[str] | None = None
+    once: bool = False  # run everything, but measure nothing well
+
+
+settings = Settings()
+
+
+def devices() -> list[srt.Device]:
+    """For the suites that measure each device."""
+    return [srt.device(uri) for uri in settings.uris] if settings.uris else srt.devices()
+
 
 @dataclass(frozen=True)
 class Row:
@@ -31,6 +47,8 @@ def resident_mib() -> float:
 
 def interleave(*contenders: Callable[[], object], rounds: int = 15, inner: int = 1) -> list[float]:
     """The median seconds a call of each contender, over `rounds` turns of `inner` calls, after one warm-up turn."""
+    if settings.once:
+        rounds = inner = 1
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds + 1):
         for contender, times in zip(contenders, samples, strict=True):

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
+    from shortrt.hal.profiling import check_driver
     from shortrt.tools.bench import time_calls, time_dispatches
 
     args.random = args.random or not args.input  # the values seldom matter to the time
@@ -31,6 +32,8 @@ def main(args: argparse.Namespace) -> int:
         paths = loading.module_paths(args, cleanup)
         program = cleanup.enter_context(loading.load_program(args, paths))
         function, device = loading.choose_function(program, args.function), program.device
+        if args.profile:
+            check_driver(device)
         arguments = inputs.arguments(args, given, function._signature, device)
         timing = time_calls(function, arguments, device, seconds=args.seconds, calls=args.calls, warmup=args.warmup)
         dispatches = []

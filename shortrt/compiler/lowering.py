@@ -5,6 +5,7 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from shortrt.compiler import interface
+from shortrt.compiler.gpu_launches import skip_empty_launches
 from shortrt.compiler.pipeline import Pipeline
 from shortrt.compiler.powers import repair_powers
 from shortrt.compiler.signatures import Signer
@@ -28,7 +29,11 @@ def lower(
     announce("optimising")
     pipeline.advance("stream")
     signer.sign()
+    if target.backend == "cpu":
+        return
+    announce("generating code")
     if target.backend == "vulkan":
-        announce("generating code")
         pipeline.advance("executable-targets")
         stamp_shaders(module)
+    pipeline.advance("hal")
+    skip_empty_launches(module)

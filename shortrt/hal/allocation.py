@@ -21,6 +21,8 @@ ALIGNMENT = 64
 
 DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 HOST_MEMORY = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
+# Without this, a GPU's driver may hand out write-combined memory, which is very slow to read.
+_CACHED = int(rt.MemoryType.HOST_CACHED)
 USAGE = int(rt.BufferUsage.DEFAULT)
 MAPPED_USAGE = USAGE | int(rt.BufferUsage.MAPPING) | int(rt.BufferUsage.MAPPING_PERSISTENT)
 
@@ -55,7 +57,10 @@ class Allocation:
             device._peak_bytes = live
 
     def __del__(self) -> None:
-        self.device._live_bytes -= self.nbytes
+        device = self.device
+        device._live_bytes -= self.nbytes
+        if device._enter:  # the buffer is freed next, by whichever thread lets go of it
+            device._enter()
 
     @cached_property
     def buffer(self) -> Any:
@@ -106,27 +111,45 @@ def is_marked(device: Device, buffer: Any) -> bool:
     return not device._call_hal("buffer.allocation.is_terminal", buffer).get_variant(0)
 
 
-def allocate(device: Device, nbytes: int, origin: str, host: bool = False) -> Allocation:
-    """New, uninitialised memory. On a GPU the buffer is padded, so that kernels can bind whole words."""
+def allocate(device: Device, nbytes: int, origin: str, host: bool = False, room: int = 0) -> Allocation:
+    """New, uninitialised memory. On a GPU the buffer is padded, so that kernels can bind whole words.
+
+    With `room`, the buffer has that many bytes, of which only `nbytes` count as live.
+    """
     device._turns.check_usable()
-    padded = max(nbytes, 1) if device._is_cpu else max(4, nbytes + -nbytes % 4)
+    padded = room or (max(nbytes, 1) if device._is_cpu else max(4, nbytes + -nbytes % 4))
     # The system would grant more than it has, and kill the process once that is touched.
-    if padded > (_RAM if host or device._is_cpu else sys.maxsize):
-        raise DeviceError(f"Cannot allocate {nbytes:,} bytes on {device}: that is more memory than it has.")
+    if padded > (_RAM if host or device._is_cpu else _capacity(device)):
+        raise DeviceError(f"Cannot allocate {room or nbytes:,} bytes on {device}: that is more memory than it has.")
     if device._enter:
         device._enter()
-    kind = (HOST_MEMORY, MAPPED_USAGE) if host else (DEVICE_MEMORY, USAGE)
+    kind = (_host_memory(device), MAPPED_USAGE) if host else (DEVICE_MEMORY, USAGE)
     recycled = device._is_cpu and not host and SMALLEST <= padded <= LARGEST
     try:
         buffer = (_recycler(os.getpid()) if recycled else device._allocator).allocate_buffer(*kind, padded)
     except FAILURES as error:
-        raise DeviceError(f"Cannot allocate {nbytes:,} bytes on {device}: {reason(error)}.") from None
+        raise DeviceError(f"Cannot allocate {room or nbytes:,} bytes on {device}: {reason(error)}.") from None
     allocation = Allocation(device, buffer, nbytes, origin)
     if host:
         allocation.is_host = True
     if nbytes >= _HUGE_PAGES_FROM and device._is_cpu:
         advise_huge_pages(allocation.address(), nbytes)
     return allocation
+
+
+@cache
+def _capacity(device: Device) -> int:
+    return device._needs.capacity(device._report) or sys.maxsize
+
+
+@cache
+def _host_memory(device: Device) -> int:
+    """Cached host memory, unless the device has none that is also coherent, which Vulkan permits."""
+    try:
+        device._allocator.allocate_buffer(HOST_MEMORY | _CACHED, MAPPED_USAGE, 4)
+    except FAILURES:
+        return HOST_MEMORY
+    return HOST_MEMORY | _CACHED
 
 
 @cache

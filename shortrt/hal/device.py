@@ -10,16 +10,20 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from shortrt.errors import ArgumentError, DeviceError
-from shortrt.hal import cuda, turns
+from shortrt.hal import turns
+from shortrt.hal.cuda import Cuda
+from shortrt.hal.driver import Driver
 from shortrt.hal.events import completion, deadline_for, exiting
+from shortrt.hal.hip import Hip
 from shortrt.hal.queue import NativeCall, Queue
 from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, reason, rt, value_list
+from shortrt.hal.vulkan import Vulkan, quiet_mesa
 
 if TYPE_CHECKING:
     from shortrt.hal.memory import MemoryReport
     from shortrt.hal.storage import Storage
 
-DRIVERS = ("local-task", "local-sync", "vulkan", "cuda", "hip")
+DRIVERS = {"local-task": Driver(), "local-sync": Driver(), "vulkan": Vulkan(), "cuda": Cuda(), "hip": Hip()}
 MAX_WORKERS = 64  # the size of IREE's worker mask
 
 
@@ -32,14 +36,15 @@ class Device:
         self._driver = uri.partition("://")[0]
         self._is_cpu = self._driver.startswith("local-")
         self._is_async = self._driver != "local-sync"
-        self._call_queue = 1 if self._driver == "vulkan" else -1  # as a mask: see `lanes`
+        self._needs = _needs(uri)
+        self._call_queue = self._needs.call_queue
         self._hal_driver = hal_driver
         self._info = info
         self._hal = _create(uri, hal_driver, info)
-        self._enter = cuda.context_setter() if self._driver == "cuda" else None  # before any use by a thread
+        self._enter = self._needs.context_setter()  # before any use by a thread
         self._allocator = self._hal.allocator
         self._turns = turns.Turns()
-        self._queue = Queue(self._hal, self._driver == "vulkan", self._enter)
+        self._queue = Queue(self._hal, self._needs, self._enter)
         self._live_bytes = self._peak_bytes = self._staged_bytes = 0
         self._staging: list[Storage] = []
         # The bindings lack subspans and queued fills, but the HAL's VM module exports them.
@@ -58,6 +63,11 @@ class Device:
         if function is None:
             function = self._hal_functions[name] = self._hal_module.lookup_function(name)
         return self._hal_context.invoke, function, value_list(arguments), ValueList(1)
+
+    def _report(self) -> str:
+        """What the driver says of the device, as in `iree-run-module --dump_devices`."""
+        with quiet_mesa():
+            return str(self._hal_driver.dump_device_info(self._info["device_id"]))
 
     @property
     def uri(self) -> str:
@@ -168,8 +178,15 @@ def _reopen(uri: str, workers: int | None) -> Device:
     return device(uri, workers=workers)
 
 
+def _needs(uri: str) -> Driver:
+    return DRIVERS.get(uri.partition("://")[0]) or Driver()
+
+
 def _create(uri: str, hal_driver: Any, info: dict[str, Any]) -> Any:
-    return hal_driver.create_device_by_uri(uri) if "?" in uri else hal_driver.create_device(info)
+    allocators = list(_needs(uri).allocators)
+    if "?" in uri:
+        return hal_driver.create_device_by_uri(uri, allocators=allocators)
+    return hal_driver.create_device(info, allocators=allocators)
 
 
 def _open(uri: str, workers: int | None, kind: type[Device] = Device) -> Device:
@@ -192,7 +209,7 @@ def _driver(name: str, workers: int | None) -> tuple[Any, list[dict[str, Any]]]:
         raise DeviceError(f"there is no driver named {name!r}")
     with _lock:
         if (name, workers) not in _drivers:
-            with _opening(), _settings(name, workers):
+            with _opening(), _settings(name, workers), _needs(name).loading():
                 hal_driver = pin(rt.create_hal_driver(name))
                 _drivers[name, workers] = hal_driver, hal_driver.query_available_devices()
         return _drivers[name, workers]
@@ -201,7 +218,7 @@ def _driver(name: str, workers: int | None) -> tuple[Any, list[dict[str, Any]]]:
 @contextmanager
 def _opening() -> Iterator[None]:
     try:
-        with _quiet_mesa():
+        with quiet_mesa():
             yield
     except FAILURES as error:
         raise DeviceError(reason(error)) from None
@@ -210,26 +227,14 @@ def _opening() -> Iterator[None]:
 @contextmanager
 def _settings(name: str, workers: int | None) -> Iterator[None]:
     """A driver reads its settings from process-wide flags when it is created. Each has our value and IREE's."""
-    flags = {} if workers is None else {"task_topology_group_count": (workers, 0)}
-    if name == "vulkan":  # its cache replays a function's copies on the buffers of the first call
-        flags |= {"vulkan_cached_bda_replay_instances": (0, 16), "vulkan_retained_cached_bda_replay_instances": (0, 1)}
+    flags = dict(_needs(name).flags)
+    if workers is not None:
+        flags["task_topology_group_count"] = workers, 0
     rt.parse_flags(*(f"--{flag}={ours}" for flag, (ours, _) in flags.items()))
     try:
         yield
     finally:
         rt.parse_flags(*(f"--{flag}={default}" for flag, (_, default) in flags.items()))
-
-
-@contextmanager
-def _quiet_mesa() -> Iterator[None]:
-    """Mesa's Vulkan layer looks for a display, and prints an error if this variable is not set."""
-    unset = "XDG_RUNTIME_DIR" not in os.environ
-    os.environ.setdefault("XDG_RUNTIME_DIR", "/nonexistent")
-    try:
-        yield
-    finally:
-        if unset:
-            del os.environ["XDG_RUNTIME_DIR"]
 
 
 def _after_fork() -> None:

@@ -101,6 +101,7 @@ class Context:
         self.last: Event | None = None  # the newest queued call that may touch the state
         self._traced = on_trace is not None
         self._inline: Context | None = None
+        self._unguarded: str | None = None  # a module that must not be given an empty array
         self._entries: dict[str, Entry] = {}
         system = [rt.create_hal_module(INSTANCE, device._hal, debug_sink=on_trace and _sink(on_trace))]
         started = threading.Event()
@@ -130,6 +131,9 @@ class Context:
             )
         if self.device._driver == "vulkan":
             lanes.redirect(module.data)
+        guarded = any("shortrt.skips_empty_launches" in function.reflection for function in info.functions)
+        if self.device._needs.lost_by_empty_launch and "hal.command_buffer.dispatch" in info.imports and not guarded:
+            self._unguarded = info.source
         try:
             with self.lock, self.device._queue.alone():
                 self.vm.register_modules([module.vm])
@@ -179,10 +183,15 @@ class Context:
             inputs.push_ref(signal)
             return self.vm.invoke, entry.function, inputs, outputs
 
+        if self._unguarded and not all(storage.nbytes for storage in (*reads, *writes)):
+            raise DeviceError(
+                f"{entry.label} failed: {self._unguarded} may launch a kernel on an empty array, which would leave "
+                f"{device} unusable.\nSkip the call, or compile the program again with shortrt."
+            )
         queued = entry.fenced and device._is_async
-        # With no fences it would not wait for a pending argument, and on Vulkan would read garbage. CUDA would wait
-        # before it allocates the results, but deaf to Ctrl-C.
-        if not queued or device._driver == "cuda":
+        # With no fences it would not wait for a pending argument, and on Vulkan would read garbage. Where the host
+        # has to wait anyway, it does so before it takes the lock, which other threads' calls need.
+        if not queued or device._needs.waits_on_host:
             settle(reads, writes)
         elif device._driver == "local-task":
             for storage in (*reads, *writes):

@@ -26,6 +26,16 @@ def tool(name: str) -> Path:
     return folder / (f"{name}.exe" if os.name == "nt" else name)
 
 
+def check_driver(device: Device) -> None:
+    """Raise unless the device's dispatches can be timed."""
+    if not device._needs.can_profile:
+        tools = "NVIDIA's nsys" if device._driver == "cuda" else "AMD's rocprofv3"
+        raise DeviceError(
+            f"Dispatches cannot be timed on {device}: IREE's {device._driver} driver has no profiling.\n"
+            f"Leave out --profile and run the command under {tools}, or use --device=vulkan."
+        )
+
+
 def profile(flags: Sequence[str], device: Device, calls: int) -> list[DispatchTime]:
     """Call a function, named with its modules and inputs by `flags`, in iree-benchmark-module. Slowest first."""
     events = "host-execution" if device._is_cpu else "dispatch-events"

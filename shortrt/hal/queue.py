@@ -8,6 +8,7 @@ from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 from shortrt.errors import ArgumentError, DeviceError
+from shortrt.hal.driver import Driver
 from shortrt.hal.events import SLICE_NS, Event, Failure, exiting
 from shortrt.hal.runtime import FAILURES, reason, rt
 
@@ -56,11 +57,11 @@ def settle(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> None:
 class Queue:
     """A device's operations in flight. Callers hold a turn over the memory that they name."""
 
-    def __init__(self, hal_device: Any, single_file: bool, enter: Callable[[], object] | None) -> None:
-        """With `single_file`, each operation follows the one before, whatever they touch: see `lanes`."""
+    def __init__(self, hal_device: Any, needs: Driver, enter: Callable[[], object] | None) -> None:
         self._hal = hal_device
         self._enter = enter
-        self._line = threading.RLock() if single_file else None
+        self._line = threading.RLock() if needs.single_file else None
+        self._waits_on_host = needs.waits_on_host
         self._last: Event | None = None
         self._lock = threading.RLock()
         self._flying: deque[Event] = deque()
@@ -90,6 +91,10 @@ class Queue:
             self._enter()
         if self._flying:
             self._make_room()
+        if self._waits_on_host:
+            settle(reads, writes)
+            if follows:
+                follows.wait()
         if self._line is None:
             return self._submit(label, prepare, reads, writes, fallible, follows, keep)
         with self._line:  # it needs no gates: Vulkan refuses work when it is queued, or else loses the device

@@ -58,4 +58,8 @@ def reason(error: BaseException) -> str:
     text = re.split(r";\s*(?:while invoking|while calling|\n?\[ ?0\])|\n", text)[0].strip("; ")
     if "empty buffer range" in text:
         return "this driver cannot run a kernel on an empty array. Skip the call, or use local-task"
+    if limit := re.search(r"allocation size (\d+) above .*max allocation size (\d+)", text):
+        return f"one buffer on this device holds at most {int(limit[2]):,} bytes, and {int(limit[1]):,} are needed"
+    if re.search(r"CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|VK_ERROR_OUT_OF_DEVICE_MEMORY", str(error)):
+        return "the device does not have that much memory free"
     return text

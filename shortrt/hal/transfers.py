@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from shortrt.dtypes import Array
-from shortrt.hal.allocation import HOST_MEMORY, MAPPED_USAGE, Allocation, allocate
+from shortrt.hal.allocation import allocate
 from shortrt.hal.device import Device
 from shortrt.hal.events import Event
 from shortrt.hal.lanes import prepare_transfer
@@ -191,11 +191,8 @@ def _staging(device: Device, nbytes: int) -> Iterator[Storage]:
             break
         pool.append(stage)
     else:
-        if device._enter:
-            device._enter()
-        # With no size and no origin, the pool stays out of `Device.memory()`.
-        allocation = Allocation(device, device._allocator.allocate_buffer(HOST_MEMORY, MAPPED_USAGE, size), 0, "")
-        allocation.is_host, allocation._bytes = True, np.frombuffer(allocation.buffer.map(), np.uint8)
+        allocation = allocate(device, 0, "", host=True, room=size)  # so the pool stays out of `Device.memory()`
+        allocation._bytes = np.frombuffer(allocation.buffer.map(), np.uint8)
         stage = span(allocation, 0, size)
     yield span(stage._allocation, 0, nbytes)
     pool.append(stage)  # not after an error, which may have left it marked as failed

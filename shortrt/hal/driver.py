@@ -1,0 +1,31 @@
+"""What shortrt has to know of a driver. The defaults are the CPU's, and each GPU driver's file has its own."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
+
+
+class Driver:
+    flags: Mapping[str, tuple[object, object]] = MappingProxyType({})  # IREE's, each with our value and its default
+    allocators: tuple[str, ...] = ()  # to put in front of the device's own, as for --device_allocator
+    call_queue = -1  # the queues that work may go to, as a mask
+    single_file = False  # each operation follows the one before, whatever they touch
+    waits_on_host = False  # an operation is handed over only once those that it depends on have ended
+    lost_by_empty_launch = False  # a kernel with no workgroups fails, and so does all later work
+    can_profile = True
+
+    def loading(self) -> AbstractContextManager[object]:
+        """Around the creation of IREE's driver, which opens the vendor's library."""
+        return nullcontext()
+
+    def context_setter(self) -> Callable[[], object] | None:
+        """Called by the thread that has just opened a device. Every thread calls the result before it uses it."""
+        return None
+
+    def capacity(self, report: Callable[[], str]) -> int | None:
+        """The bytes of memory that a device has, if the driver must not be asked for more."""
+        return None
+
+    def visible_address(self) -> tuple[int, ...] | None:
+        """The PCI domain, bus and device of the first GPU that the vendor's library shows to this process."""
+        return None
