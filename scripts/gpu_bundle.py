@@ -22,6 +22,7 @@ from bundling.cards import VENDORS, Card, card
 
 ROOT = Path(__file__).resolve().parent.parent
 LIMIT = 60 << 20
+_FOR_TESTS = ("pip", "pytest>=9", "pytest-xdist", "pillow", "safetensors")
 
 
 def rehearse(folder: Path, only: str) -> None:
@@ -47,7 +48,7 @@ def compile_for(cards: list[Card], folder: Path) -> None:
 def download_wheels(folder: Path, python: str) -> None:
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     needed = [name for name in needed if not name.startswith("iree-")]
-    needed += [f"iree-base-runtime=={version('iree-base-runtime')}", "pip", "pytest>=9", "pytest-xdist"]
+    needed += [f"iree-base-runtime=={version('iree-base-runtime')}", *_FOR_TESTS]
     platforms = [f"--platform=manylinux_2_{minor}_{os.uname().machine}" for minor in (28, 27, 17)]
     pip = [sys.executable, "-m", "pip", "download", "-q", "--disable-pip-version-check", "--only-binary=:all:"]
     subprocess.run([*pip, f"--python-version={python}", *platforms, f"--dest={folder}", *needed], check=True)

@@ -16,6 +16,8 @@ from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError, DeviceError, Error
 from shortrt.execution.signature import Signature
 from shortrt.hal.device import DRIVERS, MAX_WORKERS, device
+from shortrt.hal.placement import vulkan_uri
+from shortrt.hal.vulkan import physical_devices
 from shortrt.tools.batch.connection import connected, translated_errors
 from shortrt.tools.batch.folder import Folder
 from shortrt.tools.batch.manifest import versions
@@ -54,8 +56,8 @@ class Worker:
 
         if self._lane is None:
             uri = self._driver
-            if uri == "vulkan":  # Ray hides the other GPUs from CUDA and HIP, but cannot from Vulkan
-                uri += f"://{ray.get_gpu_ids()[0]}"
+            if uri == "vulkan":
+                uri = vulkan_uri(str(ray.get_gpu_ids()[0]), physical_devices())
             workers = min(self._cpus, MAX_WORKERS) if uri == "local-task" else None
             self._lane = Lane(ray.get(shared[0]), device(uri, workers=workers))
         return self._lane

@@ -1,0 +1,96 @@
+// A stand-in for libcuda.so.1: the part of the driver API that IREE uses.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+
+#include "gpu.h"
+
+#define IN_CONTEXT ENTER; REQUIRE(CURRENT, INVALID_CONTEXT, "this thread has no current context")
+#define ON(stream) IN_CONTEXT; REQUIRE(CURRENT == stream->context, INVALID_CONTEXT, "the stream is another context's")
+enum { COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR };
+
+static int unsupported(void) { return broken(NOT_SUPPORTED, "an entry point", "the stand-in does not have it"); }
+
+int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
+  Dl_info self;
+  dladdr((void *)unsupported, &self);
+  *function = dlsym(dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD), name);
+  if (!*function) *function = (void *)unsupported;
+  return OK;
+}
+
+int cuGetErrorName(int status, const char **name) {
+  *name = status == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY"
+        : status == ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "CUDA_ERROR_INVALID_VALUE";
+  return OK;
+}
+int cuGetErrorString(int status, const char **text) { return cuGetErrorName(status, text); }
+
+int cuInit(unsigned flags) { ENTER; return OK; }
+int cuDriverGetVersion(int *version) { *version = 12040; return OK; }
+int cuDeviceGetCount(int *count) { *count = DEVICES; return OK; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return OK; }
+int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "stand-in %d", device); return OK; }
+int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, device + 1, 16); return OK; }
+int cuDeviceGetPCIBusId(char *text, int size, int device) {
+  return write_address(text, size, physical(device, "CUDA_VISIBLE_DEVICES"));
+}
+// Every ability is there, and every limit is generous.
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  *value = attribute == COMPUTE_CAPABILITY_MAJOR ? 9 : attribute == COMPUTE_CAPABILITY_MINOR ? 0 : 1 << 16;
+  return OK;
+}
+
+int cuDevicePrimaryCtxRetain(Context **context, int device) { ENTER; *context = &contexts[device]; return OK; }
+int cuDevicePrimaryCtxRelease(int device) { ENTER; return OK; }
+int cuCtxGetCurrent(Context **context) { ENTER; *context = CURRENT; return OK; }
+int cuCtxSetCurrent(Context *context) { ENTER; CURRENT = context; return OK; }
+int cuCtxPushCurrent(Context *context) { ENTER; return push_context(context); }
+int cuCtxPopCurrent(Context **context) { ENTER; return pop_context(context); }
+
+int cuMemAlloc(void **address, size_t size) {
+  IN_CONTEXT;
+  REQUIRE(size, INVALID_VALUE, "the size is 0");
+  return allocate_device(address, size);
+}
+int cuMemAllocManaged(void **address, size_t size, unsigned flags) { IN_CONTEXT; return allocate_host(address, size, 0); }
+int cuMemPrefetchAsync(void *address, size_t size, int device, Stream *stream) { ON(stream); return OK; }
+int cuMemHostAlloc(void **address, size_t size, unsigned flags) { IN_CONTEXT; return allocate_host(address, size, flags); }
+int cuMemHostRegister(void *address, size_t size, unsigned flags) { IN_CONTEXT; return add_block((uintptr_t)address, size, NULL, 1); }
+int cuMemHostGetDevicePointer(void **address, void *host, unsigned flags) { IN_CONTEXT; *address = host; return OK; }
+int cuMemFree(void *address) { IN_CONTEXT; return release(address); }
+int cuMemFreeHost(void *address) { IN_CONTEXT; return release(address); }
+int cuMemHostUnregister(void *address) { IN_CONTEXT; return release(address); }
+
+int cuMemPoolCreate(void **pool, const void *properties) { ENTER; return any_handle(pool); }
+int cuMemPoolDestroy(void *pool) { ENTER; return OK; }
+int cuMemPoolSetAttribute(void *pool, int attribute, void *value) { ENTER; return OK; }
+int cuMemPoolTrimTo(void *pool, size_t size) { ENTER; return OK; }
+int cuMemAllocFromPoolAsync(void **address, size_t size, void *pool, Stream *stream) { ON(stream); return allocate_device(address, size); }
+int cuMemFreeAsync(uintptr_t address, Stream *stream) { ON(stream); return enqueue(stream, (Work){.kind = FREE, .target = address}); }
+
+int cuStreamCreate(Stream **stream, unsigned flags) { IN_CONTEXT; return create_stream(stream); }
+int cuStreamDestroy(Stream *stream) { ENTER; return destroy_stream(stream); }
+int cuStreamSynchronize(Stream *stream) { ENTER; return await_stream(stream); }
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) { ON(stream); return follow_event(stream, event); }
+int cuEventCreate(Event **event, unsigned flags) { IN_CONTEXT; return create_event(event); }
+int cuEventDestroy(Event *event) { ENTER; return destroy_event(event); }
+int cuEventRecord(Event *event, Stream *stream) { ON(stream); return record_event(event, stream); }
+int cuEventQuery(Event *event) { ENTER; return await_event(event, 0); }
+int cuEventSynchronize(Event *event) { ENTER; return await_event(event, 1); }
+
+int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t size, Stream *stream) { ON(stream); return copy(to, from, size, stream); }
+int cuMemcpyHtoDAsync(uintptr_t to, const void *from, size_t size, Stream *stream) { ON(stream); return upload(to, from, size, stream); }
+int cuMemsetD8Async(uintptr_t to, uint8_t value, size_t count, Stream *stream) { ON(stream); return fill(to, value, 1, count, stream); }
+int cuMemsetD16Async(uintptr_t to, uint16_t value, size_t count, Stream *stream) { ON(stream); return fill(to, value, 2, count, stream); }
+int cuMemsetD32Async(uintptr_t to, uint32_t value, size_t count, Stream *stream) { ON(stream); return fill(to, value, 4, count, stream); }
+int cuLaunchHostFunc(Stream *stream, void (*callback)(void *), void *data) { ON(stream); return call_back(stream, callback, data); }
+
+int cuModuleLoadDataEx(void **module, const void *image, unsigned count, void *options, void **values) { IN_CONTEXT; return any_handle(module); }
+int cuModuleUnload(void *module) { IN_CONTEXT; return OK; }
+int cuModuleGetFunction(void **function, void *module, const char *name) { IN_CONTEXT; return any_handle(function); }
+int cuFuncSetAttribute(void *function, int attribute, int value) { IN_CONTEXT; return OK; }
+int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height, unsigned depth_,
+                   unsigned shared, Stream *stream, void **arguments, void **extra) {
+  ON(stream);
+  return launch(x, y, z, width * height * depth_, stream);
+}
