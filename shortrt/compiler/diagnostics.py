@@ -27,9 +27,11 @@ def unknown_chip(target: str, messages: str) -> ArgumentError:
         "hip": "gfx90a, gfx942, gfx1100 and the like, or one such as cdna3 or mi300x",
         "vulkan": "rdna3, ampere, valhall4, adreno and the like, or one such as gfx1100 or rtx4090",
     }
+    backend = target.partition(":")[0]
+    otherwise = "\nFor a GPU that it lacks, use the device 'vulkan'." if backend in ("cuda", "hip") else ""
     return ArgumentError(
         f"The compiler does not know the chip {target!r}, or one that flags name.\n"
-        f"It takes these names: {names[target.partition(':')[0]]}."
+        f"It takes these names: {names[backend]}.{otherwise}"
     )
 
 

@@ -10,6 +10,7 @@ from shortrt.compiler.pipeline import Pipeline
 from shortrt.compiler.powers import repair_powers
 from shortrt.compiler.signatures import Signer
 from shortrt.compiler.targets import Target
+from shortrt.compiler.vulkan_barriers import find_unordered, insert_barriers
 from shortrt.compiler.vulkan_version import stamp_shaders
 
 
@@ -33,7 +34,10 @@ def lower(
         return
     announce("generating code")
     if target.backend == "vulkan":
+        pipeline.advance("executable-configurations")
+        unordered = find_unordered(module)
         pipeline.advance("executable-targets")
+        insert_barriers(module, unordered)
         stamp_shaders(module)
     pipeline.advance("hal")
     skip_empty_launches(module)

@@ -94,8 +94,8 @@ class Context:
     def __init__(
         self, device: Device, modules: Sequence[Module], weights: Weights | None = None, on_trace: OnTrace | None = None
     ) -> None:
-        device._turns.check_usable()
         self.device = device
+        device._turns.check_usable()
         self.modules = tuple(modules)
         self.lock = threading.RLock()  # the VM is not thread-safe
         self.last: Event | None = None  # the newest queued call that may touch the state
@@ -118,6 +118,10 @@ class Context:
         for module in modules:
             self.link(module)
         started.set()
+
+    def __del__(self) -> None:
+        if self.device._enter:  # its kernels are unloaded next, by whichever thread lets go of it
+            self.device._enter()
 
     def link(self, module: Module) -> None:
         """Add a module and run its initialisers."""

@@ -93,6 +93,8 @@ def test_the_device_tests_that_need_no_kernel(driver, environment):
 def test_transfers_of_any_alignment_and_across_devices(run):
     run("""
         rng, expected = np.random.default_rng(0), np.zeros(4096, np.uint8)
+        other = srt.device(device.uri + "://1")
+        uncached = knob("write_combined_bytes").value  # IREE has some for its own uploads
         x = srt.zeros(4096, np.uint8, device=device)
         for _ in range(300):
             dtype = np.dtype(rng.choice(["u1", "u2", "u4", "u8"]))
@@ -103,11 +105,11 @@ def test_transfers_of_any_alignment_and_across_devices(run):
                 expected[to : to + nbytes].view(dtype)[...] = value = rng.integers(0, np.iinfo(dtype).max, dtype=dtype)
                 part.fill(value)
             else:
-                x[to + 1 : to + nbytes], expected[to + 1 : to + nbytes] = x[at + 1 : at + nbytes], expected[at + 1 : at + nbytes].copy()
-        other = srt.asarray(x, device=device.uri + "://1")
-        assert (x.numpy() == expected).all() and (other.copy().numpy() == expected).all()
-        assert knob("write_combined_bytes").value == 0
-    """)  # noqa: E501
+                target, source = np.s_[to + 1 : to + nbytes], np.s_[at + 1 : at + nbytes]
+                x[target], expected[target] = x[source], expected[source].copy()
+        assert (x.numpy() == expected).all() and (srt.asarray(x, device=other).copy().numpy() == expected).all()
+        assert knob("write_combined_bytes").value == uncached
+    """)
 
 
 def test_a_call_returns_while_it_runs_and_a_write_waits_for_it(run):
@@ -200,7 +202,9 @@ def test_an_empty_axis_leaves_the_device_usable(run):
     """)
 
 
-def test_a_kernel_that_faults_is_reported_and_nothing_hangs(run):
+def test_a_kernel_that_faults_is_reported_and_nothing_hangs(run, driver):
+    if driver == "hip":
+        pytest.skip("IREE's driver frees the error twice and crashes, as docs/gpus.md says")
     run("""
         kit, x = load_kit(device), srt.asarray(floats(8), device=device).wait()
         knob("faulty").value = 1
@@ -254,10 +258,11 @@ def test_rays_gpu_is_found_among_vulkans_by_its_address(run, driver):
         from shortrt.hal.placement import vulkan_uri
         from shortrt.hal.vulkan import PhysicalDevice
         card = lambda path, address, software=False: PhysicalDevice(path, software, address, frozenset(), ())
-        cards = [card("soft", None, True), card("third", (0, 0xA2, 0)), card("built-in", (0, 0, 2)), card("first", (0, 0xA0, 0))]
+        cards = [card("soft", None, True), card("third", (0, 0xA2, 0))]
+        cards += [card("built-in", (0, 0, 2)), card("first", (0, 0xA0, 0))]
         assert vulkan_uri("2", cards) == "vulkan://third"
         with pytest.raises(srt.DeviceError, match="0000:a2:00"):
             vulkan_uri("2", [cards[0], *cards[2:]])
-        """,  # noqa: E501
+        """,
         **{f"{driver.upper()}_VISIBLE_DEVICES": "2"},
     )
