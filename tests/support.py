@@ -3,6 +3,8 @@
 import hashlib
 import os
 import re
+import shutil
+import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -45,6 +47,24 @@ def shaders(vmfb):
     """The SPIR-V modules in a .vmfb. Each is a FlatBuffers vector of words, which follows its length."""
     found = re.finditer(rb"(.{4})\x03\x02\x23\x07\0.\x01\0", vmfb, re.DOTALL)
     return [vmfb[match.end(1) : match.end(1) + 4 * int.from_bytes(match[1], "little")] for match in found]
+
+
+def vulkan_tool(name):
+    import pytest
+
+    if prefix := os.environ.get("SHORTRT_VULKAN_TOOLS"):
+        return Path(prefix, "bin", name)
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def check_shaders(*programs):
+    """Have spirv-val judge every shader of these .vmfb files."""
+    found = [(path, shader) for path in programs for shader in shaders(path.read_bytes())]
+    assert found
+    for path, shader in found:
+        command = [vulkan_tool("spirv-val"), "--target-env", "vulkan1.3", "-"]
+        done = subprocess.run(command, input=shader, capture_output=True)
+        assert done.returncode == 0, f"{path}: {done.stderr.decode()}"
 
 
 def queues_calls(device):

@@ -11,6 +11,7 @@ from shortrt.compiler.powers import repair_powers
 from shortrt.compiler.signatures import Signer
 from shortrt.compiler.targets import Target
 from shortrt.compiler.vulkan_barriers import find_unordered, insert_barriers
+from shortrt.compiler.vulkan_fusions import keep_broadcasts_scalar, unfuse_widenings
 from shortrt.compiler.vulkan_version import stamp_shaders
 
 
@@ -28,6 +29,9 @@ def lower(
     signer = Signer(module, interface.read_lowered(module, declared))
     interface.choose_calling_models(module)
     announce("optimising")
+    if target.backend == "vulkan":
+        pipeline.advance("global-optimization")
+        unfuse_widenings(module)
     pipeline.advance("stream")
     signer.sign()
     if target.backend == "cpu":
@@ -35,6 +39,7 @@ def lower(
     announce("generating code")
     if target.backend == "vulkan":
         pipeline.advance("executable-configurations")
+        keep_broadcasts_scalar(module)
         unordered = find_unordered(module)
         pipeline.advance("executable-targets")
         insert_barriers(module, unordered)

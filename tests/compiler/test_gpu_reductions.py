@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from onnx import parser
 
 import shortrt as srt
 
@@ -36,7 +35,9 @@ def function(name, kind, shape, axes, dynamic):
 
     def generic(result, operands, dims, body):
         loops = ", ".join(f"d{at}" for at in every)
-        maps = [f"affine_map<({loops}) -> ({', '.join(f'd{at}' for at in each)})>" for each in (*operands.values(), dims)]
+        maps = [
+            f"affine_map<({loops}) -> ({', '.join(f'd{at}' for at in each)})>" for each in (*operands.values(), dims)
+        ]
         kinds = ", ".join('"parallel"' if at in dims else '"reduction"' for at in every)
         lines.append(f"""%{result}_empty = {empty(dims)}
             %{result}_zero = linalg.fill ins(%zero : f32) outs(%{result}_empty : {tensor(dims)}) -> {tensor(dims)}
@@ -68,7 +69,9 @@ def function(name, kind, shape, axes, dynamic):
             generic("y", {"x": every, "sum": kept}, order, subtract)
     results = {"%y": tensor(order)} | ({"%sum": tensor(kept)} if kind == "both" else {})
     types, body = ", ".join(results.values()), "\n".join(lines)
-    return f"func.func @{name}(%x: {tensor(every)}) -> ({types}) {{\n{body}\nreturn {', '.join(results)} : {types}\n}}\n"
+    return (
+        f"func.func @{name}(%x: {tensor(every)}) -> ({types}) {{\n{body}\nreturn {', '.join(results)} : {types}\n}}\n"
+    )
 
 
 def oracle(kind, x, axes):
@@ -101,3 +104,59 @@ def gpu(device):
 
 def test_from_mlir(gpu):
     assert wrong_cases([*FOUND_WRONG, *random_cases(0, 30)], gpu) == []
+
+
+def test_a_long_axis_does_not_hang_the_compiler(gpu, run_on):
+    cases = [("both", (128, 5, 17, 3, 2), (0, 2, 4), ()), ("softmax", (64, 5001), (1,), ())]
+    cases += [("centre", (3001, 64), (0,), ()), ("variance", (64, 3001), (1,), ())]
+    run_on(f"import runpy; assert runpy.run_path({__file__!r})['wrong_cases']({cases}, device) == []")
+
+
+WIDENED = """
+func.func @product(%x: tensor<32x2048xi8>, %w: tensor<2048x32xf32>) -> tensor<32x32xf32> {
+  %half = arith.constant dense<0.5> : tensor<32x2048xf32>
+  %wide = arith.sitofp %x : tensor<32x2048xi8> to tensor<32x2048xf32>
+  %scaled = arith.mulf %wide, %half : tensor<32x2048xf32>
+  %zeros = arith.constant dense<0.0> : tensor<32x32xf32>
+  %r = linalg.matmul ins(%scaled, %w : tensor<32x2048xf32>, tensor<2048x32xf32>) outs(%zeros : tensor<32x32xf32>)
+      -> tensor<32x32xf32>
+  return %r : tensor<32x32xf32>
+}
+func.func @sums(%x: tensor<3001x64xf16>) -> tensor<64xf32> {
+  %wide = arith.extf %x : tensor<3001x64xf16> to tensor<3001x64xf32>
+  %zeros = arith.constant dense<0.0> : tensor<64xf32>
+  %r = linalg.reduce { arith.addf } ins(%wide : tensor<3001x64xf32>) outs(%zeros : tensor<64xf32>) dimensions = [0]
+  return %r : tensor<64xf32>
+}
+"""
+
+
+def test_a_widened_operand_does_not_hang_the_compiler(gpu, run_on):
+    run_on(f"""
+        program, rng = srt.loads({WIDENED!r}, device), np.random.default_rng(0)
+        x, w, y = (rng.integers(-9, 9, shape, np.int8) for shape in ((32, 2048), (2048, 32), (3001, 64)))
+        assert (program.product(x, w.astype(np.float32)).numpy() == x / 2 @ w).all()
+        assert (program.sums(y.astype(np.float16)).numpy() == y.sum(0)).all()
+    """)
+
+
+@pytest.mark.needs_compiler
+@pytest.mark.parametrize(("shape", "stated"), [((2, 2, 5, 9), "2, 2, 5, 9"), ((3, 7, 45, 4), "n, 7, h, 4")])
+def test_from_onnx(gpu, shape, stated):
+    import onnxruntime
+    from onnx import parser
+
+    nodes = [f"{op}<axis = {axis}>(x)" for op in ("Softmax", "LogSoftmax") for axis in (0, 1, 2)]
+    nodes += ["LpNormalization<axis = 1>(x)", "InstanceNormalization(x, scale, scale)", "Sub(x, mean)", "Div(x, most)"]
+    scale = ", ".join(map(str, np.linspace(1, 2, shape[1])))
+    model = parser.parse_model(f"""<ir_version: 9, opset_import: ["": 17]>
+        g (float[{stated}] x) => ({", ".join(f"float[{stated}] y{at}" for at in range(len(nodes)))})
+        <float[{shape[1]}] scale = {{{scale}}}> {{
+            mean = ReduceMean<axes = [0, 2]>(x)
+            most = ReduceMax<axes = [1]>(x)
+            {" ".join(f"y{at} = {node}" for at, node in enumerate(nodes))}
+        }}""").SerializeToString()
+    x = np.random.default_rng(0).uniform(0.5, 4, shape).astype(np.float32)
+    expected = onnxruntime.InferenceSession(model).run(None, {"x": x})
+    for node, got, wanted in zip(nodes, srt.loads(model, gpu)(x), expected, strict=True):
+        np.testing.assert_allclose(got.numpy(), wanted, rtol=1e-4, atol=1e-4, err_msg=node)

@@ -122,14 +122,22 @@ def test_host_arrays_of_every_make(any_kit, tmp_path):
             assert_array_equal(add(x, x).numpy(), 2 * np.asarray(x))
 
 
-def test_empty_dynamic_axes_work_or_say_why_not(kit):
-    try:
-        assert kit.add(floats(0), on(kit, floats(0))).numpy().shape == (0,)
-    except srt.DeviceError as error:
-        assert not kit.device.uri.startswith("local")
-        assert "add() failed" in str(error)
-        assert "empty array" in str(error)
+def test_empty_dynamic_axes_work(kit):
+    assert kit.add(floats(0), on(kit, floats(0))).numpy().shape == (0,)
+    assert kit.repeat(floats(1), 0).numpy().shape == (0,)
     assert kit.add([1], [2]).item() == 3
+
+
+@pytest.mark.slow
+def test_empty_dynamic_axes_in_another_compilers_program_work_or_say_why_not(run_on):
+    run_on("""
+        kit = load_kit(device, "fenced")
+        try:
+            assert kit.add(floats(0), floats(0)).numpy().shape == (0,)
+        except srt.DeviceError as error:
+            assert not device.uri.startswith("local") and "add() failed" in str(error) and "empty array" in str(error)
+        assert kit.add([1], [2]).item() == 3
+    """)
 
 
 @pytest.mark.parametrize(

@@ -49,10 +49,11 @@ def test_a_result_too_large_to_allocate(run_on):
         for origin in ("shortrt", "plain", "fenced"):
             kit, x = load_kit(device, origin), srt.asarray(floats(1, 3), device=device)
             for queued in {False, origin != "plain" and queues_calls(device)}:
-                with pytest.raises(srt.DeviceError, match=r"repeat\\(\\) failed"):
+                with pytest.raises(srt.DeviceError, match=r"repeat\\(\\) failed") as refusal:
                     with pending(x) if queued else contextlib.nullcontext():
                         y = kit.repeat(x, 1 << 44)
                     y[:2].numpy()
+                assert "sparse" not in str(refusal.value)
                 x.fill(3)
                 assert kit.repeat(x, 2).numpy().tolist() == [3, 3]
             device.synchronize()

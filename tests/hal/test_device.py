@@ -86,6 +86,13 @@ def test_memory_shows_pending_work(async_device, kit):
     assert rows == {"asarray()": ("gate()", "add()"), "add()": ("add()",)}
 
 
+def test_more_than_a_gpu_has_is_refused_in_our_words(device):
+    if device.uri.startswith("local"):
+        pytest.skip("the next test has the CPU")
+    with pytest.raises(srt.DeviceError, match=r"1,099,511,627,776 bytes .*(more memory than it has|that much memory)"):
+        srt.empty(1 << 40, np.uint8, device=device)
+
+
 @pytest.mark.parametrize("shape", [1 << 45, (1 << 40, 1 << 40), 1 << 70, (1,) * 65])
 def test_an_impossible_array_is_refused_at_once(device, shape):
     with pytest.raises(srt.Error, match=r"Cannot allocate|at most 64 axes|fewer than 2"):

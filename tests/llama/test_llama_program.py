@@ -8,6 +8,9 @@ import shortrt as srt
 from programs.llama import Checkpoint
 from programs.llama.builder import Builder, Tensor
 from programs.llama.program import source
+from shortrt.compiler import build, resolve_target
+
+from support import check_shaders
 
 IDS = np.random.default_rng(1).integers(0, 259, 640, dtype=np.int32)
 
@@ -161,4 +164,14 @@ def test_a_past_longer_than_a_driver_lets_a_loop_run(make_llama, device):
 @pytest.mark.parametrize("target", ["hip:gfx942", "cuda:sm_90", "vulkan:ampere"])
 def test_compiles_for_gpus(model, tmp_path, target):
     (tmp_path / "llama.mlir").write_text(source(model.config, model.elements, "gpu"))
-    assert b"attend" in srt.compile(tmp_path / "llama.mlir", target).read_bytes()
+    program = srt.compile(tmp_path / "llama.mlir", target)
+    assert b"attend" in program.read_bytes()
+    if target.startswith("vulkan"):
+        check_shaders(program)
+
+
+@pytest.mark.needs_compiler
+def test_its_shaders_are_valid(model, device):
+    if not device.uri.startswith("vulkan"):
+        pytest.skip("this is about Vulkan")
+    check_shaders(build(model.source(device), resolve_target(device)))

@@ -1,0 +1,53 @@
+"""`shortrt devices --test`. The stand-ins in tests/hal show it finding wrong values."""
+
+import json
+
+import pytest
+
+from shortrt.cli import main
+from shortrt.tools import inspection, selftest
+
+ALL = [*selftest.CHECKS, *selftest.TIMINGS, "exit"]
+
+
+@pytest.fixture
+def only(monkeypatch):
+    def choose(uri):
+        listed = [found for found in inspection.describe_devices() if found["uri"] == uri]
+        monkeypatch.setattr(inspection, "describe_devices", lambda: listed)
+
+    return choose
+
+
+@pytest.mark.slow
+@pytest.mark.needs_compiler
+def test_every_check_passes_on_a_sound_device(device, only, capsys, monkeypatch):
+    only(device.uri)
+    monkeypatch.setattr(selftest, "SECONDS", 300)
+    assert main(["devices", "--test", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (checks,) = [found["checks"] for found in report["devices"]]
+    assert [(check["name"], check["status"]) for check in checks] == [(name, "ok") for name in ALL]
+    assert [check["name"] for check in checks if check["figure"]] == list(selftest.TIMINGS)
+    assert report["system"]["iree-base-runtime"].startswith("3.14")
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds", "message"),
+    [
+        ("ctypes.string_at(1)", 60, "the process died (Segmentation fault) at __init__.py"),
+        ("sys.exit('no luck')", 60, "the process ended with status 1: no luck"),
+        pytest.param("time.sleep(600)", 15, "it had not ended after 15 s", marks=pytest.mark.slow),
+    ],
+)
+def test_a_crash_or_a_hang_is_put_down_to_its_check(only, capsys, monkeypatch, fault, seconds, message):
+    only("local-sync")
+    sabotage = f"import ctypes, time, shortrt.tools.selftest.checks as c; c.Checks.views = lambda _: {fault}; main("
+    monkeypatch.setattr(selftest, "_START", selftest._START.replace("main(", sabotage))
+    monkeypatch.setattr(selftest, "SECONDS", seconds)
+    assert main(["devices", "--test"]) == 1
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    at = lines.index("transfers ok")
+    assert lines[at + 1].startswith(f"views FAILED: {message}")
+    assert lines[at + 2] == "calls SKIPPED: the process had ended"
+    assert lines[-1] == "Failed: local-sync."
