@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from shortrt.arrays.kernels.source import module_text
 from shortrt.compiler import Target, building, cache
 from shortrt.compiler.sources import Source
+from shortrt.compiler.verdicts import NO_REFERENCE
 from shortrt.files import atomic_write
 
 
@@ -29,7 +30,7 @@ class Request(NamedTuple):
         if self.elsewhere:
             return Path(_support().compile_elsewhere(self._text(), target, *self.settings))
         flags, shapes, recipes = self.settings
-        return building._cached(self._source_for(target), target, flags, shapes, recipes, False)
+        return building._cached(self._source_for(target), target, flags, shapes, recipes, False, NO_REFERENCE)
 
     def install(self, target: Target | None, program: bytes) -> None:
         """Make `program` what a machine with no compiler finds when it asks this for `target`."""

@@ -12,6 +12,7 @@ from shortrt.compiler.signatures import Signer
 from shortrt.compiler.targets import Target
 from shortrt.compiler.vulkan_barriers import find_unordered, insert_barriers
 from shortrt.compiler.vulkan_fusions import keep_broadcasts_scalar, unfuse_widenings
+from shortrt.compiler.vulkan_subgroups import shuffles_hidden
 from shortrt.compiler.vulkan_version import stamp_shaders
 
 
@@ -38,7 +39,9 @@ def lower(
         return
     announce("generating code")
     if target.backend == "vulkan":
-        pipeline.advance("executable-configurations")
+        pipeline.advance("executable-sources")
+        with shuffles_hidden(module):
+            pipeline.advance("executable-configurations")
         keep_broadcasts_scalar(module)
         unordered = find_unordered(module)
         pipeline.advance("executable-targets")

@@ -7,7 +7,16 @@ import shortrt as srt
 
 KINDS = ("centre", "softmax", "both", "turned", "two", "variance")
 # (kind, shape, the reduced axes, the dynamic axes)
-FOUND_WRONG = [("centre", (2, 2, 5, 9), (1,), ()), ("softmax", (3, 7, 45), (1,), ()), ("both", (5, 45), (0,), ())]
+FOUND_WRONG = [
+    ("centre", (2, 2, 5, 9), (1,), ()),  # threads that do not wait for each other
+    ("centre", (5, 33, 1, 17), (0, 2), ()),
+    ("turned", (3, 45), (0,), ()),
+    ("two", (16, 24), (0,), ()),  # subgroups that take the wrong axis
+    ("centre", (16, 33, 128), (0,), ()),
+    ("turned", (7, 9, 12), (0, 1), (0, 2)),  # code that does not compile
+    ("centre", (100, 1, 64), (0, 2), (0, 1)),
+    ("two", (3, 8, 9, 100, 4), (0, 3, 4), (0,)),
+]
 
 
 def random_cases(seed, count):
