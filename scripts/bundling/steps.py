@@ -9,6 +9,7 @@ _TESTS = (
     "tests/execution",
     "tests/compiler/test_targets.py",
     "tests/compiler/test_effects.py",
+    "tests/compiler/test_gpu_reductions.py",
 )
 _SECONDS_A_TEST = 60
 

@@ -10,10 +10,10 @@ from shortrt.compiler.pipeline import Pipeline
 from shortrt.compiler.powers import repair_powers
 from shortrt.compiler.signatures import Signer
 from shortrt.compiler.targets import Target
-from shortrt.compiler.vulkan_barriers import find_unordered, insert_barriers
-from shortrt.compiler.vulkan_fusions import keep_broadcasts_scalar, unfuse_widenings
-from shortrt.compiler.vulkan_subgroups import shuffles_hidden
-from shortrt.compiler.vulkan_version import stamp_shaders
+from shortrt.compiler.vulkan.fusions import has_outer_softmax, keep_softmax_scalar, unfuse
+from shortrt.compiler.vulkan.loops import order_loops_as_results
+from shortrt.compiler.vulkan.subgroups import shuffles_hidden
+from shortrt.compiler.vulkan.version import stamp_shaders
 
 
 def lower(
@@ -32,20 +32,25 @@ def lower(
     announce("optimising")
     if target.backend == "vulkan":
         pipeline.advance("global-optimization")
-        unfuse_widenings(module)
+        if has_outer_softmax(module):
+            pipeline.run("util.func(iree-codegen-decompose-softmax)")
+        unfuse(module)
     pipeline.advance("stream")
     signer.sign()
     if target.backend == "cpu":
         return
     announce("generating code")
     if target.backend == "vulkan":
-        pipeline.advance("executable-sources")
-        with shuffles_hidden(module):
-            pipeline.advance("executable-configurations")
-        keep_broadcasts_scalar(module)
-        unordered = find_unordered(module)
-        pipeline.advance("executable-targets")
-        insert_barriers(module, unordered)
-        stamp_shaders(module)
+        _generate_shaders(pipeline, module)
     pipeline.advance("hal")
     skip_empty_launches(module)
+
+
+def _generate_shaders(pipeline: Pipeline, module: ir.Operation) -> None:
+    pipeline.advance("executable-sources")
+    order_loops_as_results(module)
+    with shuffles_hidden(module):
+        pipeline.advance("executable-configurations")
+    keep_softmax_scalar(module)
+    pipeline.advance("executable-targets")
+    stamp_shaders(module)

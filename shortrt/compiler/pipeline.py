@@ -43,6 +43,11 @@ class Pipeline:
             raise Failed
         self._reached = phase
 
+    def run(self, passes: str) -> None:
+        """Run passes, written as for iree-opt's --pass-pipeline but without the `builtin.module` around them."""
+        if not self._invocation.execute_text_pass_pipeline(passes):
+            raise Failed
+
     def serialize(self) -> bytes:
         """The .vmfb of a module that has reached the `vm` dialect."""
         output = api.Output.open_membuffer()

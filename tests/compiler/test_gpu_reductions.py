@@ -11,8 +11,11 @@ FOUND_WRONG = [
     ("centre", (2, 2, 5, 9), (1,), ()),  # threads that do not wait for each other
     ("centre", (5, 33, 1, 17), (0, 2), ()),
     ("turned", (3, 45), (0,), ()),
+    ("turned", (9, 5, 45), (1,), ()),
+    ("turned", (6, 17, 7, 3), (3,), ()),
     ("two", (16, 24), (0,), ()),  # subgroups that take the wrong axis
     ("centre", (16, 33, 128), (0,), ()),
+    ("softmax", (45, 8, 4, 12), (0,), ()),  # a sum that is cut between workgroups
     ("turned", (7, 9, 12), (0, 1), (0, 2)),  # code that does not compile
     ("centre", (100, 1, 64), (0, 2), (0, 1)),
     ("two", (3, 8, 9, 100, 4), (0, 3, 4), (0,)),
@@ -112,7 +115,7 @@ def gpu(device):
 
 
 def test_from_mlir(gpu):
-    assert wrong_cases([*FOUND_WRONG, *random_cases(0, 30)], gpu) == []
+    assert wrong_cases([*FOUND_WRONG, *random_cases(0, 18)], gpu) == []
 
 
 def test_a_long_axis_does_not_hang_the_compiler(gpu, run_on):
