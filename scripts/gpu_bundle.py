@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -25,10 +26,10 @@ LIMIT = 60 << 20
 _FOR_TESTS = ("pip", "pytest>=9", "pytest-xdist", "pillow", "safetensors")
 
 
-def rehearse(folder: Path, only: str) -> None:
+def rehearse(folder: Path, chosen: Sequence[str], only: str) -> None:
     paths = [ROOT, ROOT / "scripts", ROOT / "tests", ROOT / "scripts" / "bundling" / "hook"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "SHORTRT_BUNDLE_REQUESTS": str(folder)}
-    for step in steps.STEPS:
+    for step in chosen:
         subprocess.run(steps.command(step, "vulkan", rehearsal=True, only=only), cwd=ROOT, env=environment, check=True)
 
 
@@ -67,6 +68,7 @@ def main() -> None:
     chips = f"such as cuda:sm_90, hip:gfx942, {', '.join(VENDORS)}, or vulkan for this machine's device"
     parser.add_argument("chips", nargs="+", metavar="CHIP", help=chips)
     parser.add_argument("--python", default="{}.{}".format(*sys.version_info), help="that machine's version")
+    parser.add_argument("--step", action="append", choices=steps.STEPS, help="prepare only this step")
     parser.add_argument("-k", default="", metavar="EXPRESSION", help="prepare only these tests, as in pytest")
     options = parser.parse_args()
     bundle = options.folder.resolve()
@@ -77,7 +79,7 @@ def main() -> None:
     cards = [card(name) for name in ("cpu:generic", *options.chips)]
     (bundle / "compiled").mkdir(parents=True)
     download_wheels(bundle / "wheels", options.python)
-    rehearse(bundle / "compiled", options.k)
+    rehearse(bundle / "compiled", options.step or steps.STEPS, options.k)
     compile_for(cards, bundle / "compiled")
     copy_sources(bundle)
     size = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
