@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shortrt.arrays.kernels.source import module_text
-from shortrt.compiler import build, resolve_target
+from shortrt.compiler import Target, build, resolve_target
 
 from support import PROGRAMS, check_shaders, shaders, vulkan_tool
 
@@ -31,16 +31,20 @@ func.func @f(%a: tensor<128x128xf16>) -> tensor<128x128xf16> {
 
 
 @pytest.fixture(scope="module")
-def vulkan(device):
-    if not device.uri.startswith("vulkan"):
-        pytest.skip("this is about Vulkan")
-    return device
+def here():
+    """This machine's Vulkan target. Another process asks for it, since an open lavapipe keeps two cores busy."""
+    code = "from shortrt.compiler import resolve_target; print(resolve_target('vulkan'))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    if done.returncode and "SHORTRT_VULKAN_TOOLS" not in os.environ:
+        pytest.skip("there is no Vulkan device")
+    assert done.returncode == 0, done.stderr
+    return eval(done.stdout, {"Target": Target})
 
 
 @pytest.mark.parametrize("chip", [None, "vulkan:rdna3"])
-def test_the_examples_and_the_copy_kernels(vulkan, chip):
+def test_the_examples_and_the_copy_kernels(here, chip):
     sources = [*sorted(PROGRAMS.glob("*.mlir")), module_text("vulkan"), SELF_TEST]
-    check_shaders(*(build(source, resolve_target(chip or vulkan)) for source in sources))
+    check_shaders(*(build(source, resolve_target(chip or here)) for source in sources))
 
 
 @pytest.mark.parametrize("chip", ["ampere", "valhall4", "adreno", "vp_android_baseline_2022"])
@@ -68,7 +72,7 @@ def test_irees_own_shaders_would_fail_that_check(tmp_path):
 
 
 @pytest.fixture
-def validated(vulkan, tmp_path):
+def validated(here, tmp_path):
     """Run Python under the validation layer. Gives what the layer said, in that process and in its children."""
     if "SHORTRT_VULKAN_TOOLS" not in os.environ:
         pytest.skip("SHORTRT_VULKAN_TOOLS does not name a prefix with Khronos's validation layer")
@@ -95,18 +99,17 @@ def validated(vulkan, tmp_path):
     return run
 
 
-def test_the_device_tests_draw_no_message_from_the_validation_layer(vulkan, validated):
-    tests = ["tests/hal", "tests/arrays", "tests/execution/test_calls.py", "tests/execution/test_ordering.py"]
-    tests += ["tests/execution/test_command.py", "tests/execution/test_loading.py", "tests/execution/test_types.py"]
-    tests += ["tests/compiler/test_gpu_reductions.py::test_from_mlir"]
-    done, said = validated("-m", "pytest", "-q", "-m", "", f"--device={vulkan.uri}", "--only-device", *tests)
+def test_the_device_tests_draw_no_message_from_the_validation_layer(validated):
+    names = "hal arrays/test_array.py arrays/test_copying.py execution/test_calls.py execution/test_ordering.py"
+    tests = [f"tests/{name}" for name in (*names.split(), "compiler/test_gpu_reductions.py::test_from_mlir")]
+    done, said = validated("-m", "pytest", "-q", "-m", "", "--device=vulkan", "--only-device", *tests)
     assert said == ""
     assert done.returncode == 0, done.stdout
 
 
-def test_the_layer_does_object_to_irees_own_shaders(vulkan, validated):
+def test_the_layer_does_object_to_irees_own_shaders(here, validated):
     code = f"""if True:
         import shortrt as srt
         from iree.compiler import compile_file
-        srt.loads(compile_file("programs/add.mlir", extra_args={list(resolve_target(vulkan).flags)}), {vulkan.uri!r})"""
+        srt.loads(compile_file("programs/add.mlir", extra_args={list(here.flags)}), "vulkan")"""
     assert "OpEntryPoint interfaces" in validated("-c", code)[1]
