@@ -12,6 +12,7 @@ from shortrt.compiler.signatures import Signer
 from shortrt.compiler.targets import Target
 from shortrt.compiler.vulkan.fusions import has_outer_softmax, keep_softmax_scalar, unfuse
 from shortrt.compiler.vulkan.loops import order_loops_as_results
+from shortrt.compiler.vulkan.matrices import withhold_cooperative_matrices
 from shortrt.compiler.vulkan.subgroups import shuffles_hidden
 from shortrt.compiler.vulkan.version import stamp_shaders
 
@@ -48,6 +49,7 @@ def lower(
 
 def _generate_shaders(pipeline: Pipeline, module: ir.Operation) -> None:
     pipeline.advance("executable-sources")
+    withhold_cooperative_matrices(module)
     order_loops_as_results(module)
     with shuffles_hidden(module):
         pipeline.advance("executable-configurations")

@@ -4,7 +4,6 @@ Where SHORTRT_VULKAN_TOOLS names the prefix that holds them, as in CI, a missing
 """
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +13,7 @@ import pytest
 from shortrt.arrays.kernels.source import module_text
 from shortrt.compiler import Target, build, resolve_target
 
-from support import PROGRAMS, check_shaders, shaders, vulkan_tool
+from support import PROGRAMS, check_shaders
 
 pytestmark = pytest.mark.needs_compiler
 
@@ -52,14 +51,9 @@ def test_the_other_families(chip):
     check_shaders(build(PROGRAMS / "mlp.mlir", resolve_target(f"vulkan:{chip}")))
 
 
-def test_cooperative_matrices_are_kept():
-    """They need SPIR-V 1.6, so asking for an earlier version would not do."""
-    program = build(HALF_PRODUCT, resolve_target("vulkan:rdna3"))
-    assert any(b"SPV_KHR_cooperative_matrix" in shader for shader in shaders(program.read_bytes()))
-    about = subprocess.run([vulkan_tool("spirv-val"), "--version"], capture_output=True, text=True).stdout
-    if int(re.findall(r"20\d\d", about)[0]) < 2024:
-        pytest.skip("this spirv-val is older than the extension")
-    check_shaders(program)
+@pytest.mark.parametrize("chip", ["vulkan:rdna3", "vulkan:ampere"])
+def test_a_product_for_which_iree_would_use_cooperative_matrices(chip):
+    check_shaders(build(HALF_PRODUCT, resolve_target(chip)))
 
 
 def test_irees_own_shaders_would_fail_that_check(tmp_path):
@@ -88,6 +82,8 @@ def validated(here, tmp_path):
         settings |= {"REPORT_FLAGS": "error,warn", "VALIDATE_SYNC": "true"}
         variables = {f"VK_KHRONOS_VALIDATION_{name}": value for name, value in settings.items()}
         variables |= {"VK_LAYER_PATH": str(tmp_path), "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation"}
+        # The loader passes over the layer in silence if the system's older C++ library has been loaded first.
+        variables["LD_PRELOAD"] = str(prefix / "lib/libstdc++.so.6")
         with open(tmp_path / "said", "w+") as said, subprocess.Popen(["cat", log], stdout=said) as reader:
             with open(log, "w"):
                 command, environment = [sys.executable, *arguments], os.environ | variables
@@ -99,17 +95,17 @@ def validated(here, tmp_path):
     return run
 
 
-def test_the_device_tests_draw_no_message_from_the_validation_layer(validated):
-    names = "hal arrays/test_array.py arrays/test_copying.py execution/test_calls.py execution/test_ordering.py"
-    tests = [f"tests/{name}" for name in (*names.split(), "compiler/test_gpu_reductions.py::test_from_mlir")]
-    done, said = validated("-m", "pytest", "-q", "-m", "", "--device=vulkan", "--only-device", *tests)
-    assert said == ""
-    assert done.returncode == 0, done.stdout
-
-
 def test_the_layer_does_object_to_irees_own_shaders(here, validated):
     code = f"""if True:
         import shortrt as srt
         from iree.compiler import compile_file
         srt.loads(compile_file("programs/add.mlir", extra_args={list(here.flags)}), "vulkan")"""
     assert "OpEntryPoint interfaces" in validated("-c", code)[1]
+
+
+def test_the_device_tests_draw_no_message_from_the_validation_layer(validated):
+    names = "hal arrays/test_array.py arrays/test_copying.py execution/test_calls.py execution/test_ordering.py"
+    tests = [f"tests/{name}" for name in (*names.split(), "compiler/test_gpu_reductions.py::test_from_mlir")]
+    done, said = validated("-m", "pytest", "-q", "-m", "", "--device=vulkan", "--only-device", *tests)
+    assert said == ""
+    assert done.returncode == 0, done.stdout
