@@ -32,22 +32,35 @@ def test_every_check_passes_on_a_sound_device(device, only, capsys, monkeypatch)
     assert report["system"]["iree-base-runtime"].startswith("3.14")
 
 
+@pytest.fixture
+def sabotaged(only, capsys, monkeypatch):
+    """The lines of the report on local-sync, with one check replaced by an expression."""
+
+    def run(check, fault):
+        only("local-sync")
+        change = f"import ctypes, time, shortrt.tools.selftest.checks as c; c.Checks.{check} = lambda _: {fault}; main("
+        monkeypatch.setattr(selftest, "_START", selftest._START.replace("main(", change))
+        assert main(["devices", "--test"]) == 1
+        return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
 @pytest.mark.parametrize(
-    ("fault", "seconds", "message"),
+    ("fault", "message"),
     [
-        ("ctypes.string_at(1)", 60, "the process died (Segmentation fault) at __init__.py"),
-        ("sys.exit('no luck')", 60, "the process ended with status 1: no luck"),
-        pytest.param("time.sleep(600)", 15, "it had not ended after 15 s", marks=pytest.mark.slow),
+        ("ctypes.string_at(1)", "the process died (Segmentation fault) at __init__.py"),
+        ("sys.exit('no luck')", "the process ended with status 1: no luck"),
     ],
 )
-def test_a_crash_or_a_hang_is_put_down_to_its_check(only, capsys, monkeypatch, fault, seconds, message):
-    only("local-sync")
-    sabotage = f"import ctypes, time, shortrt.tools.selftest.checks as c; c.Checks.views = lambda _: {fault}; main("
-    monkeypatch.setattr(selftest, "_START", selftest._START.replace("main(", sabotage))
-    monkeypatch.setattr(selftest, "SECONDS", seconds)
-    assert main(["devices", "--test"]) == 1
-    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+def test_a_crash_is_put_down_to_its_check(sabotaged, fault, message):
+    lines = sabotaged("views", fault)
     at = lines.index("transfers ok")
     assert lines[at + 1].startswith(f"views FAILED: {message}")
     assert lines[at + 2] == "calls SKIPPED: the process had ended"
     assert lines[-1] == "Failed: local-sync."
+
+
+def test_a_hang_is_ended(sabotaged, monkeypatch):
+    monkeypatch.setattr(selftest, "SECONDS", 1)
+    assert "transfers FAILED: it had not ended after 1 s" in sabotaged("transfers", "time.sleep(600)")
