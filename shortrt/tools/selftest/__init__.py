@@ -7,15 +7,18 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 from shortrt import __version__
+from shortrt.errors import Error
 
 CHECKS = ("transfers", "views", "calls", "barriers", "threads", "state", "reduction", "product")
 TIMINGS = ("latency", "upload", "download")  # in seconds, and in bytes a second
 SECONDS = 55.0
+PROGRAM = Path(__file__).with_name("program.mlir")
 
 _START = "import sys; sys.path[:] = {!r}; from shortrt.tools.selftest.checks import main; main(*sys.argv[1:])"
 _FACTS = r"^(?:- )?(api|driver|driver_info|subgroup|gpu-compute-capability|gpu-arch-name|driver-max-cuda-version): (.*)"
@@ -45,6 +48,7 @@ def describe_driver(uri: str) -> dict[str, str]:
 
 def try_device(uri: str) -> list[Outcome]:
     """One outcome for each check and timing, and one for the exit of the process."""
+    _compile_for(uri)
     paths = [path for path in sys.path if isinstance(path, str) and os.path.isabs(path)]
     start = _START.format([*paths, str(Path(__file__).parents[3])])
     command = [sys.executable, "-X", "faulthandler", "-c", start, uri, *CHECKS, *TIMINGS]
@@ -57,6 +61,18 @@ def try_device(uri: str) -> list[Outcome]:
     first, *rest = (*CHECKS, *TIMINGS, "exit")[len(outcomes) :]
     outcomes.append(Outcome(first, "failed", fault) if fault else Outcome(first, "ok"))
     return outcomes + [Outcome(name, "skipped", "the process had ended") for name in rest]
+
+
+def _compile_for(uri: str) -> None:
+    """Fill the cache first, so that a slow compiler is not taken for a hung device. The checks report any error."""
+    from shortrt.arrays.kernels.source import module_text
+    from shortrt.compiler import build, resolve_target
+
+    with suppress(Error):
+        target = resolve_target(uri)
+        build(PROGRAM, target)
+        if target.backend != "cpu":
+            build(module_text(target.backend), target)
 
 
 def _fault(status: int, messages: str) -> str | None:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from shortrt.errors import DeviceError, Error
 from shortrt.execution.loading import load
 from shortrt.execution.program import Program
 from shortrt.hal.device import Device, device
+from shortrt.tools.selftest import PROGRAM
 
 _TIMED_BYTES = 32 << 20
 _TIMED_SECONDS = 0.3
@@ -37,7 +37,7 @@ class Checks:
 
     @cached_property
     def _program(self) -> Program:
-        return load(Path(__file__).with_name("program.mlir"), self._device)
+        return load(PROGRAM, self._device)
 
     def _sample(self, *shape: int) -> tuple[DeviceArray, Array]:
         """Small whole numbers, whose sums and products are exact in any order."""
