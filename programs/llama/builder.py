@@ -104,26 +104,39 @@ class Tensor:
     def word(self) -> str:
         return "i32" if self.packing == 2 else self.element
 
-    def _address(self, indices: Sequence[Index]) -> str:
+    def _address(self, indices: Sequence[Index], word: int = 0) -> str:
         offset = indices[0]
         for size, index in zip(self.shape[1:], indices[1:], strict=True):
             offset = offset * size + index
         memory = self.builder.bound.setdefault(self, f"%memory{len(self.builder.bound)}")
-        return f"{memory}[{self.builder.lift(offset // self.packing, 'index')}]"
+        return f"{memory}[{self.builder.lift(offset // self.packing + word, 'index')}]"
 
     def load(self, *indices: Index, lanes: int = 1) -> Value:
         """Adjacent elements, with 16-bit floats (an even number, from an even offset) widened to float32."""
         b, words = self.builder, lanes // self.packing
-        source = f"{self._address(indices)} : {b.memref(self)}"
-        text = f"memref.load {source}" if words == 1 else f"vector.load {source}, {vector_type(self.word, words)}"
-        value = b.emit(text, self.word, words)
+        if words == 1:
+            value = self._load_word(indices, 0)
+        elif b.gpu:  # for a vector, IREE casts the pointer, which SPIR-V forbids
+            each = listed([self._load_word(indices, word) for word in range(words)])
+            value = b.emit(f"vector.from_elements {each} : {vector_type(self.word, words)}", self.word, words)
+        else:
+            source = f"{self._address(indices)} : {b.memref(self)}"
+            value = b.emit(f"vector.load {source}, {vector_type(self.word, words)}", self.word, words)
         return b.widen(value, self.element) if self.packing == 2 else value
+
+    def _load_word(self, indices: Sequence[Index], word: int) -> Value:
+        b = self.builder
+        return b.emit(f"memref.load {self._address(indices, word)} : {b.memref(self)}", self.word)
 
     def store(self, value: Value, *indices: Index) -> None:
         b = self.builder
         b.written.add(self)
-        target = f"{value}, {self._address(indices)} : {b.memref(self)}"
-        b.lines.append(f"memref.store {target}" if value.lanes == 1 else f"vector.store {target}, {value.type}")
+        if value.lanes > 1 and not b.gpu:
+            b.lines.append(f"vector.store {value}, {self._address(indices)} : {b.memref(self)}, {value.type}")
+            return
+        for word in range(value.lanes):  # as in `load`
+            element = value[word] if value.lanes > 1 else value
+            b.lines.append(f"memref.store {element}, {self._address(indices, word)} : {b.memref(self)}")
 
     def prefetch(self, *indices: Index) -> None:
         """Ask a CPU for the cache line of this element, which need not exist."""
