@@ -5,10 +5,16 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from shortrt.compiler import interface
+from shortrt.compiler.gpu_launches import skip_empty_launches
 from shortrt.compiler.pipeline import Pipeline
 from shortrt.compiler.powers import repair_powers
 from shortrt.compiler.signatures import Signer
 from shortrt.compiler.targets import Target
+from shortrt.compiler.vulkan.fusions import has_outer_softmax, keep_softmax_scalar, unfuse
+from shortrt.compiler.vulkan.loops import order_loops_as_results
+from shortrt.compiler.vulkan.matrices import withhold_cooperative_matrices
+from shortrt.compiler.vulkan.subgroups import shuffles_hidden
+from shortrt.compiler.vulkan.version import stamp_shaders
 
 
 def lower(
@@ -18,12 +24,35 @@ def lower(
     target: Target,
     announce: Callable[[str], None],
 ) -> None:
-    """Bring a module to where only its code remains to be generated, and sign its functions."""
+    """Take a module through every phase after which something has to be repaired, and sign its functions."""
     announce("lowering")
     pipeline.advance("input")
     repair_powers(module)
     signer = Signer(module, interface.read_lowered(module, declared))
     interface.choose_calling_models(module)
     announce("optimising")
+    if target.backend == "vulkan":
+        pipeline.advance("global-optimization")
+        if has_outer_softmax(module):
+            pipeline.run("util.func(iree-codegen-decompose-softmax)")
+        unfuse(module)
     pipeline.advance("stream")
     signer.sign()
+    if target.backend == "cpu":
+        return
+    announce("generating code")
+    if target.backend == "vulkan":
+        _generate_shaders(pipeline, module)
+    pipeline.advance("hal")
+    skip_empty_launches(module)
+
+
+def _generate_shaders(pipeline: Pipeline, module: ir.Operation) -> None:
+    pipeline.advance("executable-sources")
+    withhold_cooperative_matrices(module)
+    order_loops_as_results(module)
+    with shuffles_hidden(module):
+        pipeline.advance("executable-configurations")
+    keep_softmax_scalar(module)
+    pipeline.advance("executable-targets")
+    stamp_shaders(module)
