@@ -1,4 +1,4 @@
-"""What a release has offered stays. A line may be added to surface.txt, and none may be changed or removed."""
+"""What a release has offered stays. A line may be added to surface.txt, a function may gain keywords, and nothing may go."""
 
 import argparse
 import dataclasses
@@ -10,18 +10,22 @@ import shortrt as srt
 from shortrt.arrays.summary import Summary
 from shortrt.arrays.tiling import Tile, Tiles
 from shortrt.cli import COMMANDS
+from shortrt.compiler.verdicts import OutputCheck
 from shortrt.execution.command.operations import Argument, Operation
 from shortrt.execution.signature import FunctionSignature, Port
 from shortrt.hal.memory import LiveAllocation, MemoryReport
+from shortrt.tools.check import CheckReport
 from shortrt.tools.compare import Comparison
 
 RETURNED = [
     Argument,
+    CheckReport,
     Comparison,
     FunctionSignature,
     LiveAllocation,
     MemoryReport,
     Operation,
+    OutputCheck,
     Port,
     Summary,
     Tile,

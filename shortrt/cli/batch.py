@@ -48,7 +48,7 @@ def main(args: argparse.Namespace) -> int:
     with ExitStack() as cleanup:
         cleanup.enter_context(redirect_stdout(sys.stderr))  # Ray prints its warnings, which would spoil the report
         paths = loading.module_paths(args, cleanup)
-        model = Model(paths, args.function, loading.parameters(args), args.flags, dict(args.shapes) or None)
+        model = Model(paths, args.function, loading.parameters(args), args.flags, dict(args.shapes) or None, args.check)
         manifest = run(model, given, args.out, args.batch_size, devices, args.ray, not args.no_progress, started)
     if args.json:
         print_json(manifest)

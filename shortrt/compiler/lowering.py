@@ -5,6 +5,7 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from shortrt.compiler import interface
+from shortrt.compiler.divisions import repair_divisions
 from shortrt.compiler.gpu_launches import skip_empty_launches
 from shortrt.compiler.pipeline import Pipeline
 from shortrt.compiler.powers import repair_powers
@@ -28,6 +29,7 @@ def lower(
     announce("lowering")
     pipeline.advance("input")
     repair_powers(module)
+    repair_divisions(module)
     signer = Signer(module, interface.read_lowered(module, declared))
     interface.choose_calling_models(module)
     announce("optimising")

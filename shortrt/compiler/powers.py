@@ -33,9 +33,6 @@ _MULTIPLIED_OUT = (-1, 1, 2, 3)  # by IREE, which is right and much faster
 
 def repair_powers(module: ir.Operation) -> None:
     """Rewrite each scalar `math.powf` of a module that input conversion has finished with."""
-    from shortrt.compiler.divisions import repair_divisions
-
-    repair_divisions(module)  # TEMP
     for op in list(irtools.descendants(module)):
         if op.name == "math.powf" and isinstance(op.results[0].type, ir.FloatType):
             (x, y), kind = op.operands, str(op.results[0].type)

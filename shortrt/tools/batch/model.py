@@ -27,6 +27,7 @@ class Model:
         parameters: Parameters | None,
         flags: Iterable[str],
         shapes: Shapes | None,
+        check: bool = True,
     ) -> None:
         paths = path if isinstance(path, list | tuple) and path else [path]
         if not all(isinstance(each, str | os.PathLike) for each in paths):
@@ -35,6 +36,7 @@ class Model:
         self._function = function
         self._flags = flags if isinstance(flags, str) else list(flags)  # load() words the error for a string
         self.shapes = shapes
+        self._checks = check
 
         self._code = [Tracked(each) for each in self._paths]
         self._onnx = [each for each in self._paths if not is_compiled(each) and open_source(each).form == "onnx"]
@@ -66,7 +68,9 @@ class Model:
     def load(self, device: Device) -> tuple[Program, str]:
         """The program on `device`, and the name of the function to run."""
         self._check()
-        program = load(self._paths, device, parameters=self._parameters, flags=self._flags, shapes=self.shapes)
+        program = load(
+            self._paths, device, parameters=self._parameters, flags=self._flags, shapes=self.shapes, check=self._checks
+        )
         self._check()
         if self._function:
             return program, program[self._function].name
