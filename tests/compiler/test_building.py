@@ -12,9 +12,8 @@ import pytest
 
 import shortrt as srt
 from shortrt.compiler import build, building, process, resolve_target
-from shortrt.compiler.building import merge_flags
 from shortrt.compiler.diagnostics import condense
-from shortrt.compiler.recipes import Recipe
+from shortrt.compiler.recipes import Recipe, merge_flags
 
 pytestmark = pytest.mark.needs_compiler
 
