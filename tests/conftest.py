@@ -1,8 +1,10 @@
+import math
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,6 +25,7 @@ QUICK_ON_A_GPU = ("hal/", "arrays/test_array", "execution/test_calls", "executio
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="test on this URI (repeatable); it is an error if it is missing")
     parser.addoption("--only-device", action="store_true", help="leave out the tests that take no device")
+    parser.addoption("--until", type=float, metavar="TIME", help="skip the tests not yet started at this Unix time")
 
 
 def pytest_configure(config):
@@ -49,6 +52,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    if time.time() > (item.config.getoption("--until") or math.inf):
+        pytest.skip("NOT RUN: the time for the tests is used up")
     if item.get_closest_marker("needs_compiler") and not find_spec("iree.compiler"):
         pytest.skip("the compiler is not installed")
 

@@ -1,4 +1,4 @@
-"""What a release has offered stays. A line may be added to surface.txt, a function may gain keywords, and nothing may go."""
+"""What a release has offered stays. surface.txt may gain lines and keywords, and must lose none."""
 
 import argparse
 import dataclasses

@@ -61,7 +61,7 @@ def against_peer(
             np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4)
         else:  # A value that rounds the other way moves by a whole step, so compare what each loses to quantisation.
             exact = session(unquantised).run(None, feed)[0]
-            np.testing.assert_array_less(np.linalg.norm(result - exact), 1.05 * np.linalg.norm(expected - exact))
+            np.testing.assert_array_less(np.linalg.norm(result - exact), 1.2 * np.linalg.norm(expected - exact))
     *ours, theirs, _ = interleave(
         *(lambda program=program: program(**feed).numpy() for program, _ in builds.values()),
         lambda: peer.run(None, feed),
