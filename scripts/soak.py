@@ -28,8 +28,8 @@ ROWS = 24
 FAILING = '''
 import sys, shortrt as srt
 source = """func.func @repeat(%x: tensor<f32>, %n: index) -> tensor<?xf32> {
-  %value = tensor.extract %x[] : tensor<f32>
-  %y = tensor.splat %value[%n] : tensor<?xf32>
+  %empty = tensor.empty(%n) : tensor<?xf32>
+  %y = linalg.broadcast ins(%x : tensor<f32>) outs(%empty : tensor<?xf32>) dimensions = [0]
   return %y : tensor<?xf32>
 }"""
 repeat = srt.loads(source, sys.argv[1])

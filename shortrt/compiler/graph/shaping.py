@@ -304,8 +304,15 @@ def _widened(size: Size, before: Size, after: Size) -> Size:
 
 
 def pad(graph: Graph, x: Value, before: Sequence[Size], after: Sequence[Size], filler: Value | str) -> Value:
-    """Pad with a scalar, or in a mode of ONNX's. A negative width takes elements away first."""
+    """Pad with a scalar, or in a mode of ONNX's. A negative width takes elements away."""
     cuts = [(sizes.greatest(-a, 0), sizes.greatest(-b, 0)) for a, b in zip(before, after, strict=True)]
+    if isinstance(filler, Value) and any(cut != (0, 0) for cut in cuts):  # one side may crop what the other adds
+        shape = tuple(_widened(size, a, b) for size, a, b in zip(dims(x), before, after, strict=True))
+        for size, a, b in zip(dims(x), before, after, strict=True):
+            graph.require(sizes.less(-1, size + a + b), "more is cropped than there is")
+        before, after = ([sizes.greatest(width, 0) for width in side] for side in (before, after))
+        runs = {axis: (cuts[axis][0], size, 1) for axis, size in enumerate(shape)}
+        return take_runs(graph, pad(graph, x, before, after, filler), runs)
     kept = [size - front - back for size, (front, back) in zip(dims(x), cuts, strict=True)]
     for size in kept:
         graph.require(sizes.less(-1, size), "more is cropped than there is")

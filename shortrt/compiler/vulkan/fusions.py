@@ -46,6 +46,8 @@ def unfuse(module: ir.Operation) -> None:
                 fused.append(x)
         if reduces or op.name.startswith(("linalg.softmax", "iree_linalg_ext.")) or not reduced.isdisjoint(fused):
             reduced.update(op.results)
+        if op.name == "iree_linalg_ext.dequantize_affine":  # becomes a widening later
+            narrowest[op.results[0]] = _bits(op.operands[0])
         if fused and not reduces:
             narrowest |= dict.fromkeys(op.results, min(min(_bits(x), narrowest.get(x, 64)) for x in fused))
 
