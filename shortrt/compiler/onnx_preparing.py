@@ -7,6 +7,7 @@ import onnx
 import onnx.inliner
 from onnx import ModelProto, helper
 
+from shortrt.compiler.onnx_reading import all_nodes
 from shortrt.errors import CompileError
 
 OPSET = 17  # IREE's importer knows few operators in their older forms
@@ -21,6 +22,8 @@ def upgrade(model: ModelProto) -> None:
     if all(opset.domain for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", OPSET))
     version = next(opset.version for opset in model.opset_import if not opset.domain)
+    if version < 9 and any(node.op_type == "Scan" for node in all_nodes(model)):  # the converter drops its batch axis
+        raise CompileError(f"A Scan of opset {version} cannot be converted.\nExport the model with opset {OPSET}.")
     try:
         if model.functions:
             _without_weights(model, onnx.inliner.inline_local_functions)

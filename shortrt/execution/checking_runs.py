@@ -69,7 +69,7 @@ def _outcomes(device: Device | str, path: Path, feeds: list[dict[str, Any]]) -> 
     try:
         return apart(None, SECONDS, _call, device, path, feeds)
     except Crashed as error:
-        if error.killed:
+        if not str(error).startswith("crashed") or error.killed:  # A slow device, say, shows nothing about the values.
             raise
         if len(feeds) > 1:  # to tell which
             first = _outcomes(device, path, feeds[:1])

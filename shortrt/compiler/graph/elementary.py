@@ -18,7 +18,7 @@ def _is_float(x: Value) -> bool:
     return "float" in dtype(x).name
 
 
-def _log1p(graph: Graph, x: Value) -> Value:
+def log1p(graph: Graph, x: Value) -> Value:
     """log(1 + x) for a finite x >= 0. The quotient undoes the rounding of the sum."""
     add = graph.add
     rounded = add("Add", x, 1)
@@ -31,10 +31,10 @@ def _inverse_hyperbolic(graph: Graph, node: Node) -> Result:
     if kind(node) == "Asinh":
         size = add("Abs", x)
         square = add("Mul", x, x)
-        near = _log1p(graph, add("Add", size, add("Div", square, add("Add", add("Sqrt", add("Add", square, 1)), 1))))
+        near = log1p(graph, add("Add", size, add("Div", square, add("Add", add("Sqrt", add("Add", square, 1)), 1))))
     else:
         size, excess = x, add("Sub", x, 1)
-        near = _log1p(graph, add("Add", excess, add("Mul", add("Sqrt", excess), add("Sqrt", add("Add", x, 1)))))
+        near = log1p(graph, add("Add", excess, add("Mul", add("Sqrt", excess), add("Sqrt", add("Add", x, 1)))))
     value = add("Where", add("Greater", size, _HUGE), add("Add", add("Log", size), math.log(2)), near)
     return add("Where", add("Less", x, 0), add("Neg", value), value)
 
@@ -98,7 +98,7 @@ def _power(graph: Graph, node: Node) -> Result:
 
 def _softplus(graph: Graph, node: Node) -> Result:
     add, (x,) = graph.add, operands(node)
-    return add("Add", add("Relu", x), _log1p(graph, add("Exp", add("Neg", add("Abs", x)))))
+    return add("Add", add("Relu", x), log1p(graph, add("Exp", add("Neg", add("Abs", x)))))
 
 
 def gelu(graph: Graph, node: Node) -> Result:

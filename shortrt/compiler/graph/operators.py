@@ -9,6 +9,7 @@ from onnx_ir import DataType, Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank, refusal, scalar
+from shortrt.compiler.graph.elementary import log1p
 from shortrt.compiler.graph.reductions import reduce
 from shortrt.compiler.graph.sampling import grid_sample
 from shortrt.compiler.graph.shaping import expand, pad, reshape, take_runs
@@ -87,10 +88,13 @@ def global_pool(graph: Graph, node: Node) -> Result:
 
 
 def _log_softmax(graph: Graph, node: Node) -> Result:
-    """IREE takes the logarithm of a softmax that has rounded to zero."""
-    (x,), axes = operands(node), (attributes(node).get("axis", -1),)
-    shifted = graph.add("Sub", x, reduce(graph, "ReduceMax", x, axes))
-    return graph.add("Sub", shifted, graph.add("Log", reduce(graph, "ReduceSum", graph.add("Exp", shifted), axes)))
+    """IREE takes the logarithm of a softmax that has rounded to 0 or 1. The largest term is kept out of the sum."""
+    add, (x,), axes = graph.add, operands(node), (attributes(node).get("axis", -1),)
+    shifted = add("Sub", x, reduce(graph, "ReduceMax", x, axes))
+    top = add("Equal", shifted, 0)
+    ties = add("Sub", reduce(graph, "ReduceSum", graph.cast(top, dtype(x)), axes), 1)
+    others = reduce(graph, "ReduceSum", add("Where", top, 0, add("Exp", shifted)), axes)
+    return add("Sub", shifted, log1p(graph, add("Add", others, ties)))
 
 
 def _dynamic_quantization(graph: Graph, node: Node) -> Result:
