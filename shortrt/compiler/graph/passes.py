@@ -65,6 +65,7 @@ def prepare(model: ir.Model, recipe: Recipe, trusts_stated: bool) -> Graph:
     """Change a model, whose inputs have ranks, into one that `onnx_mlir` can convert."""
     graph = Graph(model, partial(_visit, recipe=recipe))
     graph.trusts_stated = trusts_stated
+    model.graph.sort()
     _name_sizes(graph)
     settle(graph, model.graph)
     graph.prune()
@@ -103,6 +104,11 @@ def _name_sizes(graph: Graph) -> None:
 def _visit(graph: Graph, node: Node, recipe: Recipe) -> Sequence[Value | None]:
     """What a node's results are in the end."""
     name = kind(node)
+    if missing := [value.name for value in node.inputs if value is not None and value.type is None]:
+        raise CompileError(
+            f"The node {label(node)!r} reads {missing[0]!r}, which nothing before it defines.\n"
+            "Check the model with onnx.checker.check_model."
+        )
     if name in BODIES:
         return _replace(graph, node, BODIES[name](graph, node))
     if bodies(node):

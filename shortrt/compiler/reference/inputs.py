@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper
 
+from shortrt.compiler.onnx_reading import has_fixed_inputs
 from shortrt.compiler.reference.session import Feed, NoVerdict, Session
 from shortrt.dtypes import Array, DType, describe
 from shortrt.errors import ArgumentError
@@ -86,10 +87,11 @@ def bind(model: ModelProto, samples: Sequence[Any] | Mapping[str, Any]) -> Feed:
     return feed
 
 
-def made_up(model: ModelProto, session: Session, has_loop: bool) -> list[Trial]:
-    """Two trials, of different sizes if the model has a choice. Fewer if the reference accepts no more."""
+def made_up(model: ModelProto, session: Session, operators: set[str]) -> list[Trial]:
+    """Two trials if sizes or branches could make the second differ in kind, else one."""
+    has_loop = "Loop" in operators
     tables, trials, problem = _table_lengths(model), [], None
-    for which in range(2):
+    for which in range(1 if has_fixed_inputs(model) and not has_loop and "If" not in operators else 2):
         fallback, tried = None, []
         for sizing, style in itertools.product(_SIZINGS, range(3)):
             shapes = _shapes(model, sizing, which)

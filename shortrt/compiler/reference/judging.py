@@ -37,7 +37,7 @@ def judge(
         if random := sorted(operators.intersection(RANDOM)):
             raise NoVerdict(f"the model draws random numbers, in {random[0]}")
         session = Session(model)
-        trials = made_up(model, session, "Loop" in operators) if feed is None else [Trial(feed, session.run(feed))]
+        trials = made_up(model, session, operators) if feed is None else [Trial(feed, session.run(feed))]
         if "Dropout" in operators and any(
             difference(*pair, 0).count for t in trials for pair in zip(session.run(t.feed), t.expected, strict=True)
         ):
