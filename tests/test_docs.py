@@ -43,7 +43,7 @@ def here(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_python_examples(page, run_python):
-    done = run_python("\n".join(blocks(page, "python")), timeout=900)
+    done = run_python("\n".join(blocks(page, "python")), timeout=900, env={"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     assert (done.returncode, done.stderr * (page.name != "batch.md")) == (0, ""), done.stderr  # it shows progress
 
 
