@@ -10,9 +10,10 @@ from onnx_ir import DataType, Node, Value
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank, refusal, scalar
 from shortrt.compiler.graph.elementary import log1p
+from shortrt.compiler.graph.padding import pad
 from shortrt.compiler.graph.reductions import reduce
 from shortrt.compiler.graph.sampling import grid_sample
-from shortrt.compiler.graph.shaping import expand, pad, reshape, take_runs
+from shortrt.compiler.graph.shaping import expand, reshape, take_runs
 
 _LARGEST_DETERMINANT = 32  # rows, each of which is a step of the program
 

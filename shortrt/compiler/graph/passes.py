@@ -20,6 +20,7 @@ from shortrt.compiler.graph.indices import INDEXING, guard_indices
 from shortrt.compiler.graph.inference import BROADCASTING, as_stated, infer, require_whole_axes
 from shortrt.compiler.graph.integers import repair_integers
 from shortrt.compiler.graph.operators import OPERATORS, global_pool, layer_normalization
+from shortrt.compiler.graph.padding import pad_operator
 from shortrt.compiler.graph.patterns import simplify
 from shortrt.compiler.graph.pools import pad_before_windows, round_pools_down
 from shortrt.compiler.graph.reductions import ACCUMULATING, REDUCTIONS, fix_axes, widen, widen_halves
@@ -39,6 +40,7 @@ _BEFORE_INFERENCE: dict[str, Rewrite] = {
     **SHAPING,
     **SEQUENCES,
     "Constant": fold_constant_node,
+    "Pad": pad_operator,
     **dict.fromkeys(REDUCTIONS, fix_axes),
     **dict.fromkeys(("AveragePool", "MaxPool"), round_pools_down),
 }

@@ -7,7 +7,7 @@ from onnx_ir import Node
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands
-from shortrt.compiler.graph.shaping import pad
+from shortrt.compiler.graph.padding import pad
 from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.compiler.kernels.window import Window
 
