@@ -4,34 +4,13 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 import shortrt as srt
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from programs.llama import Checkpoint, Tokenizer
-
-CHUNK = 512  # prompt tokens to a call, which bounds the memory for activations
-
-
-def generate(program: srt.Program, prompt: list[int], cache: srt.DeviceArray) -> Iterator[int]:
-    """Yield new tokens until `cache` is full. It may be any view of a larger array: each call writes it in place."""
-    for start in range(0, len(prompt), CHUNK):
-        logits, _ = program.prefill(prompt[start : start + CHUNK], start, cache)  # queued; nothing waits yet
-    yield (token := likeliest(logits))
-    for position in range(len(prompt), cache.shape[-2]):
-        logits, _ = program.decode([token], position, cache)
-        yield (token := likeliest(logits))
-
-
-def likeliest(logits: srt.DeviceArray) -> int:
-    scores = logits.numpy()  # reading waits
-    if not np.isfinite(scores).all():
-        raise srt.Error("The model's scores are not finite.\nCheck its weights for NaN and infinity.")
-    return int(scores.argmax())
+from shortrt.llm.checkpoint import Checkpoint
+from shortrt.llm.generation import generate
+from shortrt.llm.text import Tokenizer
 
 
 def run(options: argparse.Namespace) -> None:

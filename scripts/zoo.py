@@ -21,7 +21,7 @@ from architectures.catalogue import ARCHITECTURES, EXPORTERS, SHAPES, Export, ca
 from tqdm import tqdm
 from trials.running import OUTCOMES, Trial, Verdict, exit_status, run_trial, totals
 
-from shortrt.compiler.provenance import Provenance
+from shortrt.compiler.driver.provenance import Provenance
 
 NOT_EXPORTABLE, EXPORTED = "not exportable", "exported"
 

@@ -3,13 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "1.0.0"
+from shortrt.version import VERSION
+
+__version__ = VERSION
 
 if TYPE_CHECKING:
     from shortrt.arrays.array import DeviceArray
     from shortrt.arrays.blocked import pack, unpack
-    from shortrt.arrays.creation import asarray, empty, full, zeros
-    from shortrt.arrays.interop import from_dlpack
+    from shortrt.arrays.creation import asarray, empty, from_dlpack, full, zeros
     from shortrt.arrays.tiling import tiles
     from shortrt.errors import ArgumentError, CompileError, DeviceError, Error, LoadError
     from shortrt.execution.barriers import no_barrier, read_barrier, write_barrier
@@ -28,8 +29,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "arrays.array": "DeviceArray",
     "arrays.blocked": "pack unpack",
-    "arrays.creation": "asarray empty full zeros",
-    "arrays.interop": "from_dlpack",
+    "arrays.creation": "asarray empty from_dlpack full zeros",
     "arrays.tiling": "tiles",
     "errors": "ArgumentError CompileError DeviceError Error LoadError",
     "execution.barriers": "no_barrier read_barrier write_barrier",

@@ -32,6 +32,7 @@ _TABLE: list[tuple[Any, str, int, int]] = [
 ]
 
 TO_MLIR: dict[DType, str] = {np.dtype(dtype): name for dtype, name, _, _ in _TABLE}
+BY_NAME: dict[str, DType] = {dtype.name: dtype for dtype in TO_MLIR}
 TO_HAL: dict[DType, int] = {np.dtype(dtype): kind << 24 | width for dtype, _, kind, width in _TABLE}
 BITS: dict[DType, int] = {np.dtype(dtype): width for dtype, _, _, width in _TABLE}
 _SIGNED_TYPES = [dtype for dtype, code in TO_HAL.items() if code >> 24 == _SIGNED]

@@ -13,6 +13,7 @@ import numpy as np
 import shortrt as srt
 from shortrt.compiler import resolve_target
 from shortrt.files import atomic_write
+from shortrt.hal.device import backend_of
 from shortrt.hal.runtime import rt
 
 KIT = Path(__file__).with_name("kit.mlir")
@@ -76,23 +77,25 @@ class Gate:
 
     def __init__(self, array):
         self.device = device = array.device
-        self.semaphore = device._hal.create_semaphore(0)
+        self.semaphore = backend_of(device).hal.create_semaphore(0)
         self.is_open = False
 
         def prepare(wait, signal):
             both = rt.HalFence(wait.timepoint_count + 1)
             both.extend(wait)
             both.insert(self.semaphore, 1)
-            return device._prepare_hal("device.queue.barrier", device._ref, -1, both, signal, 0)
+            return backend_of(device).prepare_hal("device.queue.barrier", backend_of(device).ref, -1, both, signal, 0)
 
-        device._queue.submit("gate()", prepare, [], [array.storage], fallible=True)
+        backend_of(device).queue.submit("gate()", prepare, [], [array.storage], fallible=True)
 
     def open(self):
         if not self.is_open:
             self.is_open = True
             # From the device's own thread, as when real work ends.
             device, fence = self.device, rt.HalFence.create_at(self.semaphore, 1)
-            device._call_hal("device.queue.barrier", device._ref, -1, device._queue.no_fence, fence, 0)
+            backend_of(device).call_hal(
+                "device.queue.barrier", backend_of(device).ref, -1, backend_of(device).queue.no_fence, fence, 0
+            )
 
     def fail(self):
         self.is_open = True

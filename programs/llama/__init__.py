@@ -1,7 +1,7 @@
 """Llama-family language models as IREE programs. See docs/llm.md."""
 
-from .checkpoint import Checkpoint
-from .config import Config
-from .text import Tokenizer
+from shortrt.llm.checkpoint import Checkpoint
+from shortrt.llm.config import Config
+from shortrt.llm.text import Tokenizer
 
 __all__ = ["Checkpoint", "Config", "Tokenizer"]

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import shortrt as srt
-from shortrt.hal.mapping import map_file
-from shortrt.hal.vmfb import read_info
+from shortrt.formats.mapping import map_file
+from shortrt.formats.vmfb.module import read_info
 
 from benchmarks.harness import Row, interleave
 

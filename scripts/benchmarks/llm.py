@@ -10,13 +10,15 @@ from pathlib import Path
 import numpy as np
 
 import shortrt as srt
+from shortrt.kernels.host import Host
+from shortrt.kernels.kernel import Kernel
+from shortrt.kernels.machine import Machine
+from shortrt.llm.checkpoint import Checkpoint
+from shortrt.llm.text import Tokenizer
 
 from benchmarks.harness import Row, interleave
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT))
-from programs.llama import Checkpoint, Tokenizer  # noqa: E402
-from programs.llama.builder import Builder, Tensor  # noqa: E402
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIB = 2**20
@@ -40,19 +42,18 @@ def peak_memory(model: Checkpoint, weight_bytes: int, prompt: str, tokens: int) 
 
 def bandwidth_probe(device: srt.Device, nbytes: int) -> Callable[[], object]:
     """One dispatch that only adds up about `nbytes`. Eight streams a thread read faster than one, or torch.sum."""
-    b, parts, streams = Builder(gpu=False), 64, 8
-    length = nbytes // (parts * streams * 64) * 16
-    data, sums = Tensor(b, (streams, parts, length), name="%data"), Tensor(b, (parts, 16))
-    b.lines.append(f"util.func public @read(%data: {data.type}) -> {sums.type} {{")
-    with b.kernel("read", parts) as (part,):
-        total = [b.lift(0.0, lanes=16)]
-        for i in b.loop(0, length, 16, carry=total):
-            for stream in range(streams):
-                data.prefetch(stream, part, i + 256)
-                total[0] += data.load(stream, part, i, lanes=16)
-        sums.store(total[0], part, 0)
-    b.lines.append(f"util.return {sums.name} : {sums.type} }}")
-    read, ones = srt.loads(b.text(), device), srt.full((streams, parts, length), 1, np.float32, device=device)
+    machine, parts, streams = Machine(lanes=16, registers=32), 64, 8
+    host, k, length = Host(machine), Kernel("read", machine), nbytes // (parts * streams * 64) * 16
+    data, sums = k.input(given := host.tensor((streams, parts, length))).pointer, k.output((parts, 16))
+    part, total = k.distribute(parts, work=length), [k.lift(0)]
+    for i in k.range(0, length, 16, carry=total):
+        for place in (data + ((stream * parts + part) * length + i) for stream in range(streams)):
+            (place + 256).prefetch()
+            total[0] += place.load()
+    (sums + part * 16).store(total[0])
+    host.begin("public @read", [given], k.results)
+    host.end(*host.call(k))
+    read, ones = srt.loads(host.text(), device), srt.full((streams, parts, length), 1, np.float32, device=device)
     return lambda: read(ones).numpy()
 
 

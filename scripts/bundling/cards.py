@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import shortrt as srt
 from shortrt.compiler import Target, resolve_target
-from shortrt.compiler.targets import vulkan_target
+from shortrt.compiler.driver.targets import vulkan_target
 from shortrt.hal.chips import VulkanChip, vulkan_chip
 
 # Vulkan code depends on the vendor, the subgroup size, the types and the limits. These claim no more of the last two

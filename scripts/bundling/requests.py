@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shortrt.arrays.kernels.source import module_text
-from shortrt.compiler import Target, building, cache
-from shortrt.compiler.sources import Source
+from shortrt.compiler import Target
+from shortrt.compiler.driver import building, cache
+from shortrt.compiler.frontends.sources import Source
 from shortrt.compiler.verdicts import NO_REFERENCE
 from shortrt.files import atomic_write
 

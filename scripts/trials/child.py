@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 import shortrt as srt
-from shortrt.compiler import build, provenance, resolve_target
-from shortrt.compiler.recipes import default_recipes
+from shortrt.compiler import build, resolve_target
+from shortrt.compiler.driver import provenance
+from shortrt.compiler.driver.recipes import default_recipes
 from trials.comparing import Run, difference
 from trials.running import Result, Trial, Verdict
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shortrt.compiler.provenance import Provenance
+from shortrt.compiler.driver.provenance import Provenance
 from trials.comparing import Run
 
 OUTCOMES = ("right", "refused", "wrong", "crashed")

@@ -4,24 +4,27 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from shortrt.arrays import copying, recording
 from shortrt.arrays.copying_mapped import copy_if_idle, write_if_idle
+from shortrt.arrays.mapping import mapped
 from shortrt.arrays.protocols import HostProtocols
 from shortrt.arrays.recording import recorders
 from shortrt.arrays.values import convert
 from shortrt.dtypes import BITS, Array, DType, as_dtype, byte_count, describe
 from shortrt.errors import ArgumentError
-from shortrt.hal import transfers
+from shortrt.hal import copies
 from shortrt.hal.allocation import Allocation, allocate
-from shortrt.hal.device import Device, as_device
+from shortrt.hal.backend import Backend
+from shortrt.hal.device import Device, backend_of
 from shortrt.hal.events import completion, deadline_for
 from shortrt.hal.runtime import BufferView
-from shortrt.hal.storage import Storage, buffer_view, span
+from shortrt.hal.spans import buffer_view, span
+from shortrt.hal.storage import Storage
 from shortrt.layout import Layout, bitcast_layout, extent, make_layout, splits_byte
 from shortrt.layout.strided import IntsLike, as_ints
 
@@ -87,7 +90,8 @@ class DeviceArray(HostProtocols):
 
     @property
     def device(self) -> Device:
-        return self._allocation.device
+        device: Device = self._allocation.device.public
+        return device
 
     @property
     def is_contiguous(self) -> bool:
@@ -100,16 +104,17 @@ class DeviceArray(HostProtocols):
             low, high = extent(self._layout)
             bits = BITS[self._dtype]
             first = low * bits >> 3
-            self._storage = span(self._allocation, self._start + first, (high * bits + 7 >> 3) - first)
+            nbytes = (high * bits + 7 >> 3) - first
+            self._storage = cast("Storage", span(self._allocation, self._start + first, nbytes, Storage))
         return self._storage
 
     @property
     def layout(self) -> Layout:
         """Where the elements lie, counted from the start of `storage`."""
-        layout, skipped = self._layout, (self.storage._offset - self._start) * 8 // BITS[self._dtype]
-        if 0 in layout._shape:
-            skipped = layout._offset
-        return make_layout(layout._shape, layout._strides, layout._offset - skipped) if skipped else layout
+        layout, skipped = self._layout, (self.storage.offset - self._start) * 8 // BITS[self._dtype]
+        if 0 in layout.shape:
+            skipped = layout.offset
+        return make_layout(layout.shape, layout.strides, layout.offset - skipped) if skipped else layout
 
     @property
     def buffer_view(self) -> Any:
@@ -120,7 +125,7 @@ class DeviceArray(HostProtocols):
 
     def _region(self) -> copying.Region:
         storage = self.storage
-        if storage._nbytes > self.nbytes and self._layout.is_contiguous:  # larger storage than it needs
+        if storage.nbytes > self.nbytes and self._layout.is_contiguous:  # larger storage than it needs
             storage = storage.subspan(0, byte_count(extent(self.layout)[1], self._dtype))
         return copying.Region(storage, self.layout, self._dtype)
 
@@ -189,8 +194,8 @@ class DeviceArray(HostProtocols):
     def bitcast(self, dtype: DTypeLike) -> "DeviceArray":
         """The same bytes as another dtype, as with `ndarray.view(dtype)`: another width rescales the last axis."""
         target, layout = as_dtype(dtype), self._layout
-        skipped, odd = divmod(layout._offset * BITS[self._dtype], 8) if self.size else (0, 0)
-        rebased = make_layout(layout._shape, layout._strides, odd // 4)
+        skipped, odd = divmod(layout.offset * BITS[self._dtype], 8) if self.size else (0, 0)
+        rebased = make_layout(layout.shape, layout.strides, odd // 4)
         layout = bitcast_layout(rebased, BITS[self._dtype], BITS[target])
         return wrap(self._allocation, self._start + skipped, layout, target)
 
@@ -208,13 +213,13 @@ class DeviceArray(HostProtocols):
         if allocation.nbytes <= _ATOMIC_BYTES and allocation.writer is None and not recorders:
             if self._type and self._ref is allocation.view:
                 memory = _ndarray(layout._shape, self._dtype, self._ref.deref(BufferView).map())
-            elif allocation.device._is_cpu and layout.is_contiguous and self._dtype not in _PACKED and self.size:
+            elif allocation.device.is_cpu and layout.is_contiguous and self._dtype not in _PACKED and self.size:
                 at = self._start + layout._offset * self._dtype.itemsize
                 memory = _ndarray(layout._shape, self._dtype, allocation.host_bytes(), at)
             else:
                 memory = None
-            # No other thread can run between this test and the end of the copy, so it needs no turn.
-            if memory is not None and not allocation.device._turns.held and allocation.writer is None:
+            # No other thread can run between this test and the end of the copy, so it needs no lock.
+            if memory is not None and not allocation.device.locks.held and allocation.writer is None:
                 return memory.copy()
         recording.refuse_reading()
         if 0 in layout._shape:
@@ -232,9 +237,7 @@ class DeviceArray(HostProtocols):
 
         With "w" the ndarray starts undefined, so write all of it. It must not be used after the block.
         """
-        from shortrt.arrays.mapping import mapped
-
-        return mapped(self, mode)
+        return mapped(self._region(), mode)
 
     def fill(self, value: Any) -> None:
         """Set every element to `value`, which must fit the dtype."""
@@ -270,14 +273,14 @@ class DeviceArray(HostProtocols):
             src = src.numpy()
         target = self._region()
         if self._allocation.writer and self.is_contiguous and getattr(src, "_allocation", None) is not self._allocation:
-            transfers.forgive(target.storage)
+            copies.forgive(target.storage)
         if isinstance(src, DeviceArray):
             copying.copy(target, src._region())
         else:
             copying.write(target, src)
 
     def _fitted(self, shape: tuple[int, ...]) -> "DeviceArray":
-        if shape == self._layout._shape:
+        if shape == self._layout.shape:
             return self
         return wrap(self._allocation, self._start, _broadcast(self._layout, shape), self._dtype)
 
@@ -286,7 +289,7 @@ class DeviceArray(HostProtocols):
 
     def copy(self) -> "DeviceArray":
         """A contiguous copy on the same device."""
-        copy = fresh(self.device, self.shape, self._dtype, "copy()")
+        copy = fresh(self._allocation.device, self.shape, self._dtype, "copy()")
         copy.copy_from(self)
         return copy
 
@@ -296,8 +299,8 @@ class DeviceArray(HostProtocols):
 
     def to(self, device: Device | str) -> "DeviceArray":
         """This array if it is on `device`, else a contiguous copy there, made through the host."""
-        target = as_device(device)
-        if target is self.device:
+        target = backend_of(device)
+        if target is self._allocation.device:
             return self
         copy = fresh(target, self.shape, self._dtype, "to()")
         copy.copy_from(self)
@@ -308,14 +311,14 @@ class DeviceArray(HostProtocols):
         if recorders:
             recording.refuse_reading()
         if (writer := self._allocation.writer) is not None:
-            self.device._turns.check_usable()
+            self._allocation.device.locks.check_usable()
             writer.wait(deadline_for(timeout))
             writer.check()
         return self
 
     def __await__(self) -> Generator[Any, None, "DeviceArray"]:
         while (writer := self._allocation.writer) is not None and not writer.done:
-            self.device._turns.check_usable()
+            self._allocation.device.locks.check_usable()
             yield from completion([writer])
         return self.wait()
 
@@ -349,18 +352,18 @@ class DeviceArray(HostProtocols):
 
 def _broadcast(layout: Layout, shape: Sequence[int]) -> Layout:
     """As in NumPy's assignment, the source may have extra leading axes of size 1."""
-    extra = len(layout._shape) - len(shape)
-    if extra > 0 and set(layout._shape[:extra]) == {1}:
+    extra = len(layout.shape) - len(shape)
+    if extra > 0 and set(layout.shape[:extra]) == {1}:
         layout = layout[(0,) * extra]
-    return layout if layout._shape == shape else layout.broadcast_to(shape)
+    return layout if layout.shape == shape else layout.broadcast_to(shape)
 
 
 def dense_layout(shape: IntsLike) -> Layout:
     layout = Layout(shape)
-    if len(layout._shape) > MAX_RANK:
-        raise ArgumentError(f"An array has at most {MAX_RANK} axes, but this one would have {len(layout._shape)}.")
-    if max(layout._shape, default=0) >> 63:
-        raise ArgumentError(f"An axis has fewer than 2**63 elements, but the shape is {layout._shape}.")
+    if len(layout.shape) > MAX_RANK:
+        raise ArgumentError(f"An array has at most {MAX_RANK} axes, but this one would have {len(layout.shape)}.")
+    if max(layout.shape, default=0) >> 63:
+        raise ArgumentError(f"An axis has fewer than 2**63 elements, but the shape is {layout.shape}.")
     return layout
 
 
@@ -376,20 +379,25 @@ def wrap(allocation: Allocation, start: int, layout: Layout, dtype: DType) -> De
     return array
 
 
-def fresh(device: Device, shape: IntsLike, dtype: DType, origin: str, host: bool = False) -> DeviceArray:
+def fresh(device: Backend, shape: IntsLike, dtype: DType, origin: str, host: bool = False) -> DeviceArray:
     """A new, uninitialised array, or a stand-in for one while recording."""
     layout, nbytes = _dense(as_ints(shape, "shape"), dtype)
     if recorders and (recorder := recording.current()):
-        stand_in: DeviceArray = recorder.allocate(device, layout._shape, dtype)
+        stand_in: DeviceArray = recorder.allocate(device, layout.shape, dtype)
         return stand_in
     return wrap(allocate(device, nbytes, origin, host), 0, layout, dtype)
 
 
 def from_host(device: Device, data: Array, origin: str) -> DeviceArray:
+    """What a pickle calls."""
+    return uploaded(backend_of(device), data, origin)
+
+
+def uploaded(device: Backend, data: Array, origin: str) -> DeviceArray:
     """A copy of `data` on `device`."""
     dtype = as_dtype(data.dtype)
     array = fresh(device, data.shape, dtype, origin)
-    if device._is_cpu and not recorders and dtype not in _PACKED:  # nobody else knows of it yet, so it needs no turn
+    if device.is_cpu and not recorders and dtype not in _PACKED:  # nobody else knows of it yet, so it needs no lock
         np.ndarray(data.shape, dtype, array._allocation.host_bytes())[...] = data
     else:
         array.copy_from(data.astype(dtype, copy=False))

@@ -6,6 +6,7 @@ import numpy as np
 
 from shortrt.arrays.array import DeviceArray, fresh, wrap
 from shortrt.errors import ArgumentError
+from shortrt.hal.device import backend_of
 from shortrt.layout import BlockedLayout, Layout
 from shortrt.layout.blocked import boxes, logical_order, padded_blocks
 from shortrt.layout.strided import IntsLike, as_shape
@@ -20,7 +21,7 @@ def pack(x: DeviceArray, tag: str) -> DeviceArray:
     (2, 2, 5, 5, 16)
     """
     layout = _format(_checked(x, "pack").shape, tag)
-    packed = fresh(x.device, layout.physical_shape, x.dtype, "pack()")
+    packed = fresh(backend_of(x.device), layout.physical_shape, x.dtype, "pack()")
     for block in padded_blocks(layout):
         _part(packed, packed._layout[block]).copy_from(np.zeros((), x.dtype))
     for plain, blocked in _pairs(layout, x._layout, packed._layout):
@@ -40,7 +41,7 @@ def unpack(x: DeviceArray, tag: str, shape: IntsLike) -> DeviceArray:
             f"unpack(): shape {layout.shape} in the format {tag!r} is stored as {layout.physical_shape}, "
             f"but got {x.shape}.\nPass the tag and the shape that it was packed with, or reshape it first."
         )
-    unpacked = fresh(x.device, layout.shape, x.dtype, "unpack()")
+    unpacked = fresh(backend_of(x.device), layout.shape, x.dtype, "unpack()")
     for plain, blocked in _pairs(layout, unpacked._layout, x._layout):
         _part(unpacked, plain).copy_from(_part(x, blocked))
     return unpacked
@@ -61,4 +62,4 @@ def _pairs(layout: BlockedLayout, plain: Layout, packed: Layout) -> list[tuple[L
 
 def _part(x: DeviceArray, layout: Layout) -> DeviceArray:
     """A view that, unlike the public ones, may split a byte of 4-bit elements."""
-    return wrap(x._allocation, x._start, layout, x._dtype)
+    return wrap(x._allocation, x._start, layout, x.dtype)

@@ -11,8 +11,8 @@ import numpy as np
 
 from shortrt.arrays import copying_routes as routes
 from shortrt.dtypes import BITS, Array, DType, pack_nibbles, unpack_nibbles
-from shortrt.hal import transfers
-from shortrt.hal.storage import Storage, overlaps, scratch, span
+from shortrt.hal import copies
+from shortrt.hal.spans import Span, overlaps, scratch, span
 from shortrt.layout import Layout, extent, is_broadcast, make_layout
 from shortrt.layout.plan import plan_copy
 
@@ -24,7 +24,7 @@ _SHORT_READ = 1 << 16
 class Region(NamedTuple):
     """The elements of a view. `layout` counts them from the start of `storage`, 4-bit ones two to a byte."""
 
-    storage: Storage
+    storage: Span
     layout: Layout
     dtype: DType
 
@@ -33,7 +33,7 @@ def copy(target: Region, source: Region) -> None:
     """Copy between regions of one shape and dtype. If they overlap, the source is read first, as in NumPy."""
     into, layout, dtype = target
     out_of, source_layout, _ = source
-    if 0 in layout._shape:
+    if 0 in layout.shape:
         return
     if into._allocation.device is not out_of._allocation.device:
         write(target, read(_distinct(source)))
@@ -43,31 +43,31 @@ def copy(target: Region, source: Region) -> None:
         _copy_overlapping(target, source)
     elif layout.is_contiguous and source_layout.is_contiguous:
         width = dtype.itemsize
-        run = layout._offset * width, source_layout._offset * width, prod(layout._shape) * width
-        transfers.copy_runs(into, out_of, [run])
+        run = layout.offset * width, source_layout.offset * width, prod(layout.shape) * width
+        copies.copy_runs(into, out_of, [run])
     else:
         _check_writable(layout)
         width = dtype.itemsize
-        plan, to, start = plan_copy(layout._shape, layout._strides, source_layout._strides, width)
-        routes.run(plan, into, to + layout._offset * width, out_of, start + source_layout._offset * width)
+        plan, to, start = plan_copy(layout.shape, layout.strides, source_layout.strides, width)
+        routes.run(plan, into, to + layout.offset * width, out_of, start + source_layout.offset * width)
 
 
 def read(region: Region) -> Array:
     """The values, in a new C-ordered array."""
     storage, layout, dtype = region
-    shape = layout._shape
+    shape = layout.shape
     if 0 in shape:
         return np.empty(shape, dtype)
     if BITS[dtype] == 4:
         return _read_nibbles(region)
     if layout.is_contiguous:
-        return np.ndarray(shape, dtype, transfers.download(_run_of(region)))
+        return np.ndarray(shape, dtype, copies.download(_run_of(region)))
     if storage.mappable:
-        with transfers.host_access(reads=[storage]):
-            return _strided(transfers.host_bytes(storage), layout, dtype).copy()
+        with copies.host_access(reads=[storage]):
+            return _strided(copies.host_bytes(storage), layout, dtype).copy()
     low, high = extent(layout)
     if (high - low) * dtype.itemsize <= _SHORT_READ:
-        return _strided(transfers.download(_bytes_of(region)), layout, dtype, -low).copy()
+        return _strided(copies.download(_bytes_of(region)), layout, dtype, -low).copy()
     values = read(_gathered(_distinct(region)))
     return values if values.shape == shape else np.broadcast_to(values, shape).copy()
 
@@ -75,25 +75,25 @@ def read(region: Region) -> Array:
 def write(region: Region, values: Array) -> None:
     """Store `values`, which have the region's dtype and broadcast to its shape. They may change once this returns."""
     storage, layout, dtype = region
-    shape = layout._shape
+    shape = layout.shape
     if 0 in shape:
         return
     if BITS[dtype] == 4:
         _write_nibbles(region, values)
     elif values.shape == shape and layout.is_contiguous:
-        transfers.upload(_run_of(region), values)
+        copies.upload(_run_of(region), values)
     elif values.size == 1 and layout.is_contiguous:
-        transfers.fill(_run_of(region), values.tobytes())
+        copies.fill(_run_of(region), values.tobytes())
     else:
         _check_writable(layout)
-        with transfers.turn([], [storage]):
-            if storage.mappable and transfers.is_idle([], [storage]):
-                _strided(transfers.host_bytes(storage), layout, dtype)[...] = values
+        with copies.locked([], [storage]):
+            if storage.mappable and copies.is_idle([], [storage]):
+                _strided(copies.host_bytes(storage), layout, dtype)[...] = values
                 return
             # Repeats are made on the device, so that each value is sent once.
             values = values[(*(slice(None) if stride else slice(1) for stride in values.strides), ...)]
-            staged = scratch(storage.device, values.nbytes)
-            transfers.upload(staged, values)
+            staged = scratch(storage._allocation.device, values.nbytes)
+            copies.upload(staged, values)
             copy(region, Region(staged, Layout(values.shape).broadcast_to(shape), dtype))
 
 
@@ -102,16 +102,16 @@ def _check_writable(layout: Layout) -> None:
         raise ValueError(f"Cannot write to the broadcast view {layout}: its elements share memory. Call .copy() first.")
 
 
-def _run_of(region: Region) -> Storage:
+def _run_of(region: Region) -> Span:
     """The bytes of a contiguous region of whole-byte elements."""
     storage, layout, dtype = region
-    nbytes = prod(layout._shape) * dtype.itemsize
-    if nbytes == storage._nbytes:
+    nbytes = prod(layout.shape) * dtype.itemsize
+    if nbytes == storage.nbytes:
         return storage
-    return span(storage._allocation, storage._offset + layout._offset * dtype.itemsize, nbytes)
+    return span(storage._allocation, storage.offset + layout.offset * dtype.itemsize, nbytes)
 
 
-def _bytes_of(region: Region) -> Storage:
+def _bytes_of(region: Region) -> Span:
     """From the lowest byte of a region to its highest."""
     low, high = extent(region.layout)
     bits = BITS[region.dtype]
@@ -120,40 +120,40 @@ def _bytes_of(region: Region) -> Storage:
 
 def _strided(memory: Array, layout: Layout, dtype: DType, shift: int = 0) -> Array:
     width = dtype.itemsize
-    return np.ndarray(
-        layout._shape, dtype, memory, (layout._offset + shift) * width, [s * width for s in layout._strides]
-    )
+    return np.ndarray(layout.shape, dtype, memory, (layout.offset + shift) * width, [s * width for s in layout.strides])
 
 
 def _distinct(region: Region) -> Region:
     """A region without the repeats that broadcasting made."""
     layout = region.layout
-    shape = tuple([size if stride else 1 for size, stride in zip(layout._shape, layout._strides, strict=True)])
-    return region._replace(layout=make_layout(shape, layout._strides, layout._offset))
+    shape = tuple([size if stride else 1 for size, stride in zip(layout.shape, layout.strides, strict=True)])
+    return region._replace(layout=make_layout(shape, layout.strides, layout.offset))
 
 
 def _gathered(region: Region) -> Region:
     """A contiguous copy in a temporary."""
-    layout = Layout(region.layout._shape)
-    staged = Region(scratch(region.storage.device, layout.size * region.dtype.itemsize), layout, region.dtype)
+    layout = Layout(region.layout.shape)
+    staged = Region(
+        scratch(region.storage._allocation.device, layout.size * region.dtype.itemsize), layout, region.dtype
+    )
     copy(staged, region)
     return staged
 
 
 def _copy_overlapping(target: Region, source: Region) -> None:
     _check_writable(target.layout)
-    with transfers.turn([source.storage], [target.storage]):
+    with copies.locked([source.storage], [target.storage]):
         if target.layout == source.layout and target.storage == source.storage:
-            transfers.is_idle([], [target.storage])  # nothing moves, but a write that is not allowed still raises
+            copies.is_idle([], [target.storage])  # nothing moves, but a write that is not allowed still raises
             return
         staged = _gathered(_distinct(source))
-        copy(target, staged._replace(layout=staged.layout.broadcast_to(target.layout._shape)))
+        copy(target, staged._replace(layout=staged.layout.broadcast_to(target.layout.shape)))
 
 
 def _paired(region: Region) -> Region | None:
     """4-bit elements as the bytes that hold them, if the last axis runs through whole bytes."""
     storage, layout, _ = region
-    shape, strides, offset = layout._shape, layout._strides, layout._offset
+    shape, strides, offset = layout.shape, layout.strides, layout.offset
     if not shape or strides[-1] != 1 or any(n % 2 for n in (shape[-1], offset, *strides[:-1])):
         return None
     halves = (*shape[:-1], shape[-1] // 2), (*(stride // 2 for stride in strides[:-1]), 1)
@@ -162,8 +162,8 @@ def _paired(region: Region) -> Region | None:
 
 def _copy_nibbles(target: Region, source: Region) -> None:
     _check_writable(target.layout)
-    plan, to, start = plan_copy(target.layout._shape, target.layout._strides, source.layout._strides, 1)
-    to, start = to + target.layout._offset, start + source.layout._offset
+    plan, to, start = plan_copy(target.layout.shape, target.layout.strides, source.layout.strides, 1)
+    to, start = to + target.layout.offset, start + source.layout.offset
 
     def part(size: int, skip: int) -> tuple[Region, Region]:
         shape = (*plan.shape, size)
@@ -174,7 +174,7 @@ def _copy_nibbles(target: Region, source: Region) -> None:
 
     odd = plan.run % 2
     into, out_of = map(_paired, part(plan.run - odd, 0))
-    with transfers.turn([source.storage], [target.storage]):
+    with copies.locked([source.storage], [target.storage]):
         if into is None or out_of is None or (odd and plan.shape):
             write(target, read(_distinct(source)))  # no transfer or kernel moves half a byte
         elif odd:
@@ -188,8 +188,8 @@ def _copy_nibbles(target: Region, source: Region) -> None:
 
 def _in_memory_order(layout: Layout) -> tuple[Layout, tuple[slice, ...], list[int]]:
     """A layout turned so that its strides descend and are positive, and the index and the axes that turn it."""
-    flips = tuple([slice(None, None, -1 if stride < 0 else 1) for stride in layout._strides])
-    order = sorted(range(len(flips)), key=lambda axis: -abs(layout._strides[axis]))
+    flips = tuple([slice(None, None, -1 if stride < 0 else 1) for stride in layout.strides])
+    order = sorted(range(len(flips)), key=lambda axis: -abs(layout.strides[axis]))
     return layout[flips].transpose(order), flips, order
 
 
@@ -197,13 +197,13 @@ def _read_nibbles(region: Region) -> Array:
     distinct = _distinct(region).layout
     turned, flips, order = _in_memory_order(distinct)
     if pairs := _paired(region._replace(layout=turned.coalesce())):
-        values = unpack_nibbles(read(pairs), turned.size, region.dtype).reshape(turned._shape)
+        values = unpack_nibbles(read(pairs), turned.size, region.dtype).reshape(turned.shape)
         values = values.transpose(np.argsort(order))[flips]
     else:
-        packed = transfers.download(_bytes_of(region))
+        packed = copies.download(_bytes_of(region))
         unpacked = unpack_nibbles(packed, 2 * packed.size, region.dtype)
         values = _strided(unpacked, distinct, region.dtype, -(extent(distinct)[0] & -2))
-    return np.broadcast_to(values, region.layout._shape).copy()
+    return np.broadcast_to(values, region.layout.shape).copy()
 
 
 def _write_nibbles(region: Region, values: Array) -> None:
@@ -212,16 +212,16 @@ def _write_nibbles(region: Region, values: Array) -> None:
     turned, flips, order = _in_memory_order(layout)
     flat = turned.coalesce()
     pairs = _paired(region._replace(layout=flat))
-    if flat.is_contiguous and flat._offset == 0 and (flat.size + 1) // 2 == storage._allocation.nbytes:
-        pairs = Region(storage, Layout(storage._nbytes), _BYTE)  # with an odd count, the other half is padding
+    if flat.is_contiguous and flat.offset == 0 and (flat.size + 1) // 2 == storage._allocation.nbytes:
+        pairs = Region(storage, Layout(storage.nbytes), _BYTE)  # with an odd count, the other half is padding
     if pairs and values.size == 1 and layout.size % 2 == 0:
         write(pairs, pack_nibbles(np.repeat(values, 2)))
     elif pairs:
-        ordered = np.broadcast_to(values, layout._shape)[flips].transpose(order)
-        write(pairs, pack_nibbles(ordered).reshape(pairs.layout._shape))
+        ordered = np.broadcast_to(values, layout.shape)[flips].transpose(order)
+        write(pairs, pack_nibbles(ordered).reshape(pairs.layout.shape))
     else:
         window = _bytes_of(region)
-        with transfers.turn([], [window]):  # the other halves of these bytes must not change meanwhile
-            unpacked = unpack_nibbles(transfers.download(window), 2 * window._nbytes, dtype)
+        with copies.locked([], [window]):  # the other halves of these bytes must not change meanwhile
+            unpacked = unpack_nibbles(copies.download(window), 2 * window.nbytes, dtype)
             _strided(unpacked, layout, dtype, -(extent(layout)[0] & -2))[...] = values
-            transfers.upload(window, pack_nibbles(unpacked))
+            copies.upload(window, pack_nibbles(unpacked))

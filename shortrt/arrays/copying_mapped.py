@@ -40,16 +40,16 @@ def copy_if_idle(target: Placed, source: Placed) -> bool:
     """Copy now, if the two are alike and apart, on one CPU device, and nothing is in the way. Else do nothing."""
     into, out_of, layout, source_layout = target._allocation, source._allocation, target._layout, source._layout
     device, dtype = into.device, target._dtype
-    if not device._is_cpu or out_of.device is not device or into is out_of or into.shared or source._dtype != dtype:
+    if not device.is_cpu or out_of.device is not device or into is out_of or into.shared or source._dtype != dtype:
         return False
     found = _short_cut(
-        layout._shape, layout._strides, source_layout._shape, source_layout._strides, dtype, device._is_async
+        layout._shape, layout._strides, source_layout._shape, source_layout._strides, dtype, device.is_async
     )
     if found is None:
         return False
     shape, unit, target_strides, source_strides, width, to, start = found
-    turns, me = device._turns, get_ident()
-    held = turns.held
+    locks, me = device.locks, get_ident()
+    held = locks.held
     if held:
         return False
     try:
@@ -63,16 +63,16 @@ def copy_if_idle(target: Placed, source: Placed) -> bool:
         return True
     finally:
         held.pop(me, None)
-        if turns.waiting:
-            turns.wake()
+        if locks.waiting:
+            locks.wake()
 
 
 def write_if_idle(target: Placed, values: Array) -> bool:
     """The same for host values of the target's dtype, which must broadcast to its shape."""
     into, layout, dtype = target._allocation, target._layout, target._dtype
-    turns, me = into.device._turns, get_ident()
-    held = turns.held
-    if held or not into.device._is_cpu or into.shared:
+    locks, me = into.device.locks, get_ident()
+    held = locks.held
+    if held or not into.device.is_cpu or into.shared:
         return False
     strides = _byte_strides(layout._shape, layout._strides, dtype)
     if strides is None:
@@ -86,8 +86,8 @@ def write_if_idle(target: Placed, values: Array) -> bool:
         return True
     finally:
         held.pop(me, None)
-        if turns.waiting:
-            turns.wake()
+        if locks.waiting:
+            locks.wake()
 
 
 @lru_cache(maxsize=1024)

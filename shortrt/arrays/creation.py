@@ -5,11 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shortrt.arrays.array import DeviceArray, fresh, from_host
+from shortrt.arrays.array import DeviceArray, fresh, uploaded, wrap
+from shortrt.arrays.interop import host_tensor
 from shortrt.arrays.values import as_numbers, convert
-from shortrt.dtypes import as_dtype
+from shortrt.dtypes import BITS, Array, DType, as_dtype
 from shortrt.errors import ArgumentError
-from shortrt.hal.device import Device, as_device
+from shortrt.hal.allocation import share
+from shortrt.hal.backend import Backend
+from shortrt.hal.device import Device, backend_of
+from shortrt.layout import Layout, extent
 from shortrt.layout.strided import IntsLike
 
 
@@ -17,7 +21,7 @@ def empty(
     shape: IntsLike, dtype: DTypeLike = np.float64, *, device: Device | str | None = None, host: bool = False
 ) -> DeviceArray:
     """An uninitialised array. With `host`, it lies in mappable host memory that the device can reach."""
-    return fresh(as_device(device), shape, as_dtype(dtype), "empty()", host)
+    return fresh(backend_of(device), shape, as_dtype(dtype), "empty()", host)
 
 
 def zeros(shape: IntsLike, dtype: DTypeLike = np.float64, *, device: Device | str | None = None) -> DeviceArray:
@@ -26,7 +30,7 @@ def zeros(shape: IntsLike, dtype: DTypeLike = np.float64, *, device: Device | st
     >>> zeros((2, 3), np.float32, device="local-sync").shape
     (2, 3)
     """
-    array = fresh(as_device(device), shape, as_dtype(dtype), "zeros()")
+    array = fresh(backend_of(device), shape, as_dtype(dtype), "zeros()")
     array.copy_from(np.zeros((), array.dtype)[()])
     return array
 
@@ -37,7 +41,7 @@ def full(
     """An array of `fill_value`, which must fit `dtype`. Without one, it has the dtype that NumPy would give it."""
     if dtype is None:
         dtype = fill_value.dtype if hasattr(fill_value, "_stands_in") else as_numbers(fill_value, "fill_value").dtype
-    array = fresh(as_device(device), shape, as_dtype(dtype), "full()")
+    array = fresh(backend_of(device), shape, as_dtype(dtype), "full()")
     array.copy_from(fill_value)
     return array
 
@@ -55,26 +59,66 @@ def asarray(
     """
     wanted = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, DeviceArray):
-        target = obj.device if device is None else as_device(device)
+        target = obj._allocation.device if device is None else backend_of(device)
         if wanted is None or wanted == obj.dtype:
-            if target is obj.device:
+            if target.public is obj.device:
                 return obj.copy() if copy else obj
             if copy is not False:
-                return obj.to(target)
+                return obj.to(target.public)
         if copy is False:
             raise ArgumentError("asarray(): another dtype or device needs a copy, but copy=False. Leave copy out.")
     else:
-        target = as_device(device)
+        target = backend_of(device)
     if hasattr(obj, "_stands_in"):
-        return full(np.shape(obj.example), obj, wanted, device=target)
+        return full(np.shape(obj.example), obj, wanted, device=target.public)
     literal = isinstance(obj, int | float | complex | list | tuple | range)
     if copy is False:
-        from shortrt.arrays.interop import shared
-
         if literal:
             raise ArgumentError(f"asarray(): a {type(obj).__name__} has no memory to share. Leave copy out.")
         return shared(as_numbers(obj, "asarray(): the data"), wanted, target)
     if literal and wanted is not None:
-        return from_host(target, convert(obj, wanted, "asarray(): the data"), "asarray()")
+        return uploaded(target, convert(obj, wanted, "asarray(): the data"), "asarray()")
     data = as_numbers(obj, "asarray(): the data")
-    return from_host(target, data if wanted is None else data.astype(wanted, copy=False), "asarray()")
+    return uploaded(target, data if wanted is None else data.astype(wanted, copy=False), "asarray()")
+
+
+def from_dlpack(x: Any, /, *, device: Device | str | None = None, copy: bool | None = None) -> DeviceArray:
+    """An array from any object that has `__dlpack__`. A CPU device shares its memory, unless `copy` is True.
+
+    >>> from_dlpack(np.arange(6)[::2]).numpy()
+    array([0, 2, 4])
+    """
+    if isinstance(x, DeviceArray):
+        return asarray(x, device=device, copy=copy)
+    if not hasattr(x, "__dlpack__"):
+        raise ArgumentError(f"from_dlpack(): a {type(x).__name__} has no __dlpack__. Use asarray().")
+    data, target = host_tensor(x, copy), backend_of(device)
+    if copy or (copy is None and _why_not_shared(data, None, target)):
+        return uploaded(target, data, "from_dlpack()")
+    return shared(data, None, target)
+
+
+def _why_not_shared(data: Array, dtype: DType | None, device: Backend) -> str | None:
+    native = as_dtype(data.dtype)
+    if not device.is_cpu:
+        return f"{device} does not work on host memory"
+    if data.dtype != (native if dtype is None else dtype):
+        return f"its dtype is {data.dtype}, not {native if dtype is None else dtype}"
+    if BITS[native] < 8:
+        return "a device packs 4-bit elements, and NumPy does not"
+    if any(stride % data.itemsize for stride, size in zip(data.strides, data.shape, strict=True) if size > 1):
+        return "its strides are not whole elements"
+    return None
+
+
+def shared(data: Array, dtype: DType | None, device: Backend) -> DeviceArray:
+    """An array on the memory of `data`, which it keeps alive."""
+    if problem := _why_not_shared(data, dtype, device):
+        raise ArgumentError(f"This array cannot be shared, since {problem}.\nLeave copy=False out.")
+    if not data.size:
+        return uploaded(device, data, "asarray()")
+    strides = [stride // data.itemsize for stride in data.strides]
+    low, high = extent(Layout(data.shape, strides))
+    address = data.__array_interface__["data"][0] + low * data.itemsize
+    allocation, start = share(device, data, address, (high - low) * data.itemsize)
+    return wrap(allocation, start, Layout(data.shape, strides, -low), as_dtype(data.dtype))

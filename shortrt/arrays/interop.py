@@ -8,14 +8,12 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from shortrt.arrays import recording
-from shortrt.arrays.array import DeviceArray, from_host, wrap
+from shortrt.arrays.copying import Region, read
 from shortrt.arrays.mapping import is_addressable, memory_of
-from shortrt.dtypes import BITS, FROM_MLIR, Array, DType, as_dtype
+from shortrt.dtypes import BITS, FROM_MLIR, Array, DType
 from shortrt.errors import ArgumentError
-from shortrt.hal import transfers
-from shortrt.hal.allocation import share
-from shortrt.hal.device import Device, as_device
-from shortrt.layout import Layout, extent, is_broadcast
+from shortrt.hal import copies
+from shortrt.layout import is_broadcast
 
 # DLPack's codes for the types that NumPy does not know. They pass through NumPy as unsigned integers.
 _UNSIGNED = 1
@@ -44,25 +42,28 @@ def _type_code(capsule: Any) -> ctypes.c_uint8:
     return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + tensor + word + 12)  # data, device, ndim
 
 
-def exposed(x: DeviceArray, refusal: type[Exception]) -> Array:
+def exposed(x: Region, refusal: type[Exception]) -> Array:
     """An ndarray on the array's own memory. From now on, work on that memory is finished before its call returns."""
     recording.refuse_reading()
     if not is_addressable(x):
-        raise refusal(f"The host cannot address this {x.dtype.name} array on {x.device}. Allow a copy.")
-    allocation = x._allocation
-    with transfers.host_access(*(([x.storage], []) if allocation.read_only else ([], [x.storage]))):
+        raise refusal(
+            f"The host cannot address this {x.dtype.name} array on {x.storage._allocation.device}. Allow a copy."
+        )
+    allocation = x.storage._allocation
+    with copies.host_access(*(([x.storage], []) if allocation.read_only else ([], [x.storage]))):
         allocation.shared = True
         memory = memory_of(x)
-    if allocation.read_only or is_broadcast(x._layout):
+    if allocation.read_only or is_broadcast(x.layout):
         memory.flags.writeable = False
     return memory
 
 
-def to_dlpack(x: DeviceArray, *, copy: bool | None, **request: Any) -> Any:
+def to_dlpack(x: Region, *, copy: bool | None, **request: Any) -> Any:
     if BITS[x.dtype] < 8:
         raise BufferError(f"DLPack cannot carry {x.dtype.name}. Use .bitcast(np.uint8) or .numpy().")
+    recording.refuse_reading()
     in_place = is_addressable(x) if copy is None else not copy
-    memory = exposed(x, BufferError) if in_place else x.numpy()
+    memory = exposed(x, BufferError) if in_place else read(x)
     if x.dtype not in _CODES:
         return memory.__dlpack__(**request)
     capsule = memory.view(f"u{x.dtype.itemsize}").__dlpack__(**request)
@@ -102,69 +103,25 @@ def host_tensor(obj: Any, copy: bool | None = None) -> Array:
     return data if source.dtype is None else data.view(source.dtype)
 
 
-def from_dlpack(x: Any, /, *, device: Device | str | None = None, copy: bool | None = None) -> DeviceArray:
-    """An array from any object that has `__dlpack__`. A CPU device shares its memory, unless `copy` is True.
-
-    >>> from_dlpack(np.arange(6)[::2]).numpy()
-    array([0, 2, 4])
-    """
-    if isinstance(x, DeviceArray):
-        from shortrt.arrays.creation import asarray
-
-        return asarray(x, device=device, copy=copy)
-    if not hasattr(x, "__dlpack__"):
-        raise ArgumentError(f"from_dlpack(): a {type(x).__name__} has no __dlpack__. Use asarray().")
-    data, target = host_tensor(x, copy), as_device(device)
-    if copy or (copy is None and _why_not_shared(data, None, target)):
-        return from_host(target, data, "from_dlpack()")
-    return shared(data, None, target)
-
-
-def _why_not_shared(data: Array, dtype: DType | None, device: Device) -> str | None:
-    native = as_dtype(data.dtype)
-    if not device._is_cpu:
-        return f"{device} does not work on host memory"
-    if data.dtype != (native if dtype is None else dtype):
-        return f"its dtype is {data.dtype}, not {native if dtype is None else dtype}"
-    if BITS[native] < 8:
-        return "a device packs 4-bit elements, and NumPy does not"
-    if any(stride % data.itemsize for stride, size in zip(data.strides, data.shape, strict=True) if size > 1):
-        return "its strides are not whole elements"
-    return None
-
-
-def shared(data: Array, dtype: DType | None, device: Device) -> DeviceArray:
-    """An array on the memory of `data`, which it keeps alive."""
-    if problem := _why_not_shared(data, dtype, device):
-        raise ArgumentError(f"This array cannot be shared, since {problem}.\nLeave copy=False out.")
-    if not data.size:
-        return from_host(device, data, "asarray()")
-    strides = [stride // data.itemsize for stride in data.strides]
-    low, high = extent(Layout(data.shape, strides))
-    address = data.__array_interface__["data"][0] + low * data.itemsize
-    allocation, start = share(device, data, address, (high - low) * data.itemsize)
-    return wrap(allocation, start, Layout(data.shape, strides, -low), as_dtype(data.dtype))
-
-
 def footprints(values: Sequence[Any]) -> list[Any]:
-    """`values`, with each DeviceArray as an ndarray that overlaps the others as it does. Never read them."""
+    """`values`, with each region as an ndarray that overlaps the others as it does. Never read them."""
     bases: dict[object, int] = {}
 
-    def footprint(x: DeviceArray) -> Array:
-        allocation, layout = x._allocation, x._layout
+    def footprint(x: Region) -> Array:
+        allocation, layout = x.storage._allocation, x.layout
         if allocation.shared and is_addressable(x):
             return memory_of(x)
         # Made-up addresses, far from each other and from real ones.
         base = bases.setdefault(allocation, 1 << 60 | len(bases) << 50)
         if BITS[x.dtype] < 8:
             return as_strided(
-                _at(base + x.storage.offset, np.dtype(np.uint8)), x.shape, [s // 2 for s in layout.strides]
+                _at(base + x.storage.offset, np.dtype(np.uint8)), x.layout.shape, [s // 2 for s in layout.strides]
             )
         width = x.dtype.itemsize
-        first = _at(base + x._start + layout.offset * width, np.dtype(f"V{width}"))
-        return as_strided(first, x.shape, [stride * width for stride in layout.strides])
+        first = _at(base + x.storage.offset + layout.offset * width, np.dtype(f"V{width}"))
+        return as_strided(first, x.layout.shape, [stride * width for stride in layout.strides])
 
-    return [footprint(value) if isinstance(value, DeviceArray) else value for value in values]
+    return [footprint(value) if isinstance(value, Region) else value for value in values]
 
 
 def _at(address: int, dtype: DType) -> Array:

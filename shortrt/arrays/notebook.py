@@ -6,24 +6,22 @@ import io
 import math
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shortrt.arrays.printing import facts
-from shortrt.arrays.summary import Summary, flat_chunks, real_values, show, summarize
+from shortrt.arrays.summary import Summary, real_values, show, summarize
 from shortrt.dtypes import Array
 from shortrt.errors import Error, require
-
-if TYPE_CHECKING:
-    from shortrt.arrays.array import DeviceArray
+from shortrt.layout.chunks import flat_chunks
 
 _BINS = 64
 _CELLS = 192  # along each side of the heat map, which leaves every cell at least a pixel
 _NAN_COLOUR, _INF_COLOUR = "#ff00d4", "#111111"
 
 
-def to_html(x: "DeviceArray") -> str:
+def to_html(x: Any) -> str:
     """The array's facts and statistics, and its picture if matplotlib is installed."""
     rows, picture = facts(x), ""
     try:

@@ -2,23 +2,20 @@
 
 import math
 import textwrap
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from shortrt import dtypes
 from shortrt.dtypes import BITS, Array
 from shortrt.errors import Error
+from shortrt.hal.copies import copy_runs, download
 from shortrt.hal.storage import Storage
-from shortrt.hal.transfers import copy_runs, download
-
-if TYPE_CHECKING:
-    from shortrt.arrays.array import DeviceArray
 
 _MOST_ELEMENTS = 1 << 14  # NumPy never shortens a short axis, so an array with many of them would print in full
 
 
-def describe(x: "DeviceArray") -> str:
+def describe(x: Any) -> str:
     """The array's facts on one line, then its values as NumPy would print them."""
     head = ", ".join(f"{name}={value}" for name, value in facts(x).items())
     try:
@@ -28,7 +25,7 @@ def describe(x: "DeviceArray") -> str:
     return f"DeviceArray({head},\n{textwrap.indent(values, '  ')})"
 
 
-def facts(x: "DeviceArray") -> dict[str, str]:
+def facts(x: Any) -> dict[str, str]:
     """What is known of an array without reading it."""
     storage = x.storage
     return {
@@ -42,7 +39,7 @@ def facts(x: "DeviceArray") -> dict[str, str]:
     }
 
 
-def _values(x: "DeviceArray") -> str:
+def _values(x: Any) -> str:
     x.wait()
     options = np.get_printoptions()
     shorten, edge = x.size > options["threshold"], options["edgeitems"]
@@ -53,9 +50,9 @@ def _values(x: "DeviceArray") -> str:
     if shorten and math.prod(np.size(pick) if np.ndim(pick) else int(pick) for pick in picks) > _MOST_ELEMENTS:
         return "[...]"
     indices: tuple[Array, ...] = np.ix_(*(pick if np.ndim(pick) else np.arange(pick) for pick in picks))
-    layout = x._region().layout
+    storage, layout, _ = x._region()
     offsets = sum((i * stride for i, stride in zip(indices, layout.strides, strict=True)), np.array(layout.offset))
-    shown = _gather(x._region().storage, np.asarray(offsets), x.dtype)
+    shown = _gather(storage, np.asarray(offsets), x.dtype)
     if shown.dtype.isbuiltin == 2:  # NumPy aligns and rounds only its own types
         shown = shown.astype(np.float32 if dtypes.kind(x.dtype) == "f" else np.int8)
     return np.array2string(shown, separator=", ", threshold=0 if shorten else shown.size)

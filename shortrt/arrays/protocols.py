@@ -1,15 +1,15 @@
 """How NumPy and Python see a DeviceArray: they compute on the host, on a copy."""
 
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
+from shortrt.arrays.copying import Region
+from shortrt.arrays.interop import exposed, footprints, to_dlpack
 from shortrt.dtypes import Array
-
-if TYPE_CHECKING:
-    from shortrt.arrays.array import DeviceArray
 
 _WRITE_FIRST_ARGUMENT = (np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal)
 _READ_NO_VALUES = (np.shape, np.ndim, np.size, np.shares_memory, np.may_share_memory)
@@ -20,25 +20,23 @@ class HostProtocols(NDArrayOperatorsMixin):
 
     __slots__ = ()
 
-    @property
-    def _array(self) -> "DeviceArray":
-        return cast("DeviceArray", self)
+    # DeviceArray has these.
+    numpy: Callable[[], Array]
+    item: Callable[[], Any]
+    copy_from: Callable[[Any], None]
+    _region: Callable[[], Region]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
-            from shortrt.arrays.interop import exposed
-
-            return np.asarray(exposed(self._array, ValueError), dtype, copy=False)
-        return np.asarray(self._array.numpy(), dtype)
+            return np.asarray(exposed(self._region(), ValueError), dtype, copy=False)
+        return np.asarray(self.numpy(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return _on_host(getattr(ufunc, method), inputs, options, writes_first=method == "at")
 
     def __array_function__(self, function: Any, types: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if function in _READ_NO_VALUES:
-            from shortrt.arrays.interop import footprints
-
-            return function(*footprints(inputs), **dict(zip(options, footprints([*options.values()]), strict=True)))
+            return function(*_footprints(inputs), **dict(zip(options, _footprints(options.values()), strict=True)))
         return _on_host(function, inputs, options, writes_first=function in _WRITE_FIRST_ARGUMENT)
 
     def __dlpack__(
@@ -50,44 +48,46 @@ class HostProtocols(NDArrayOperatorsMixin):
         copy: bool | None = None,
     ) -> Any:
         """Export to the host: the memory itself on a CPU device, else a copy."""
-        from shortrt.arrays.interop import to_dlpack
-
-        return to_dlpack(self._array, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+        return to_dlpack(self._region(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # the CPU, where every export lands
 
     def __bool__(self) -> bool:
-        return bool(self._array.numpy())
+        return bool(self.numpy())
 
     def __int__(self) -> int:
-        return int(self._array.item())
+        return int(self.item())
 
     def __float__(self) -> float:
-        return float(self._array.item())
+        return float(self.item())
 
     def __complex__(self) -> complex:
-        return complex(self._array.item())
+        return complex(self.item())
 
     def __format__(self, spec: str) -> str:
-        return format(self._array.numpy(), spec) if spec else str(self)
+        return format(self.numpy(), spec) if spec else str(self)
 
     def __contains__(self, value: Any) -> bool:
-        return value in self._array.numpy()
+        return value in self.numpy()
+
+
+def _footprints(values: Iterable[Any]) -> list[Any]:
+    return footprints([value._region() if isinstance(value, HostProtocols) else value for value in values])
 
 
 def _on_host(function: Any, inputs: tuple[Any, ...], options: dict[str, Any], writes_first: bool) -> Any:
     """Call a NumPy function on copies, and write back those that it is meant to change."""
-    copies: list[tuple[DeviceArray, Array, bool]] = []
+    copies: list[tuple[HostProtocols, Array, bool]] = []
 
     def to_host(value: Any, written: bool) -> Any:
         if type(value) in (list, tuple):
             return type(value)(to_host(item, written) for item in value)
         if not isinstance(value, HostProtocols):
             return value
-        copy = value._array.numpy()
+        copy = value.numpy()
         copy.flags.writeable = written  # any other write would be lost, so it has to raise
-        copies.append((value._array, copy, written))
+        copies.append((value, copy, written))
         return copy
 
     def to_user(value: Any) -> Any:

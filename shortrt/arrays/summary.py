@@ -1,15 +1,14 @@
 """Statistics of an array, gathered a piece at a time so that memory stays flat."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from shortrt.dtypes import Array, kind
-
-CHUNK = 1 << 18  # elements; a multiple of every block size that a file format uses
+from shortrt.layout.chunks import flat_chunks
 
 
 @dataclass(frozen=True)
@@ -40,21 +39,6 @@ def show(number: float) -> str:
 def summarize(x: Any) -> Summary:
     """The statistics of a DeviceArray or an ndarray."""
     return summarize_chunks(flat_chunks(x))
-
-
-def flat_chunks(x: Any, limit: int = CHUNK) -> Iterator[Array]:
-    """The elements of a DeviceArray or an ndarray in C order, as flat ndarrays of at most `limit` elements."""
-    if x.size <= limit:
-        if x.size:
-            yield np.asarray(x).reshape(-1)
-    elif x.ndim > 1 and getattr(x, "is_contiguous", False):  # a row of 4-bit elements may end inside a byte
-        yield from flat_chunks(x.reshape(-1), limit)
-    elif (rows := limit // (x.size // x.shape[0])) > 0:
-        for start in range(0, x.shape[0], rows):
-            yield np.asarray(x[start : start + rows]).reshape(-1)
-    else:
-        for row in range(x.shape[0]):
-            yield from flat_chunks(x[row], limit)
 
 
 def widen(chunk: Array) -> Array:

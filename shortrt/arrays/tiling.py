@@ -9,6 +9,7 @@ from shortrt.arrays.array import DeviceArray, fresh
 from shortrt.arrays.values import convert
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError
+from shortrt.hal.device import backend_of
 from shortrt.layout.grid import Grid
 from shortrt.layout.strided import Ints, IntsLike
 
@@ -55,7 +56,7 @@ class Tiles(Sequence[Tile]):
         cell = self._grid.cell(number)
         window = inside = self._x[cell.in_array]
         if inside.shape != self._grid.window:
-            window = fresh(inside.device, self._grid.window, inside.dtype, "tiles()")
+            window = fresh(backend_of(inside.device), self._grid.window, inside.dtype, "tiles()")
             window.copy_from(self._fill)
             window[cell.in_window] = inside
         return Tile(window, cell.coord, cell.valid)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shortrt.arrays.interop import host_tensor
 from shortrt.dtypes import TO_HAL, Array, DType, kind, spell
 from shortrt.errors import ArgumentError, Error
 
@@ -16,8 +17,6 @@ def as_ndarray(value: Any) -> Array:
     except TypeError:
         if not hasattr(value, "__dlpack__"):
             raise
-    from shortrt.arrays.interop import host_tensor
-
     return host_tensor(value)
 
 

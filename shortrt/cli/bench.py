@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from shortrt.cli import flags
 from shortrt.cli.report import duration, plural, print_json, print_table
+from shortrt.execution.function import caller_of
 
 _PROFILED_CALLS = range(5, 201)
 
@@ -34,7 +35,7 @@ def main(args: argparse.Namespace) -> int:
         function, device = loading.choose_function(program, args.function), program.device
         if args.profile:
             check_driver(device)
-        arguments = inputs.arguments(args, given, function._signature, device)
+        arguments = inputs.arguments(args, given, caller_of(function).signature, device)
         timing = time_calls(function, arguments, device, seconds=args.seconds, calls=args.calls, warmup=args.warmup)
         dispatches = []
         if args.profile:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from shortrt.cli import flags
 from shortrt.cli.report import print_json, printable
+from shortrt.execution.function import caller_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def main(args: argparse.Namespace) -> int:
         if args.input or args.random:
             given = read_values("--input", args.input, cleanup)
             with load(source, args.device, flags=args.flags, shapes=shapes, check=False) as program:
-                signature = loading.choose_function(program, "")._signature
+                signature = caller_of(loading.choose_function(program, "")).signature
                 samples = inputs.arguments(args, given, signature, program.device)
         report = check_with_flags(source, samples, args.device, shapes, args.flags)
     if args.json:

@@ -8,6 +8,7 @@ from typing import Any
 from shortrt.cli import flags
 from shortrt.cli.report import print_json, size
 from shortrt.errors import ArgumentError
+from shortrt.execution.function import caller_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,13 +56,14 @@ def main(args: argparse.Namespace) -> int:
 def _tune(args: argparse.Namespace, source: Path, output: Path, options: dict[str, Any], cleanup: ExitStack) -> None:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
+    from shortrt.compiler.driver.targets import is_chip
     from shortrt.execution.checking import checks_for
     from shortrt.execution.loading import load
     from shortrt.execution.tuning import tuned
     from shortrt.files import atomic_write
     from shortrt.hal.device import device
 
-    if ":" in args.target and "://" not in args.target:
+    if is_chip(args.target):
         raise ArgumentError(f"Tuning runs the program, so --target must be a device, but {args.target} is a chip.")
     if output.exists() and source.exists() and output.samefile(source):
         raise ArgumentError(f"The output {output} is the source itself.\nGive another path.")
@@ -69,7 +71,7 @@ def _tune(args: argparse.Namespace, source: Path, output: Path, options: dict[st
     if args.input or args.random:
         given = read_values("--input", args.input, cleanup)
         with load(source, target, parameters=parameters, check=False, **options) as program:  # for its signature
-            signature = loading.choose_function(program, "")._signature
+            signature = caller_of(loading.choose_function(program, "")).signature
         samples = inputs.arguments(args, given, signature, target)
     built = tuned(
         source, target, parameters=parameters, samples=samples, checks=checks_for(args.check, source, target), **options

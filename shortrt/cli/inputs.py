@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays.creation import asarray
-from shortrt.arrays.summary import CHUNK, flat_chunks, widen
+from shortrt.arrays.summary import widen
 from shortrt.cli.values import Archive, Given, Random, Tensor
 from shortrt.dtypes import BITS, TO_MLIR, Array, DType, describe, kind
 from shortrt.errors import ArgumentError
 from shortrt.execution.signature import Signature, Value
+from shortrt.formats.arrays import list_names
 from shortrt.hal.device import Device
-from shortrt.tools.array_files import list_names
+from shortrt.layout.chunks import CHUNK, flat_chunks
 from shortrt.tools.literals import TensorType, check_size, is_type, parse_type, parse_values
 
 _NUMBERED = re.compile(r"(?:arr_|input|arg|output|result)([0-9]{1,9})")

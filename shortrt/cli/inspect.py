@@ -11,7 +11,7 @@ from shortrt.errors import ArgumentError
 
 if TYPE_CHECKING:
     from shortrt.arrays.summary import Summary
-    from shortrt.tools.array_files import Entry
+    from shortrt.formats.arrays import Entry
     from shortrt.tools.inspection import Difference
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from shortrt.hal.vmfb import is_vmfb
-    from shortrt.tools.array_files import format_of, split_key
+    from shortrt.formats.arrays import format_of, split_key
+    from shortrt.formats.vmfb.module import is_vmfb
     from shortrt.tools.inspection import compare_files, describe_module
 
     path = Path(split_key(args.file)[0])
@@ -82,7 +82,7 @@ def _print_module(report: dict[str, Any]) -> None:
 
 def _entries(args: argparse.Namespace, text: str) -> "list[Entry]":
     from shortrt.dtypes import FROM_MLIR
-    from shortrt.tools.array_files import pick, read_entries, split_key
+    from shortrt.formats.arrays import pick, read_entries, split_key
 
     path, key = split_key(text)
     entries = read_entries(path) if key is None else [pick(read_entries(path), key, path)]

@@ -11,11 +11,11 @@ from typing import Any
 from shortrt.errors import ArgumentError
 from shortrt.execution.function import Function
 from shortrt.execution.loading import compile, is_compiled, load_traced
-from shortrt.execution.program import Program
+from shortrt.execution.program import Program, main_functions
+from shortrt.formats.mapping import map_file
+from shortrt.formats.vmfb.module import is_vmfb, read_info
 from shortrt.hal.device import Device, device
-from shortrt.hal.mapping import map_file
 from shortrt.hal.modules import OnTrace
-from shortrt.hal.vmfb import is_vmfb, read_info
 
 
 def module_paths(args: argparse.Namespace, cleanup: ExitStack) -> list[Path]:
@@ -93,7 +93,7 @@ def compiled(args: argparse.Namespace, paths: list[Path], target: Device) -> lis
 
 def choose_function(program: Program, name: str) -> Function:
     """The function of this name or, without one, the only function of the last module."""
-    choices = program._main
+    choices = main_functions(program)
     if not name and len(choices) == 1:
         return choices[0]
     try:

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from shortrt.arrays.array import DeviceArray
-from shortrt.arrays.summary import flat_chunks, widen
+from shortrt.arrays.summary import widen
 from shortrt.cli.inputs import conform, labels, place, resolve
 from shortrt.cli.report import plural
 from shortrt.cli.values import Given, Tensor
@@ -20,8 +20,9 @@ from shortrt.dtypes import BITS, Array, DType, as_dtype, describe, kind, pack_ni
 from shortrt.errors import ArgumentError
 from shortrt.execution.signature import Signature, Value
 from shortrt.files import atomic_write
+from shortrt.formats.arrays import write_npy, write_npz, write_safetensors
 from shortrt.hal.storage import Storage
-from shortrt.tools.array_files import write_npy, write_npz, write_safetensors
+from shortrt.layout.chunks import flat_chunks
 from shortrt.tools.compare import compare
 from shortrt.tools.literals import format_scalar, format_tensor
 

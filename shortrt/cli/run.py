@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from shortrt.cli import flags
 from shortrt.cli.report import print_json
+from shortrt.execution.function import caller_of
 
 _THRESHOLDS = {"f16": 1e-3, "bf16": 1e-2, "f32": 1e-4, "f64": 1e-4}
 
@@ -42,11 +43,11 @@ def main(args: argparse.Namespace) -> int:
         expected = read_values("--expected_output", args.expected_output, cleanup)
         program = cleanup.enter_context(loading.load_program(args, loading.module_paths(args, cleanup)))
         function = loading.choose_function(program, args.function)
-        destinations = outputs.destinations(args.output, len(function._signature.outputs))
-        arguments = inputs.arguments(args, given, function._signature, program.device)
+        destinations = outputs.destinations(args.output, len(caller_of(function).signature.outputs))
+        arguments = inputs.arguments(args, given, caller_of(function).signature, program.device)
         if not args.json:
             print(f"EXEC @{function.name}", flush=True)
-        results = outputs.results_of(function._signature, function(*arguments))
+        results = outputs.results_of(caller_of(function).signature, function(*arguments))
         program.device.synchronize()  # a failure counts even if no result is read
 
         verdicts = outputs.check(args, expected, results) if args.expected_output else []

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shortrt.cli import flags
 from shortrt.cli.report import STATISTICS, plural, print_json, print_table, statistics
 from shortrt.errors import ArgumentError, DeviceError
+from shortrt.execution.function import caller_of
 
 if TYPE_CHECKING:
     from shortrt.tools.trace import Dispatch, TracedTensor, Tracer
@@ -40,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
         tracer = Tracer(args.save)
         program = cleanup.enter_context(loading.load_program(args, paths, on_trace=tracer))
         function = loading.choose_function(program, args.function)
-        arguments = inputs.arguments(args, given, function._signature, program.device)
+        arguments = inputs.arguments(args, given, caller_of(function).signature, program.device)
         try:
             function(*arguments)
             program.device.synchronize()

@@ -13,7 +13,7 @@ import numpy as np
 
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError
-from shortrt.tools.array_files import Entry, format_of, pick, read_entries, split_key
+from shortrt.formats.arrays import Entry, format_of, pick, read_entries, split_key
 from shortrt.tools.literals import TensorType, from_bytes, is_type, parse_type, parse_values
 
 

@@ -1,11 +1,9 @@
 """What a check of a build finds, and how `build` is asked for one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-if TYPE_CHECKING:
-    from shortrt.compiler.jobs import Job
-    from shortrt.compiler.provenance import State
+State = Literal["match", "differs", "unchecked"]
 
 
 class OutputCheck(NamedTuple):
@@ -25,7 +23,7 @@ class Outcome(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    state: "State"
+    state: State
     reason: str = ""
     outputs: tuple[OutputCheck, ...] = ()
     feed: Mapping[str, Any] | None = None  # the inputs that show a difference
@@ -33,11 +31,11 @@ class Verdict(NamedTuple):
 
 
 class Check(NamedTuple):
-    """How builds are checked. Each name has its own entries in the cache."""
+    """How builds are checked. Each name has its own entries in the cache. Both functions take the job first."""
 
     name: str
-    judge: Callable[["Job", bytes], Verdict]
-    locate: Callable[["Job", Verdict], str | None] = lambda job, verdict: None
+    judge: Callable[[Any, bytes], Verdict]
+    locate: Callable[[Any, Verdict], str | None] = lambda job, verdict: None
 
 
 def unchecked(name: str, reason: str) -> Check:

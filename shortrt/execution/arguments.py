@@ -13,7 +13,7 @@ from shortrt.errors import ArgumentError
 from shortrt.execution.barriers import Barrier
 from shortrt.execution.handles import is_direct, view_ref
 from shortrt.execution.signature import Signature
-from shortrt.hal.device import Device
+from shortrt.hal.backend import Backend
 from shortrt.hal.storage import Storage
 from shortrt.layout import is_broadcast
 
@@ -38,7 +38,7 @@ def bind(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) ->
 
 
 @cache
-def array_type(device: Device, kind: str, dtype: DType | None, shape: object, only_read: bool) -> object:
+def array_type(device: Backend, kind: str, dtype: DType | None, shape: object, only_read: bool) -> object:
     """One object for each type of array, so that a check is one `is`."""
     return object()
 
@@ -46,7 +46,7 @@ def array_type(device: Device, kind: str, dtype: DType | None, shape: object, on
 class Input:
     """One input of a function, and the check of what is passed for it."""
 
-    def __init__(self, signature: Signature, at: int, device: Device) -> None:
+    def __init__(self, signature: Signature, at: int, device: Backend) -> None:
         self.value = value = signature.inputs[at]
         self.device = device
         self.what = f"{signature.name}(): argument {repr(value.name) if value.name else at}"
@@ -149,8 +149,8 @@ class Input:
         if isinstance(argument, Storage):
             if value.kind == "tensor":
                 raise self._error("a Storage", "Give it a type with DeviceArray(storage, shape, dtype).")
-        elif argument._dtype is not value.dtype or argument._layout._shape != self._shape:
-            self._check_type(argument._dtype, argument._layout._shape, resident=True)
+        elif argument.dtype is not value.dtype or argument._layout.shape != self._shape:
+            self._check_type(argument.dtype, argument._layout.shape, resident=True)
         if value.effect == "write":
             if allocation.read_only:
                 raise ArgumentError(f"{self.what} is written, but shares read-only host memory.\nPass a .copy().")
@@ -187,7 +187,7 @@ class Input:
         if isinstance(item, int):
             return int(convert(item, np.dtype(np.int64), self.what))
         if isinstance(item, DeviceArray | Storage):
-            if item.device is not self.device:
+            if item.device is not self.device.public:
                 raise ArgumentError(f"{self.what} holds data on {item.device}, but the program is on {self.device}.")
             return item
         return item if item is None or isinstance(item, float) else as_numbers(item, self.what)

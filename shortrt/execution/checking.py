@@ -4,14 +4,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shortrt.compiler.fingerprints import digest
-from shortrt.compiler.sources import open_source
+from shortrt.compiler.driver.fingerprints import digest
+from shortrt.compiler.driver.targets import is_chip
+from shortrt.compiler.frontends.sources import open_source
 from shortrt.compiler.verdicts import CHECKED, ELSEWHERE, OFF, Check, Verdict
 from shortrt.errors import ArgumentError
 from shortrt.hal.device import Device
 
 if TYPE_CHECKING:
-    from shortrt.compiler.jobs import Job
+    from shortrt.compiler.driver.jobs import Job
 
 
 def checks_for(check: Any, source: Path | str | bytes, target: Device | str) -> list[Check]:
@@ -19,7 +20,7 @@ def checks_for(check: Any, source: Path | str | bytes, target: Device | str) -> 
     if check is False or check is None:
         return [OFF]
     device = "local-task" if target == "cpu:host" else target
-    by_name = isinstance(device, str) and ":" in device and "://" not in device
+    by_name = is_chip(device)
     checks = [ELSEWHERE if by_name else Check(CHECKED, partial(_judge, device, None), partial(_locate, device))]
     if check is True:
         return checks

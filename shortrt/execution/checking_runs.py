@@ -11,13 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shortrt.compiler.jobs import Job
-from shortrt.compiler.process import run
-from shortrt.compiler.sources import Source
+from shortrt.compiler.driver.jobs import Job
+from shortrt.compiler.driver.process import run
+from shortrt.compiler.frontends.sources import Source
 from shortrt.compiler.verdicts import Outcome, Verdict
 from shortrt.errors import Error
+from shortrt.execution.code import Code
 from shortrt.execution.isolation import Crashed, apart
-from shortrt.hal.device import Device
+from shortrt.execution.program import Program
+from shortrt.hal.device import Device, as_device
+from shortrt.hal.modules import Module
 
 SECONDS = 600  # for the calls of a program
 _LOSSY = re.compile(r"(demote|promote)-[\w-]+(=true|=1)?$|fast-?math|precision")
@@ -44,13 +47,13 @@ def locate(device: Device | str, job: Job, verdict: Verdict) -> str | None:
 
 
 def _judge(device: Device | str, samples: Any, job: Job, path: Path) -> Verdict:
-    from shortrt.compiler.reference import judging
+    from shortrt.compiler.frontends.onnx.reference import judging
 
     return judging.judge(judging.load(job.source.content, job.shapes), samples, partial(_outcomes, device, path))
 
 
 def _locate(device: Device | str, job: Job, feed: dict[str, Any]) -> str:
-    from shortrt.compiler.reference import judging, session
+    from shortrt.compiler.frontends.onnx.reference import judging, session
 
     def run_part(model: Any, feed: dict[str, Any]) -> Outcome:
         with tempfile.TemporaryDirectory(prefix="shortrt-check-") as folder:
@@ -69,7 +72,7 @@ def _outcomes(device: Device | str, path: Path, feeds: list[dict[str, Any]]) -> 
     try:
         return apart(None, SECONDS, _call, device, path, feeds)
     except Crashed as error:
-        if not str(error).startswith("crashed") or error.killed:  # A slow device, say, shows nothing about the values.
+        if not error.faulted:  # A slow device, say, shows nothing about the values.
             raise
         if len(feeds) > 1:  # to tell which
             first = _outcomes(device, path, feeds[:1])
@@ -78,11 +81,9 @@ def _outcomes(device: Device | str, path: Path, feeds: list[dict[str, Any]]) -> 
 
 
 def _call(device: Device | str, path: Path, feeds: list[Mapping[str, Any]]) -> list[Outcome]:
-    from shortrt.execution.loading import load
-
     def call(feed: Mapping[str, Any]) -> Outcome:
         try:
-            results = load(path, device)(*feed.values())
+            results = Program(Code(as_device(device), [Module.open(path)], {}))(*feed.values())
             return Outcome([each.numpy().copy() for each in (results if isinstance(results, tuple) else [results])])
         except Error as error:
             return Outcome(problem=" ".join(str(error).split()))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shortrt.arrays.array import DeviceArray, from_host, wrap
+from shortrt.arrays.array import DeviceArray, uploaded, wrap
 from shortrt.dtypes import BITS, TO_HAL, Array
 from shortrt.execution.arguments import Input
 from shortrt.execution.handles import exact_storage, view_ref
@@ -17,13 +17,13 @@ from shortrt.execution.marshal import Passed
 from shortrt.execution.results import Results
 from shortrt.execution.signature import Signature, Value
 from shortrt.hal.allocation import DEVICE_MEMORY, USAGE, Allocation
-from shortrt.hal.device import Device
+from shortrt.hal.backend import Backend
+from shortrt.hal.copies import is_idle
+from shortrt.hal.locks import Locked
 from shortrt.hal.modules import Context, Entry
 from shortrt.hal.recycling import SMALLEST
 from shortrt.hal.runtime import BufferView, ValueList
-from shortrt.hal.storage import buffer
-from shortrt.hal.transfers import is_idle
-from shortrt.hal.turns import Turn
+from shortrt.hal.spans import buffer
 from shortrt.layout import Layout
 
 INDIRECT = object()
@@ -31,16 +31,16 @@ INDIRECT = object()
 _layout = lru_cache(maxsize=1024)(Layout)
 
 
-def bare_upload(device: Device, data: Array) -> tuple[Array, Any]:
+def bare_upload(device: Backend, data: Array) -> tuple[Array, Any]:
     """A copy on a CPU device that no array owns: its memory, and a reference to its buffer view."""
-    memory = device._allocator.allocate_buffer(DEVICE_MEMORY, USAGE, data.nbytes)
+    memory = device.allocator.allocate_buffer(DEVICE_MEMORY, USAGE, data.nbytes)
     host = np.ndarray(data.shape, data.dtype, memory.map())
     host[...] = data
     return host, BufferView(memory, data.shape, TO_HAL[data.dtype]).ref
 
 
 class Direct:
-    def __init__(self, device: Device, entry: Entry, signature: Signature, inputs: Sequence[Input]) -> None:
+    def __init__(self, device: Backend, entry: Entry, signature: Signature, inputs: Sequence[Input]) -> None:
         self._device, self._entry, self._signature, self._inputs = device, entry, signature, inputs
         self._effects = [value.effect for value in signature.inputs]
         arrays = {value.effect for value in signature.inputs if value.kind != "scalar"}
@@ -69,10 +69,10 @@ class Direct:
                 inputs.push_float(x)
             elif kind is not np.ndarray or x.dtype is not self._inputs[at].host_dtype:
                 return INDIRECT
-            elif device._is_cpu and 0 < x.nbytes < SMALLEST:
+            elif device.is_cpu and 0 < x.nbytes < SMALLEST:
                 inputs.push_ref(bare_upload(device, x)[1])
             else:
-                arguments[at] = x = from_host(device, x, "an argument")
+                arguments[at] = x = uploaded(device, x, "an argument")
                 inputs.push_ref(view_ref(x))
                 writes.append(x)
                 nbytes += x.nbytes
@@ -80,12 +80,12 @@ class Direct:
             allocations = {x._allocation for x in (*reads, *writes) if not x._allocation.shared}
             if len(allocations) < len(reads) + len(writes):
                 return INDIRECT
-        with Turn(device._turns, reads, writes):
-            if self._signature.small and device._is_async and is_idle(reads, writes):
+        with Locked(device.locks, reads, writes):
+            if self._signature.small and device.is_async and is_idle(reads, writes):
                 context = context.inline() or context
             outputs, event = context.invoke(self._entry, inputs, reads, writes)
             if nbytes and event is not None:
-                device._queue.charge(event, nbytes)
+                device.queue.charge(event, nbytes)
             if not self._plain_results or (self._foreign and _may_alias(outputs, writes)):
                 passed = [
                     Passed(i, x) if type(x) is DeviceArray else None
@@ -97,7 +97,7 @@ class Direct:
             for at, value in enumerate(self._signature.outputs):
                 found.append(array := self._result(value, outputs.get_as_object(at, BufferView), arguments))
                 if event is not None and array._ref is not None:
-                    device._queue.produces(event, array._allocation)
+                    device.queue.produces(event, array._allocation, device.is_cpu)
         return found[0] if len(found) == 1 else tuple(found) or None
 
     def _result(self, value: Value, view: Any, arguments: list[Any]) -> DeviceArray:

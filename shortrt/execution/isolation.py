@@ -8,21 +8,21 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shortrt.compiler.process import follow_parent, python_command, was_killed
+from shortrt.compiler.driver.process import follow_parent, python_command, was_killed
 from shortrt.errors import ArgumentError, CompileError, Error
 
 T = TypeVar("T")
 
 
 class Crashed(Error):
-    """A subprocess died or ran out of time. It was `killed` if the cause lies outside its work."""
+    """A subprocess died or ran out of time. It was `killed` from outside its work, `faulted` in it, or neither."""
 
-    def __init__(self, message: str, killed: bool = False) -> None:
+    def __init__(self, message: str, killed: bool = False, faulted: bool = False) -> None:
         super().__init__(message)
-        self.killed = killed
+        self.killed, self.faulted = killed, faulted
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Crashed, (str(self), self.killed)
+        return Crashed, (str(self), self.killed, self.faulted)
 
 
 def apart(cache_folder: str | None, seconds: float | None, function: Callable[..., T], *args: Any) -> T:
@@ -42,7 +42,8 @@ def apart(cache_folder: str | None, seconds: float | None, function: Callable[..
         messages = child.stderr.decode(errors="replace").strip()
         last = messages.rpartition("\n")[2]
         how = f"crashed ({signal.strsignal(-child.returncode)})" if child.returncode < 0 else f"failed ({last})"
-        raise Crashed(how, was_killed(child.returncode, last))
+        killed = was_killed(child.returncode, last)
+        raise Crashed(how, killed, child.returncode < 0 and not killed)
     result: T | Error = pickle.loads(child.stdout)
     if isinstance(result, Error):
         raise result

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from shortrt.errors import ArgumentError, CompileError, LoadError
+from shortrt.execution.code import Code
 from shortrt.execution.parameters import Parameters, StrPath, normalise
-from shortrt.execution.program import Code, Program
+from shortrt.execution.program import Program
 from shortrt.files import atomic_write
+from shortrt.formats.mapping import map_file
+from shortrt.formats.vmfb.module import is_vmfb
 from shortrt.hal.device import Device, as_device
-from shortrt.hal.mapping import map_file
 from shortrt.hal.modules import Module, OnTrace
-from shortrt.hal.vmfb import is_vmfb
 
 Shapes = Mapping[str, Sequence[int]]
 Samples = bool | Sequence[Any] | Mapping[str, Any]
@@ -164,6 +165,7 @@ def _build(
     parameters: Parameters | None,
 ) -> Path:
     from shortrt.compiler import build, resolve_target
+    from shortrt.compiler.driver.targets import is_chip
     from shortrt.execution.checking import checks_for
 
     flags = flags if isinstance(flags, str) or not isinstance(flags, Iterable) else tuple(flags)
@@ -172,7 +174,7 @@ def _build(
         return [build(source, resolve_target(target), flags=flags, shapes=shapes, check=each) for each in checks][-1]
     from shortrt.execution.tuning import tuned
 
-    if isinstance(target, str) and ":" in target and "://" not in target:
+    if is_chip(target):
         raise ArgumentError(f"Tuning runs the program, so it needs a device, but {target!r} is a chip.")
     samples = None if tune is True else tune
     return tuned(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shortrt.arrays.array import DeviceArray, from_host, wrap
+from shortrt.arrays.array import DeviceArray, uploaded, wrap
 from shortrt.arrays.interop import footprints
 from shortrt.errors import ArgumentError
 from shortrt.execution.arguments import Input
@@ -13,7 +13,8 @@ from shortrt.execution.barriers import Barrier
 from shortrt.execution.handles import exact_storage, is_direct, view_ref
 from shortrt.hal.modules import null_ref
 from shortrt.hal.runtime import ValueList, rt
-from shortrt.hal.storage import Storage, buffer, scratch
+from shortrt.hal.spans import buffer, scratch
+from shortrt.hal.storage import Storage
 from shortrt.layout import Layout, is_broadcast
 
 _BYTE = np.dtype(np.uint8)
@@ -37,7 +38,7 @@ class Passed:
         if isinstance(argument, Storage):
             argument = as_bytes(argument)
         elif not isinstance(argument, DeviceArray):
-            argument, effect = from_host(input.device, argument, "an argument"), "host"
+            argument, effect = uploaded(input.device, argument, "an argument"), "host"
         self.array: DeviceArray = argument  # what the VM gets
         if effect == "unknown":
             if access == "read":
@@ -53,17 +54,17 @@ class Passed:
 
 
 def as_bytes(storage: Storage) -> DeviceArray:
-    return wrap(storage._allocation, storage._offset, Layout(storage._nbytes), _BYTE)
+    return wrap(storage._allocation, storage.offset, Layout(storage.nbytes), _BYTE)
 
 
 def gathered(array: DeviceArray) -> DeviceArray:
-    copy = wrap(scratch(array.device, array.nbytes)._allocation, 0, Layout(array.shape), array._dtype)
+    copy = wrap(scratch(array._allocation.device, array.nbytes)._allocation, 0, Layout(array.shape), array.dtype)
     copy.copy_from(array)
     return copy
 
 
 class Marshalled:
-    """The arguments of one call. Make it, take a turn over `touched()`, then `stage`, invoke and `write_back`."""
+    """The arguments of one call. Make it, lock `touched()`, then `stage`, invoke and `write_back`."""
 
     __slots__ = ("arrays", "values")
 
@@ -140,7 +141,7 @@ def share_memory(a: DeviceArray, b: DeviceArray) -> bool:
     if a.is_contiguous and b.is_contiguous:
         return bool(a.size and b.size) and exact_storage(a)._overlaps(exact_storage(b))
     try:
-        first, second = footprints([a, b])
+        first, second = footprints([a._region(), b._region()])
         return np.shares_memory(first, second, max_work=100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

@@ -12,10 +12,10 @@ from shortrt.arrays.values import as_numbers
 from shortrt.dtypes import BITS, as_dtype, describe, kind, pack_nibbles
 from shortrt.errors import ArgumentError, LoadError
 from shortrt.execution.signature import parse_tensor_type
-from shortrt.hal.mapping import aligned_block
+from shortrt.formats.mapping import aligned_block
+from shortrt.formats.vmfb.module import Parameter
 from shortrt.hal.modules import Module
 from shortrt.hal.parameters import Entry, read_entries
-from shortrt.hal.vmfb import Parameter
 
 StrPath = str | os.PathLike[str]
 Parameters = StrPath | Sequence[StrPath] | Mapping[str, Any]

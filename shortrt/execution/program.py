@@ -1,37 +1,22 @@
 """Program: linked modules on a device, with their state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
 from shortrt.errors import ArgumentError, LoadError
-from shortrt.execution.function import Caller, Function
-from shortrt.execution.parameters import Given, resolve
+from shortrt.execution.caller import Caller
+from shortrt.execution.code import Code
+from shortrt.execution.function import Function, caller_of
 from shortrt.execution.signature import parse_signature
 from shortrt.hal.device import Device
-from shortrt.hal.modules import Context, Module, OnTrace
-from shortrt.hal.parameters import providers
-from shortrt.hal.weights import Weights
+from shortrt.hal.modules import Context, OnTrace
 
 
 class UnknownFunction(ArgumentError, AttributeError, KeyError):
     """Both `program.f` and `program["f"]` raise this, so `hasattr` works too."""
 
     __str__ = ArgumentError.__str__  # KeyError's would quote the message
-
-
-class Code:
-    """What the instances of a program share: its modules and weights."""
-
-    def __init__(self, device: Device, modules: Sequence[Module], parameters: Given) -> None:
-        self.device = device
-        self.modules = modules
-        self.parameters = parameters
-        served = providers(resolve(parameters, modules))
-        self.weights = Weights(device, served) if any("io_parameters" in m.info.modules for m in modules) else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Code, (self.device, self.modules, self.parameters)
 
 
 class Program:
@@ -46,7 +31,7 @@ class Program:
         self._device = code.device
         self._source = code.modules[-1].info.source
         self._functions: dict[str, Function] = {}
-        context = Context(code.device, code.modules, code.weights, on_trace)
+        context = Context(code.backend, code.modules, code.weights, on_trace)
         for module in code.modules:
             for name, export in module.exports().items():
                 signature = parse_signature(export)
@@ -55,7 +40,7 @@ class Program:
                 caller = Caller(
                     context, module.entry(name, export, signature.stateful), signature._replace(name=name), code
                 )
-                self._functions[name] = Function(caller)
+                self._functions[name] = Function(caller, function_of)
         self._main = [f for name, f in self._functions.items() if name in code.modules[-1].exports()]
         # In the instance's own dict, `program.f` costs no call to `__getattr__`.
         vars(self).update({n: f for n, f in self._functions.items() if not hasattr(Program, n) and n[:1] != "_"})
@@ -108,7 +93,7 @@ class Program:
 
     def close(self) -> None:
         """Let go of the program's code, weights and state. Results stay valid, and queued calls finish first."""
-        contexts = {function._caller.context for function in self._functions.values()}
+        contexts = {caller_of(function).context for function in self._functions.values()}
         for function in self._functions.values():
             function._close()
         self._code = None
@@ -129,6 +114,11 @@ class Program:
     def __repr__(self) -> str:
         lines = [f"<Program {self._source} on {self._device}{' (closed)' * (self._code is None)}"]
         return "\n  ".join(lines + [str(function.signature) for function in self._functions.values()]) + ">"
+
+
+def main_functions(program: Program) -> list[Function]:
+    """Those of the last module, which is the program itself."""
+    return program._main
 
 
 def function_of(code: Code, name: str) -> Function:

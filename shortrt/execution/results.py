@@ -13,10 +13,10 @@ from shortrt.execution.handles import exact_storage
 from shortrt.execution.marshal import Passed, gathered
 from shortrt.execution.signature import Signature, Value
 from shortrt.hal.allocation import Allocation, is_marked
-from shortrt.hal.device import Device
+from shortrt.hal.backend import Backend
 from shortrt.hal.events import Event
 from shortrt.hal.runtime import BufferView, ValueList, rt
-from shortrt.hal.storage import buffer
+from shortrt.hal.spans import buffer
 from shortrt.layout import Layout
 
 _BYTE = np.dtype(np.uint8)
@@ -28,7 +28,7 @@ class Results:
 
     __slots__ = ("_device", "_event", "_label", "_made", "_suspects")
 
-    def __init__(self, device: Device, label: str, event: Event | None, arguments: Sequence[Passed]) -> None:
+    def __init__(self, device: Backend, label: str, event: Event | None, arguments: Sequence[Passed]) -> None:
         self._device = device
         self._label = label
         self._event = event
@@ -89,7 +89,7 @@ class Results:
         allocation = Allocation(self._device, memory, nbytes, self._label)
         self._made.append(allocation)
         if self._event is not None:
-            self._device._queue.produces(self._event, allocation)
+            self._device.queue.produces(self._event, allocation, self._device.is_cpu)
         return allocation
 
     def _hosts_of(self, memory: Any, nbytes: int) -> list[Passed]:
@@ -120,10 +120,10 @@ def _place(memory: Any) -> tuple[int, int]:
 def _alias(passed: Passed, offset: int, layout: Layout, dtype: DType) -> DeviceArray:
     """A result in an argument's memory: in the caller's array, even if the call worked on a copy of it."""
     home = passed.home
-    if home is not None and (home.shape, home._dtype, offset) == (layout._shape, dtype, 0):
+    if home is not None and (home.shape, home.dtype, offset) == (layout.shape, dtype, 0):
         return home._with(home._layout)
     storage = (home if home is not None and home.is_contiguous else passed.array).storage
-    return wrap(storage._allocation, storage._offset + offset, layout, dtype)
+    return wrap(storage._allocation, storage.offset + offset, layout, dtype)
 
 
 def scalar_result(number: int | float, dtype: DType) -> bool | int | float:

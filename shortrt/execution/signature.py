@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from shortrt.dtypes import FROM_MLIR, DType, describe
 from shortrt.errors import LoadError
-from shortrt.hal.vmfb import ExportedFunction
+from shortrt.formats.vmfb.module import ExportedFunction
 
 VERSION = 1
 

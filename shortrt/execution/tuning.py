@@ -10,11 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shortrt.compiler import build, cache, request_key, resolve_target
-from shortrt.compiler.fingerprints import digest
-from shortrt.compiler.recipes import Kind, Recipe, candidates, default_recipes, plain_recipes
-from shortrt.compiler.sources import open_source
-from shortrt.compiler.targets import host_cpu
+from shortrt.compiler import build, request_key, resolve_target
+from shortrt.compiler.driver import cache
+from shortrt.compiler.driver.fingerprints import digest
+from shortrt.compiler.driver.recipes import Kind, Recipe, candidates, default_recipes, plain_recipes
+from shortrt.compiler.driver.targets import host_cpu
+from shortrt.compiler.frontends.sources import open_source
 from shortrt.compiler.verdicts import OFF, Check
 from shortrt.errors import ArgumentError, CompileError, Error
 from shortrt.execution import tuning_trial as trial

@@ -8,7 +8,7 @@ import numpy as np
 from shortrt.dtypes import kind
 from shortrt.errors import ArgumentError
 from shortrt.execution.arguments import Input, bind, check_axes
-from shortrt.execution.function import Function
+from shortrt.execution.function import Function, caller_of
 from shortrt.execution.signature import Value
 
 Samples = list[Any] | dict[str, Any] | None
@@ -47,9 +47,9 @@ def describe_samples(samples: Samples) -> Any:
 
 def fit(function: Function, samples: list[Any] | dict[str, Any]) -> Sequence[Any]:
     """The samples in the order of a function's inputs, with lists as arrays. Raises if they do not fit it."""
-    arguments = bind(function._signature, *(((), samples) if isinstance(samples, dict) else (samples, {})))
-    checked = list(map(Input.check, function._caller.inputs, arguments))
-    check_axes(function._signature, function._caller.inputs, checked)
+    arguments = bind(caller_of(function).signature, *(((), samples) if isinstance(samples, dict) else (samples, {})))
+    checked = list(map(Input.check, caller_of(function).inputs, arguments))
+    check_axes(caller_of(function).signature, caller_of(function).inputs, checked)
     return [new if isinstance(new, np.ndarray) else old for old, new in zip(arguments, checked, strict=True)]
 
 
@@ -67,4 +67,4 @@ def make_up(function: Function, largest_integer: int) -> list[Any]:
             return random.standard_normal(shape, np.float32).astype(value.dtype)
         return random.integers(0, largest_integer + 1, shape).astype(value.dtype)
 
-    return [one(value) for value in function._signature.inputs]
+    return [one(value) for value in caller_of(function).signature.inputs]

@@ -13,18 +13,20 @@ import numpy as np
 
 from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.creation import asarray
-from shortrt.compiler import build, provenance, resolve_target
-from shortrt.compiler.recipes import Recipe
+from shortrt.compiler import build, resolve_target
+from shortrt.compiler.driver import provenance
+from shortrt.compiler.driver.recipes import Recipe
 from shortrt.dtypes import BITS, kind
 from shortrt.errors import ArgumentError, CompileError, Error
-from shortrt.execution.function import Function
+from shortrt.execution.code import Code
+from shortrt.execution.function import Function, caller_of
 from shortrt.execution.parameters import Parameters, normalise
-from shortrt.execution.program import Code, Program
+from shortrt.execution.program import Program
 from shortrt.execution.tuning_inputs import Samples, fit, make_up
+from shortrt.hal.copies import download
 from shortrt.hal.device import Device
 from shortrt.hal.modules import Module
 from shortrt.hal.storage import Storage
-from shortrt.hal.transfers import download
 
 # As a share of a result's largest magnitude, by the bits of a float. Anything else must be equal.
 _TOLERANCES = {16: 1e-2, 32: 1e-4, 64: 1e-10}
@@ -141,18 +143,22 @@ def race(setup: Setup, reference: Reference, default: Path, recipe: Recipe) -> f
 def _upload(function: Function, arguments: Sequence[Any]) -> list[Any]:
     """Fresh copies on the device, since a call may write to them."""
     copies = pickle.loads(pickle.dumps(arguments))
-    return [asarray(x, device=function._caller.device) if isinstance(x, np.ndarray) else x for x in copies]
+    return [asarray(x, device=caller_of(function).device.public) if isinstance(x, np.ndarray) else x for x in copies]
 
 
 def _results(program: Program, name: str, arguments: Sequence[Any]) -> list[Any]:
     """All that a function computes from fresh state: its results and what it writes, twice if it has state."""
     function = program.instance()[name]
     found = []
-    for _ in range(1 + function._signature.stateful):
+    for _ in range(1 + caller_of(function).signature.stateful):
         copies = _upload(function, arguments)
         found += _flatten(function(*copies))
         found += _flatten(
-            [x for x, value in zip(copies, function._signature.inputs, strict=True) if value.effect == "write"]
+            [
+                x
+                for x, value in zip(copies, caller_of(function).signature.inputs, strict=True)
+                if value.effect == "write"
+            ]
         )
     return found
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from shortrt.dtypes import Array
 from shortrt.errors import DeviceError
-from shortrt.hal.device import Device
-from shortrt.hal.events import Event
+from shortrt.hal.backend import Backend
+from shortrt.hal.events import Guarded
 from shortrt.hal.recycling import LARGEST, SMALLEST, Recycler
 from shortrt.hal.runtime import FAILURES, BufferView, reason, rt
 
@@ -30,37 +30,29 @@ _HUGE_PAGES_FROM = 4 << 20
 _RAM = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else sys.maxsize
 
 
-class Allocation:
-    """One HAL buffer. Every view of it orders itself by the `writer` and `readers` here.
+class Allocation(Guarded):
+    """One HAL buffer. Every view of it orders itself by its barriers."""
 
-    The class attributes are the state of a fresh result. Leaving them unset keeps a call cheap.
-    """
-
-    writer: Event | None = None  # the queued operation that writes it last, or that failed to
-    readers: set[Event] | None = None  # the queued operations that read it
-    shared = False  # other libraries hold pointers into it
-    read_only = False
     owner: object = None  # whatever owns imported memory
-    uncommitted = False  # a result whose memory the device may not have allocated yet
     marked = False  # see `mark_as_argument`
     is_host = False
     view: Any = None  # a reference to a buffer view of all of it, from which `buffer` is taken on first use
     _bytes: Array | None = None
 
-    def __init__(self, device: Device, buffer: Any, nbytes: int, origin: str) -> None:
+    def __init__(self, device: Backend, buffer: Any, nbytes: int, origin: str) -> None:
         self.device = device
         self.buffer = buffer
         self.nbytes = nbytes
         self.origin = origin
-        device._live_bytes = live = device._live_bytes + nbytes
-        if live > device._peak_bytes:
-            device._peak_bytes = live
+        device.live_bytes = live = device.live_bytes + nbytes
+        if live > device.peak_bytes:
+            device.peak_bytes = live
 
     def __del__(self) -> None:
         device = self.device
-        device._live_bytes -= self.nbytes
-        if device._enter:  # the buffer is freed next, by whichever thread lets go of it
-            device._enter()
+        device.live_bytes -= self.nbytes
+        if device.enter:  # the buffer is freed next, by whichever thread lets go of it
+            device.enter()
 
     @cached_property
     def buffer(self) -> Any:
@@ -68,7 +60,7 @@ class Allocation:
 
     @property
     def mappable(self) -> bool:
-        return self.is_host or self.device._is_cpu
+        return self.is_host or self.device.is_cpu
 
     def host_bytes(self) -> Array:
         """The memory itself, as uint8. It stays valid for as long as the array lives."""
@@ -104,49 +96,49 @@ class Allocation:
         """Make `is_marked` true of every buffer in this allocation. The HAL offers no other way to relate two."""
         if not self.marked:
             self.marked = True
-            self.device._call_hal("buffer.allocation.preserve", self.buffer)
+            self.device.call_hal("buffer.allocation.preserve", self.buffer)
 
 
-def is_marked(device: Device, buffer: Any) -> bool:
-    return not device._call_hal("buffer.allocation.is_terminal", buffer).get_variant(0)
+def is_marked(device: Backend, buffer: Any) -> bool:
+    return not device.call_hal("buffer.allocation.is_terminal", buffer).get_variant(0)
 
 
-def allocate(device: Device, nbytes: int, origin: str, host: bool = False, room: int = 0) -> Allocation:
+def allocate(device: Backend, nbytes: int, origin: str, host: bool = False, room: int = 0) -> Allocation:
     """New, uninitialised memory. On a GPU the buffer is padded, so that kernels can bind whole words.
 
     With `room`, the buffer has that many bytes, of which only `nbytes` count as live.
     """
-    device._turns.check_usable()
-    padded = room or (max(nbytes, 1) if device._is_cpu else max(4, nbytes + -nbytes % 4))
+    device.locks.check_usable()
+    padded = room or (max(nbytes, 1) if device.is_cpu else max(4, nbytes + -nbytes % 4))
     # The system would grant more than it has, and kill the process once that is touched.
-    if padded > (_RAM if host or device._is_cpu else _capacity(device)):
+    if padded > (_RAM if host or device.is_cpu else _capacity(device)):
         raise DeviceError(f"Cannot allocate {room or nbytes:,} bytes on {device}: that is more memory than it has.")
-    if device._enter:
-        device._enter()
+    if device.enter:
+        device.enter()
     kind = (_host_memory(device), MAPPED_USAGE) if host else (DEVICE_MEMORY, USAGE)
-    recycled = device._is_cpu and not host and SMALLEST <= padded <= LARGEST
+    recycled = device.is_cpu and not host and SMALLEST <= padded <= LARGEST
     try:
-        buffer = (_recycler(os.getpid()) if recycled else device._allocator).allocate_buffer(*kind, padded)
+        buffer = (_recycler(os.getpid()) if recycled else device.allocator).allocate_buffer(*kind, padded)
     except FAILURES as error:
         raise DeviceError(f"Cannot allocate {room or nbytes:,} bytes on {device}: {reason(error)}.") from None
     allocation = Allocation(device, buffer, nbytes, origin)
     if host:
         allocation.is_host = True
-    if nbytes >= _HUGE_PAGES_FROM and device._is_cpu:
+    if nbytes >= _HUGE_PAGES_FROM and device.is_cpu:
         advise_huge_pages(allocation.address(), nbytes)
     return allocation
 
 
 @cache
-def _capacity(device: Device) -> int:
-    return device._needs.capacity(device._report) or sys.maxsize
+def _capacity(device: Backend) -> int:
+    return device.needs.capacity(device.report) or sys.maxsize
 
 
 @cache
-def _host_memory(device: Device) -> int:
+def _host_memory(device: Backend) -> int:
     """Cached host memory, unless the device has none that is also coherent, which Vulkan permits."""
     try:
-        device._allocator.allocate_buffer(HOST_MEMORY | _CACHED, MAPPED_USAGE, 4)
+        device.allocator.allocate_buffer(HOST_MEMORY | _CACHED, MAPPED_USAGE, 4)
     except FAILURES:
         return HOST_MEMORY
     return HOST_MEMORY | _CACHED
@@ -169,16 +161,16 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
         _libc().madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(nbytes - skip), mmap.MADV_HUGEPAGE)
 
 
-def share(device: Device, owner: Array, address: int, nbytes: int) -> tuple[Allocation, int]:
+def share(device: Backend, owner: Array, address: int, nbytes: int) -> tuple[Allocation, int]:
     """Host memory as an allocation on a CPU device, and the offset of `address` in it.
 
     The buffer starts at the aligned address below, so offsets tell the true alignment, as in any other allocation.
     """
-    device._turns.check_usable()
+    device.locks.check_usable()
     offset = address % ALIGNMENT
     window: Any = (ctypes.c_char * (offset + nbytes)).from_address(address - offset)
     window.owner = owner
-    buffer = device._allocator.import_host_allocation(window, HOST_MEMORY, MAPPED_USAGE)
+    buffer = device.allocator.import_host_allocation(window, HOST_MEMORY, MAPPED_USAGE)
     allocation = Allocation(device, buffer, offset + nbytes, "shared host memory")
     allocation.owner, allocation.shared, allocation.read_only = owner, True, not owner.flags.writeable
     allocation._bytes = np.frombuffer(window, np.uint8)

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from shortrt.errors import DeviceError
-from shortrt.hal.device import Device
+from shortrt.hal.device import Device, backend_of
 from shortrt.hal.vulkan import physical_devices
 
 
@@ -27,7 +27,7 @@ class VulkanChip(NamedTuple):
 @cache
 def architecture(device: Device) -> str:
     """`sm_90` for a CUDA device, `gfx942` for a HIP one."""
-    return parse_architecture(device._report(), device.uri)
+    return parse_architecture(backend_of(device, start=False).report(), device.uri)
 
 
 def parse_architecture(report: str, uri: str) -> str:
@@ -42,7 +42,7 @@ def parse_architecture(report: str, uri: str) -> str:
 @cache
 def vulkan_chip(device: Device) -> VulkanChip:
     """The abilities and limits of a Vulkan device."""
-    report = device._report()
+    report = backend_of(device, start=False).report()
     facts = re.search(
         r"^name: ([^\n]*).*^vendor_id: (\w+).*"
         r"^features: ([^\n]*).*^subgroup: size=(\d+) operations=(\w+)",
@@ -55,7 +55,7 @@ def vulkan_chip(device: Device) -> VulkanChip:
     chip = VulkanChip(facts[1], int(facts[2], 16), features, int(facts[4]), int(facts[5], 16))
     # IREE reports neither the limits nor the 64-bit types.
     for physical in physical_devices():
-        if physical.path == device._info["path"]:
+        if physical.path == backend_of(device, start=False).info["path"]:
             limits, features = physical.compute_limits, features | physical.wide_types
             return VulkanChip(*chip[:2], features, *chip[3:5], limits[0], limits[1:4], limits[4], limits[5:])
     return chip

@@ -7,23 +7,17 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shortrt.errors import ArgumentError, DeviceError
-from shortrt.hal import turns
-from shortrt.hal.cuda import Cuda
+from shortrt.hal import locks
+from shortrt.hal.backend import DRIVERS, Backend
 from shortrt.hal.driver import Driver
 from shortrt.hal.events import completion, deadline_for, exiting
-from shortrt.hal.hip import Hip
-from shortrt.hal.queue import NativeCall, Queue
-from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, reason, rt, value_list
-from shortrt.hal.vulkan import Vulkan, quiet_mesa
+from shortrt.hal.memory import MemoryReport, report
+from shortrt.hal.runtime import FAILURES, pin, reason, rt
+from shortrt.hal.vulkan import quiet_mesa
 
-if TYPE_CHECKING:
-    from shortrt.hal.memory import MemoryReport
-    from shortrt.hal.storage import Storage
-
-DRIVERS = {"local-task": Driver(), "local-sync": Driver(), "vulkan": Vulkan(), "cuda": Cuda(), "hip": Hip()}
 MAX_WORKERS = 64  # the size of IREE's worker mask
 
 
@@ -31,102 +25,38 @@ class Device:
     """Somewhere to keep arrays and run programs. Get one from `device()` or `devices()`."""
 
     def __init__(self, uri: str, workers: int | None, hal_driver: Any, info: dict[str, Any]) -> None:
-        self._uri = uri
-        self._workers = workers
-        self._driver = uri.partition("://")[0]
-        self._is_cpu = self._driver.startswith("local-")
-        self._is_async = self._driver != "local-sync"
-        self._needs = _needs(uri)
-        self._call_queue = self._needs.call_queue
-        self._hal_driver = hal_driver
-        self._info = info
-        self._hal = _create(uri, hal_driver, info)
-        self._enter = self._needs.context_setter()  # before any use by a thread
-        self._allocator = self._hal.allocator
-        self._turns = turns.Turns()
-        self._queue = Queue(self._hal, self._needs, self._enter)
-        self._live_bytes = self._peak_bytes = self._staged_bytes = 0
-        self._staging: list[Storage] = []
-        # The bindings lack subspans and queued fills, but the HAL's VM module exports them.
-        self._hal_module = rt.create_hal_module(INSTANCE, self._hal)
-        self._hal_context = rt.VmContext(INSTANCE, [self._hal_module])
-        self._hal_functions: dict[str, Any] = {}
-        self._ref = self._call_hal("devices.get", 0).get_as_ref(0)
-
-    def _call_hal(self, name: str, *arguments: Any) -> Any:
-        invoke, function, inputs, outputs = self._prepare_hal(name, *arguments)
-        invoke(function, inputs, outputs)
-        return outputs
-
-    def _prepare_hal(self, name: str, *arguments: Any) -> NativeCall:
-        function = self._hal_functions.get(name)
-        if function is None:
-            function = self._hal_functions[name] = self._hal_module.lookup_function(name)
-        return self._hal_context.invoke, function, value_list(arguments), ValueList(1)
-
-    def _report(self) -> str:
-        """What the driver says of the device, as in `iree-run-module --dump_devices`."""
-        with quiet_mesa():
-            return str(self._hal_driver.dump_device_info(self._info["device_id"]))
+        self._backend = Backend(self, uri, workers, hal_driver, info)
 
     @property
     def uri(self) -> str:
         """IREE's name for the device, such as `local-task` or `hip://1`."""
-        return self._uri
+        return self._backend.uri
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for all work queued so far. Raises `DeviceError` for a failure that nothing else has reported."""
-        self._turns.check_usable()
-        deadline = deadline_for(timeout)
-        for event in self._queue.pending():
+        self._backend.locks.check_usable()
+        queue, deadline = backend_of(self).queue, deadline_for(timeout)
+        for event in queue.pending():
             event.wait(deadline)
-        self._queue.report()
+        queue.report()
 
     def __await__(self) -> Generator[Any, None, None]:
-        self._turns.check_usable()
-        yield from completion(self._queue.pending())
-        self._queue.report()
+        self._backend.locks.check_usable()
+        yield from completion(backend_of(self).queue.pending())
+        self._backend.queue.report()
 
-    def memory(self) -> "MemoryReport":
+    def memory(self) -> MemoryReport:
         """Live and peak bytes, bytes staged implicitly, and the live allocations. Print it for a table."""
-        from shortrt.hal.memory import report
-
-        return report(self)
+        return report(backend_of(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._uri, self._workers)
+        return _reopen, (self.uri, self._backend.workers)
 
     def __str__(self) -> str:
-        return self._uri if self._workers is None else f"{self._uri} (workers={self._workers})"
+        return str(self._backend)
 
     def __repr__(self) -> str:
-        return f"Device({self._uri!r}{'' if self._workers is None else f', workers={self._workers}'})"
-
-
-class _Listed(Device):
-    """A GPU that is known to open, and becomes a Device on first use.
-
-    An open one cannot be closed again, and costs memory or, on Mesa's lavapipe, two threads that never sleep.
-    """
-
-    def __init__(self, uri: str, workers: int | None, hal_driver: Any, info: dict[str, Any]) -> None:
-        _create(uri, hal_driver, info)
-        self._uri, self._workers, self._hal_driver, self._info = uri, workers, hal_driver, info
-        self._driver, self._is_cpu, self._turns = uri.partition("://")[0], False, turns.Turns()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") and not name.endswith("_"):  # ours, and not what a notebook probes for
-            self._start()
-        return object.__getattribute__(self, name)
-
-    def _start(self) -> None:
-        with _lock:
-            if type(self) is _Listed:
-                self._turns.check_usable()
-                with _opening():
-                    opened = Device(self._uri, self._workers, self._hal_driver, self._info)
-                vars(self).update(vars(opened), _turns=self._turns)
-                self.__class__ = Device  # type: ignore[assignment]
+        return f"Device({self.uri!r}{'' if (workers := self._backend.workers) is None else f', workers={workers}'})"
 
 
 _lock = threading.RLock()
@@ -163,6 +93,18 @@ def as_device(uri: str | Device | None) -> Device:
     return uri if isinstance(uri, Device) else device("local-task" if uri is None else uri)
 
 
+def backend_of(uri: str | Device | None, start: bool = True) -> Backend:
+    """The backend of what a `device=` argument means. A GPU that was only listed starts here."""
+    backend = (uri if isinstance(uri, Device) else as_device(uri))._backend
+    if start and not backend.started:
+        with _lock:
+            if not backend.started:
+                backend.locks.check_usable()
+                with _opening():
+                    backend.start()
+    return backend
+
+
 def devices() -> list[Device]:
     """Every device that opens on this machine."""
     found = []
@@ -170,7 +112,7 @@ def devices() -> list[Device]:
         with suppress(DeviceError):
             for index in range(len(_driver(name, None)[1])):
                 with suppress(DeviceError):
-                    found.append(_open(f"{name}://{index}", None, Device if name.startswith("local-") else _Listed))
+                    found.append(_open(f"{name}://{index}", None, start=name.startswith("local-")))
     return found
 
 
@@ -178,18 +120,8 @@ def _reopen(uri: str, workers: int | None) -> Device:
     return device(uri, workers=workers)
 
 
-def _needs(uri: str) -> Driver:
-    return DRIVERS.get(uri.partition("://")[0]) or Driver()
-
-
-def _create(uri: str, hal_driver: Any, info: dict[str, Any]) -> Any:
-    allocators = list(_needs(uri).allocators)
-    if "?" in uri:
-        return hal_driver.create_device_by_uri(uri, allocators=allocators)
-    return hal_driver.create_device(info, allocators=allocators)
-
-
-def _open(uri: str, workers: int | None, kind: type[Device] = Device) -> Device:
+def _open(uri: str, workers: int | None, start: bool = True) -> Device:
+    """A started GPU cannot be closed again, and costs memory or, on Mesa's lavapipe, two threads that never sleep."""
     name, _, rest = uri.partition("://")
     path, mark, query = rest.partition("?")
     with _lock:
@@ -199,8 +131,11 @@ def _open(uri: str, workers: int | None, kind: type[Device] = Device) -> Device:
             raise DeviceError(f"the {name} driver finds {len(infos)} device{'s' * (len(infos) != 1)}")
         plain = f"{name}://{index}{mark}{query}" if index or query else name
         if (plain, workers) not in _opened:
+            new = pin(Device(plain, workers, hal_driver, infos[index]))
             with _opening():
-                _opened[plain, workers] = pin(kind(plain, workers, hal_driver, infos[index]))
+                backend = backend_of(new, start=False)
+                backend.start() if start else backend.create()  # the latter only to see that it opens
+            _opened[plain, workers] = new
         return _opened.setdefault((uri, workers), _opened[plain, workers])
 
 
@@ -209,7 +144,7 @@ def _driver(name: str, workers: int | None) -> tuple[Any, list[dict[str, Any]]]:
         raise DeviceError(f"there is no driver named {name!r}")
     with _lock:
         if (name, workers) not in _drivers:
-            with _opening(), _settings(name, workers), _needs(name).loading():
+            with _opening(), _settings(name, workers), DRIVERS.get(name, Driver()).loading():
                 hal_driver = pin(rt.create_hal_driver(name))
                 _drivers[name, workers] = hal_driver, hal_driver.query_available_devices()
         return _drivers[name, workers]
@@ -227,7 +162,7 @@ def _opening() -> Iterator[None]:
 @contextmanager
 def _settings(name: str, workers: int | None) -> Iterator[None]:
     """A driver reads its settings from process-wide flags when it is created. Each has our value and IREE's."""
-    flags = dict(_needs(name).flags)
+    flags = dict(DRIVERS.get(name, Driver()).flags)
     if workers is not None:
         flags["task_topology_group_count"] = workers, 0
     rt.parse_flags(*(f"--{flag}={ours}" for flag, (ours, _) in flags.items()))
@@ -241,7 +176,7 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     for inherited in _opened.values():
-        inherited._turns.held[turns.FORKED] = ((), ())
+        inherited._backend.locks.held[locks.FORKED] = ((), ())
     _opened.clear()
     _drivers.clear()
 
@@ -251,13 +186,13 @@ def _at_exit() -> None:
     """Get daemon threads out of native code. Work in flight can stay: its device is pinned and holds on to it."""
     exiting.set()
     deadline = time.monotonic() + 5
-    for opened in {found for found in _opened.values() if type(found) is Device}:
-        held = opened._turns.held
-        held[turns.EXITING] = ((), ())
-        opened._queue.stop()
-        if not opened._is_cpu:  # a GPU's driver unloads itself at exit, and is better idle by then
+    for opened in {found._backend for found in _opened.values() if found._backend.started}:
+        held = opened.locks.held
+        held[locks.EXITING] = ((), ())
+        opened.queue.stop()
+        if not opened.is_cpu:  # a GPU's driver unloads itself at exit, and is better idle by then
             with suppress(TimeoutError):
-                for event in opened._queue.pending():
+                for event in opened.queue.pending():
                     event.wait(deadline)
         while any(isinstance(key, int) for key in held.copy()) and time.monotonic() < deadline:
             time.sleep(0.005)

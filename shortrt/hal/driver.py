@@ -9,7 +9,7 @@ class Driver:
     flags: Mapping[str, tuple[object, object]] = MappingProxyType({})  # IREE's, each with our value and its default
     allocators: tuple[str, ...] = ()  # to put in front of the device's own, as for --device_allocator
     call_queue = -1  # the queues that work may go to, as a mask
-    single_file = False  # each operation follows the one before, whatever they touch
+    in_order = False  # each operation follows the one before, whatever they touch
     waits_on_host = False  # an operation is handed over only once those that it depends on have ended
     lost_by_empty_launch = False  # a kernel with no workgroups fails, and so does all later work
     can_profile = True

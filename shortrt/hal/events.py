@@ -3,13 +3,10 @@
 import threading
 import time
 from collections.abc import Generator, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from shortrt.errors import DeviceError
 from shortrt.hal.runtime import FAILURES, reason
-
-if TYPE_CHECKING:
-    from shortrt.hal.allocation import Allocation
 
 # A native wait defers Ctrl-C, so long waits are made of short ones.
 SLICE_NS = 50_000_000
@@ -36,6 +33,24 @@ class Failure:
         return DeviceError(self.message)
 
 
+class Guarded:
+    """Memory with barriers. The class attributes are the state of a fresh result: leaving them keeps a call cheap."""
+
+    writer: "Event | None" = None  # the queued operation that writes it last, or that failed to
+    readers: "set[Event] | None" = None  # the queued operations that read it
+    shared = False  # other libraries hold pointers into it
+    read_only = False
+    uncommitted = False  # a result whose memory the device may not have allocated yet
+    nbytes: int
+
+
+class Part(Protocol):
+    """A span or an array, which shares the barriers of its allocation."""
+
+    @property
+    def _allocation(self) -> Guarded: ...
+
+
 class Event:
     """A queued operation. Until it ends, it keeps alive everything that the operation touches.
 
@@ -51,8 +66,8 @@ class Event:
         self.fallible = fallible
         self.keep = keep
         self.nbytes = 0
-        self.reads: Sequence[Allocation] = ()
-        self.writes: Sequence[Allocation] = ()
+        self.reads: Sequence[Guarded] = ()
+        self.writes: Sequence[Guarded] = ()
         self.done = False
         self.failure: Failure | None = None
 

@@ -4,7 +4,7 @@ import gc
 from dataclasses import dataclass
 
 from shortrt.hal.allocation import Allocation
-from shortrt.hal.device import Device
+from shortrt.hal.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class MemoryReport:
         return "\n".join(lines)
 
 
-def report(device: Device) -> MemoryReport:
-    device._turns.check_usable()
-    device._queue.retire()
+def report(device: Backend) -> MemoryReport:
+    device.locks.check_usable()
+    device.queue.retire()
     # Asking the collector is slow, but a registry would tax every call.
     found = [a for a in gc.get_referrers(Allocation) if type(a) is Allocation and a.device is device and a.origin]
     rows = [LiveAllocation(a.nbytes, a.origin, _pending(a)) for a in sorted(found, key=lambda a: -a.nbytes)]
-    return MemoryReport(device._live_bytes, device._peak_bytes, device._staged_bytes, tuple(rows))
+    return MemoryReport(device.live_bytes, device.peak_bytes, device.staged_bytes, tuple(rows))
 
 
 def _pending(allocation: Allocation) -> tuple[str, ...]:

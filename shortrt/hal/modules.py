@@ -12,17 +12,17 @@ import numpy as np
 
 from shortrt.dtypes import FROM_HAL, Array, unpack_nibbles
 from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
-from shortrt.hal import lanes
-from shortrt.hal.device import Device
-from shortrt.hal.device import device as open_device
+from shortrt.formats.mapping import aligned_copy, map_file
+from shortrt.formats.vmfb.container import Container
+from shortrt.formats.vmfb.module import ExportedFunction, read_info, why_not_runnable
+from shortrt.hal import single_queue
+from shortrt.hal.backend import Backend
+from shortrt.hal.device import backend_of
 from shortrt.hal.events import Event
-from shortrt.hal.mapping import aligned_copy, map_file
+from shortrt.hal.locks import FORKED, Locked
 from shortrt.hal.queue import NativeCall, settle
 from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, python_module, reason, rt, value_list
-from shortrt.hal.storage import Storage
-from shortrt.hal.turns import FORKED, Turn
-from shortrt.hal.vmfb import ExportedFunction, read_info, why_not_runnable
-from shortrt.hal.vmfb_format import Container
+from shortrt.hal.spans import Span
 from shortrt.hal.weights import Weights
 
 OnTrace = Callable[[str, list[Array]], None]
@@ -59,7 +59,7 @@ class Module:
 
     def __reduce__(self) -> tuple[Any, ...]:
         original = bytearray(self.data)
-        lanes.redirect(memoryview(original), undo=True)
+        single_queue.redirect(memoryview(original), undo=True)
         return Module.from_bytes, (original, self.info.source)
 
     def renamed(self, name: str) -> "Module":
@@ -92,10 +92,14 @@ class Context:
     """Modules linked on a device, with their own state."""
 
     def __init__(
-        self, device: Device, modules: Sequence[Module], weights: Weights | None = None, on_trace: OnTrace | None = None
+        self,
+        device: Backend,
+        modules: Sequence[Module],
+        weights: Weights | None = None,
+        on_trace: OnTrace | None = None,
     ) -> None:
         self.device = device
-        device._turns.check_usable()
+        device.locks.check_usable()
         self.modules = tuple(modules)
         self.lock = threading.RLock()  # the VM is not thread-safe
         self.last: Event | None = None  # the newest queued call that may touch the state
@@ -103,12 +107,12 @@ class Context:
         self._inline: Context | None = None
         self._unguarded: str | None = None  # a module that must not be given an empty array
         self._entries: dict[str, Entry] = {}
-        system = [rt.create_hal_module(INSTANCE, device._hal, debug_sink=on_trace and _sink(on_trace))]
+        system = [rt.create_hal_module(INSTANCE, device.hal, debug_sink=on_trace and _sink(on_trace))]
         started = threading.Event()
         if weights is not None:
             system.append(weights.module(lambda: not started.is_set()))
-        if device._driver == "vulkan":
-            system.append(lanes.stand_in(device))
+        if device.driver == "vulkan":
+            system.append(single_queue.stand_in(device))
         # A context that is given its modules when it is made refuses more, and commands add theirs later.
         self.vm = rt.VmContext(INSTANCE)
         self.vm.register_modules(system)
@@ -120,26 +124,26 @@ class Context:
         started.set()
 
     def __del__(self) -> None:
-        if self.device._enter:  # its kernels are unloaded next, by whichever thread lets go of it
-            self.device._enter()
+        if self.device.enter:  # its kernels are unloaded next, by whichever thread lets go of it
+            self.device.enter()
 
     def link(self, module: Module) -> None:
         """Add a module and run its initialisers."""
         info = module.info
-        if problem := why_not_runnable(info, self.device._driver):
+        if problem := why_not_runnable(info, self.device.driver):
             raise LoadError(problem)
         if missing := [name for name in info.modules if name not in (*self._linked, "hal", "io_parameters")]:
             raise LoadError(
                 f"{info.source} calls the module {missing[0]!r}, which is not loaded.\n"
                 "Give that module's file first: load([library, program])."
             )
-        if self.device._driver == "vulkan":
-            lanes.redirect(module.data)
+        if self.device.driver == "vulkan":
+            single_queue.redirect(module.data)
         guarded = any("shortrt.skips_empty_launches" in function.reflection for function in info.functions)
-        if self.device._needs.lost_by_empty_launch and "hal.command_buffer.dispatch" in info.imports and not guarded:
+        if self.device.needs.lost_by_empty_launch and "hal.command_buffer.dispatch" in info.imports and not guarded:
             self._unguarded = info.source
         try:
-            with self.lock, self.device._queue.alone():
+            with self.lock, self.device.queue.alone():
                 self.vm.register_modules([module.vm])
         except FAILURES as error:
             raise LoadError(f"{info.source} cannot start on {self.device}: {reason(error)}.") from None
@@ -170,16 +174,16 @@ class Context:
 
         Handing work to local-task's threads costs about ten times as much as a small function does.
         """
-        if not self.device._is_async:
+        if not self.device.is_async:
             return self
-        if self._inline is None and self.device._is_cpu and len(self.modules) <= 1 and not self._traced:
-            self._inline = Context(open_device("local-sync"), self.modules or list(self._linked.values()))
+        if self._inline is None and self.device.is_cpu and len(self.modules) <= 1 and not self._traced:
+            self._inline = Context(backend_of("local-sync"), self.modules or list(self._linked.values()))
         return self._inline
 
     def invoke(
-        self, entry: Entry, inputs: Any, reads: Sequence[Storage], writes: Sequence[Storage]
+        self, entry: Entry, inputs: Any, reads: Sequence[Span], writes: Sequence[Span]
     ) -> tuple[Any, Event | None]:
-        """Run or queue a function, within the caller's turn. Gives its results, and its event if it was queued."""
+        """Run or queue a function, within the caller's lock. Gives its results, and its event if it was queued."""
         device, outputs = self.device, ValueList(2)
 
         def prepare(wait: object, signal: object) -> NativeCall:
@@ -192,12 +196,12 @@ class Context:
                 f"{entry.label} failed: {self._unguarded} may launch a kernel on an empty array, which would leave "
                 f"{device} unusable.\nSkip the call, or compile the program again with shortrt."
             )
-        queued = entry.fenced and device._is_async
+        queued = entry.fenced and device.is_async
         # With no fences it would not wait for a pending argument, and on Vulkan would read garbage. Where the host
         # has to wait anyway, it does so before it takes the lock, which other threads' calls need.
-        if not queued or device._needs.waits_on_host:
+        if not queued or device.needs.waits_on_host:
             settle(reads, writes)
-        elif device._driver == "local-task":
+        elif device.driver == "local-task":
             for storage in (*reads, *writes):
                 if storage._allocation.uncommitted:
                     storage._allocation.wait_for_memory(storage.nbytes)
@@ -208,17 +212,17 @@ class Context:
                     if follows:
                         follows.wait()
                     if entry.fenced:  # local-sync, where only the semaphore tells of some failures
-                        done = device._hal.create_semaphore(0)
-                        prepare(device._queue.no_fence, rt.HalFence.create_at(done, 1))
-                    if device._is_cpu:
+                        done = device.hal.create_semaphore(0)
+                        prepare(device.queue.no_fence, rt.HalFence.create_at(done, 1))
+                    if device.is_cpu:
                         self.vm.invoke(entry.function, inputs, outputs)
                     else:
-                        with device._queue.alone():
+                        with device.queue.alone():
                             self.vm.invoke(entry.function, inputs, outputs)
                     if entry.fenced and done.query() != 1:
                         done.wait(1)
                     return outputs, None
-                event = device._queue.submit(
+                event = device.queue.submit(
                     entry.label, prepare, reads, writes, fallible=True, follows=follows, keep=(self, inputs)
                 )
                 if entry.stateful:
@@ -231,20 +235,20 @@ class Context:
 
     def drain(self) -> None:
         """Wait for this context's queued calls, which are all that keeps it alive for the device."""
-        if FORKED not in self.device._turns.held:
-            for event in self.device._queue.pending():
+        if FORKED not in self.device.locks.held:
+            for event in self.device.queue.pending():
                 if isinstance(event.keep, tuple) and event.keep[0] is self:
                     event.wait()
 
-    def call(self, name: str, args: Sequence[Any], reads: Sequence[Storage], writes: Sequence[Storage]) -> Any:
+    def call(self, name: str, args: Sequence[Any], reads: Sequence[Span], writes: Sequence[Span]) -> Any:
         """Run a stateless function of the last module on ints and HAL objects, unchecked: for shortrt's kernels."""
         if name not in self._entries:
             module = self.modules[-1]
             self._entries[name] = module.entry(name, module.exports()[name], stateful=False)
-        with Turn(self.device._turns, reads, writes):
+        with Locked(self.device.locks, reads, writes):
             outputs, event = self.invoke(self._entries[name], value_list(args), reads, writes)
         if event:
-            self.device._queue.charge(event, sum(storage._nbytes for storage in writes))
+            self.device.queue.charge(event, sum(storage.nbytes for storage in writes))
         return outputs
 
 
@@ -276,6 +280,6 @@ def null_ref() -> Any:
     """A null reference, which the bindings can pass but not make. A module written in Python can be handed one."""
     received: list[Any] = []
     module = python_module("shortrt_null", {"take": ("0r_v", received.append)})
-    nothing = open_device("local-sync")._call_hal("devices.get", 1)  # there is only a device 0
+    nothing = backend_of("local-sync").call_hal("devices.get", 1)  # there is only a device 0
     pin(rt.VmContext(INSTANCE, [module])).invoke(module.lookup_function("take"), nothing, ValueList(0))
     return pin(received[0])

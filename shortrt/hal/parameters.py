@@ -1,6 +1,5 @@
 """Parameter files: finding their entries, and serving them to IREE."""
 
-import json
 import mmap
 import os
 from collections.abc import Mapping
@@ -9,25 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shortrt.dtypes import FROM_MLIR, Array, DType
-from shortrt.errors import LoadError
+from shortrt.dtypes import Array, DType
+from shortrt.errors import ArgumentError, LoadError
+from shortrt.formats.arrays import WEIGHT_FORMATS, format_of, read_weights
+from shortrt.formats.mapping import aligned_block, map_file
 from shortrt.hal.allocation import ALIGNMENT
-from shortrt.hal.mapping import aligned_block, map_file
-from shortrt.hal.runtime import FAILURES, reason, rt
+from shortrt.hal.runtime import rt
 
-SAFETENSORS_DTYPES: dict[str, DType] = {
-    **{name.upper(): FROM_MLIR[name] for name in ("f16", "bf16", "f32", "f64")},
-    **{f"{sign}{bits}": np.dtype(f"{sign.lower()}{bits // 8}") for sign in "IU" for bits in (8, 16, 32, 64)},
-    "BOOL": FROM_MLIR["i1"],
-    "C64": FROM_MLIR["complex<f32>"],
-    "F8_E4M3": FROM_MLIR["f8E4M3FN"],
-    "F8_E5M2": FROM_MLIR["f8E5M2"],
-}
 _STEP = 16 << 20
 
 
 class Entry(NamedTuple):
-    """One parameter. Only some sources say what its bytes mean."""
+    """One parameter. Only some sources say what its bytes mean. Pickled programs name this class."""
 
     data: Array  # uint8; a splat has two axes, and repeats its pattern along the first
     source: str
@@ -39,74 +31,33 @@ class Entry(NamedTuple):
 def read_entries(path: str | os.PathLike[str]) -> dict[str, Entry]:
     """A file's entries, with none of their data read yet."""
     contents, name = map_file(path), os.fspath(path)
-    magic = bytes(contents[:4])
-    if magic in (b"IRPA", b"GGUF"):
-        places = _index_with_iree(contents, magic.decode().lower(), name)
-    elif bytes(contents[8:9]) == b"{":
-        places = _index_safetensors(contents, name)
-    else:
+    if (kind := format_of(bytes(contents[:64]))) not in WEIGHT_FORMATS:
         problem = "is empty" if not contents else f"is not a valid {Path(name).suffix or 'parameter'} file"
         remedy = "Parameters come from .irpa, .safetensors or .gguf files."
-        if name.lower().endswith(".npz"):
+        if kind == "npz":
             problem, remedy = "cannot be mapped as parameters", f"{remedy} In Python, pass dict(np.load(path))."
         raise LoadError(f"{name} {problem}.\n{remedy}")
+    assert kind is not None and isinstance(contents.obj, mmap.mmap)
+    try:
+        listed = read_weights(Path(path), kind, contents.obj)
+    except ArgumentError as error:
+        raise LoadError(f"{error}\nDownload or copy it again.") from None
     data, entries = np.frombuffer(contents, np.uint8), {}
     # Only a file's own mapping can be dropped from memory and read again.
-    file = contents.obj if contents.readonly and isinstance(contents.obj, mmap.mmap) else None
-    for key, (at, nbytes, dtype, shape) in places.items():
-        if isinstance(at, bytes):
-            entries[key] = Entry(np.broadcast_to(np.frombuffer(at, np.uint8), (nbytes // len(at), len(at))), name)
-        elif at + nbytes > len(data):
+    file = contents.obj if contents.readonly else None
+    for each in listed:
+        if each.pattern:
+            pattern = np.frombuffer(each.pattern, np.uint8)
+            entries[each.name] = Entry(np.broadcast_to(pattern, (each.nbytes // pattern.size, pattern.size)), name)
+        elif not 0 <= each.offset <= (end := each.offset + each.nbytes) <= len(data):
             raise LoadError(
-                f"{name} is truncated: the parameter {key!r} ends at byte {at + nbytes:,}, "
+                f"{name} is truncated: the parameter {each.name!r} ends at byte {each.offset + each.nbytes:,}, "
                 f"but the file has {len(data):,}.\nDownload or copy it again."
             )
-        else:
-            entries[key] = Entry(data[at : at + nbytes], name, dtype, shape, file)
+        else:  # A program may read the blocks of the other formats as any type.
+            dtype, shape = (each.dtype, each.shape) if kind == "safetensors" and not each.untyped else (None, None)
+            entries[each.name] = Entry(data[each.offset : end], name, dtype, shape, file)
     return entries
-
-
-_Places = dict[str, tuple[int | bytes, int, DType | None, tuple[int, ...] | None]]  # offset or splat pattern, size
-
-
-def _index_safetensors(contents: memoryview, name: str) -> _Places:
-    start = 8 + int.from_bytes(contents[:8], "little")
-    places: _Places = {}
-    try:
-        for key, facts in json.loads(bytes(contents[8 : min(start, 100 << 20)])).items():
-            if key != "__metadata__":
-                begin, end = map(int, facts["data_offsets"])
-                if not 0 <= begin <= end:
-                    raise ValueError(key)
-                places[key] = start + begin, end - begin, SAFETENSORS_DTYPES.get(facts["dtype"]), tuple(facts["shape"])
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise LoadError(f"{name} is truncated or damaged: its header is unreadable.\nDownload it again.") from None
-    return places
-
-
-def _index_with_iree(contents: memoryview, kind: str, name: str) -> _Places:
-    def index(memory: Any) -> _Places:
-        found = rt.ParameterIndex()
-        found.load_from_file_handle(rt.FileHandle.wrap_memory(memory), kind)
-        return {
-            key: (entry.splat_pattern if entry.is_splat else entry.file_storage[1], entry.length, None, None)
-            for key, entry in found.items()
-        }
-
-    try:
-        return index(contents)
-    except FAILURES as error:
-        problem = reason(error)
-    # IREE refuses a truncated file without naming a key. Given the header and untouched room, it lists them all.
-    try:
-        roomy = aligned_block(len(contents) + (2 << 30))
-        roomy.write(contents[:_STEP])
-        places = index(roomy)
-        if any(isinstance(at, int) and at + nbytes > len(contents) for at, nbytes, *_ in places.values()):
-            return places
-    except (*FAILURES, OSError):
-        pass
-    raise LoadError(f"{name} is truncated or damaged: {problem}.\nDownload or copy it again.")
 
 
 def providers(scopes: Mapping[str, Mapping[str, Entry]]) -> list[Any]:

@@ -7,7 +7,7 @@ along with built-in and software ones.
 from collections.abc import Sequence
 
 from shortrt.errors import DeviceError
-from shortrt.hal.device import DRIVERS
+from shortrt.hal.backend import DRIVERS
 from shortrt.hal.vulkan import PhysicalDevice
 
 

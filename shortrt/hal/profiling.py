@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shortrt.errors import DeviceError
-from shortrt.hal.device import Device
+from shortrt.hal.device import Device, backend_of
 
 
 class DispatchTime(NamedTuple):
@@ -28,24 +28,25 @@ def tool(name: str) -> Path:
 
 def check_driver(device: Device) -> None:
     """Raise unless the device's dispatches can be timed."""
-    if not device._needs.can_profile:
-        tools = "NVIDIA's nsys" if device._driver == "cuda" else "AMD's rocprofv3"
+    if not backend_of(device, start=False).needs.can_profile:
+        driver = backend_of(device, start=False).driver
+        tools = "NVIDIA's nsys" if driver == "cuda" else "AMD's rocprofv3"
         raise DeviceError(
-            f"Dispatches cannot be timed on {device}: IREE's {device._driver} driver has no profiling.\n"
+            f"Dispatches cannot be timed on {device}: IREE's {driver} driver has no profiling.\n"
             f"Leave out --profile and run the command under {tools}, or use --device=vulkan."
         )
 
 
 def profile(flags: Sequence[str], device: Device, calls: int) -> list[DispatchTime]:
     """Call a function, named with its modules and inputs by `flags`, in iree-benchmark-module. Slowest first."""
-    events = "host-execution" if device._is_cpu else "dispatch-events"
+    events = "host-execution" if backend_of(device, start=False).is_cpu else "dispatch-events"
     with tempfile.TemporaryDirectory() as folder:
         capture = Path(folder, "calls.ireeprof")
         _run(
             "iree-benchmark-module",
             *flags,
             f"--device={device.uri}",
-            f"--task_topology_group_count={device._workers or 0}",
+            f"--task_topology_group_count={backend_of(device, start=False).workers or 0}",
             f"--benchmark_min_time={calls}x",
             f"--device_profiling_mode={events},executable-metadata",
             f"--device_profiling_output={capture}",

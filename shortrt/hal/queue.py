@@ -5,16 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shortrt.errors import ArgumentError, DeviceError
 from shortrt.hal.driver import Driver
-from shortrt.hal.events import SLICE_NS, Event, Failure, exiting
+from shortrt.hal.events import SLICE_NS, Event, Failure, Guarded, Part, exiting
 from shortrt.hal.runtime import FAILURES, reason, rt
-
-if TYPE_CHECKING:
-    from shortrt.hal.allocation import Allocation
-    from shortrt.hal.storage import Storage
 
 # Queueing blocks beyond these, so a loop that never reads stays in bounded memory.
 MAX_OPERATIONS = 128
@@ -23,7 +19,7 @@ MAX_BYTES = 128 << 20
 NativeCall = tuple[Any, ...]  # a function of the bindings, then its arguments
 
 
-def dependencies(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> tuple[list[Event], list[Event]]:
+def dependencies(reads: Sequence[Part], writes: Sequence[Part]) -> tuple[list[Event], list[Event]]:
     """The running operations whose output is needed, and those that only have to be out of the way.
 
     Raises if the memory is the output of an operation that failed.
@@ -44,7 +40,7 @@ def dependencies(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> tup
     return needed, earlier
 
 
-def settle(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> None:
+def settle(reads: Sequence[Part], writes: Sequence[Part]) -> None:
     """Wait until the host may touch this memory."""
     needed, earlier = dependencies(reads, writes)
     for event in needed:
@@ -55,28 +51,28 @@ def settle(reads: Sequence["Storage"], writes: Sequence["Storage"]) -> None:
 
 
 class Queue:
-    """A device's operations in flight. Callers hold a turn over the memory that they name."""
+    """A device's operations in flight. Callers hold a lock on the memory that they name."""
 
     def __init__(self, hal_device: Any, needs: Driver, enter: Callable[[], object] | None) -> None:
         self._hal = hal_device
         self._enter = enter
-        self._line = threading.RLock() if needs.single_file else None
+        self._order = threading.RLock() if needs.in_order else None
         self._waits_on_host = needs.waits_on_host
         self._last: Event | None = None
         self._lock = threading.RLock()
         self._flying: deque[Event] = deque()
         self._nbytes = 0
         self._failures: deque[Failure] = deque(maxlen=MAX_OPERATIONS)
-        self._gates: deque[tuple[list[Event], Any]] = deque()
-        self._gatekeeper: threading.Thread | None = None
+        self._proxies: deque[tuple[list[Event], Any]] = deque()
+        self._signaller: threading.Thread | None = None
         self.no_fence = rt.HalFence(0)
 
     def submit(
         self,
         label: str,
         prepare: Callable[[Any, Any], NativeCall],
-        reads: Sequence["Storage"],
-        writes: Sequence["Storage"],
+        reads: Sequence[Part],
+        writes: Sequence[Part],
         *,
         fallible: bool = False,
         follows: Event | None = None,
@@ -95,18 +91,18 @@ class Queue:
             settle(reads, writes)
             if follows:
                 follows.wait()
-        if self._line is None:
+        if self._order is None:
             return self._submit(label, prepare, reads, writes, fallible, follows, keep)
-        with self._line:  # it needs no gates: Vulkan refuses work when it is queued, or else loses the device
+        with self._order:  # it needs no proxies: Vulkan refuses work when it is queued, or else loses the device
             return self._submit(label, prepare, reads, writes, False, self._last, keep)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Around work that has no fences, and so cannot take its place in a single file."""
+        """Around work that has no fences, and so cannot take its place in the order."""
         if self._enter:
             self._enter()
-        with self._line or nullcontext():
-            if self._line and self._last:
+        with self._order or nullcontext():
+            if self._order and self._last:
                 self._last.wait()
             yield
 
@@ -114,8 +110,8 @@ class Queue:
         self,
         label: str,
         prepare: Callable[[Any, Any], NativeCall],
-        reads: Sequence["Storage"],
-        writes: Sequence["Storage"],
+        reads: Sequence[Part],
+        writes: Sequence[Part],
         fallible: bool,
         follows: Event | None,
         keep: object,
@@ -126,15 +122,15 @@ class Queue:
         wait = self.no_fence
         if needed or earlier:
             # A failed wait fails the waiter. That is right for an input, but not for work that was only in the way.
-            gated = [event for event in earlier if event.fallible and event not in needed]
+            proxied = [event for event in earlier if event.fallible and event not in needed]
             needed += [event for event in earlier if not event.fallible and event not in needed]
             wait = rt.HalFence(len(needed) + 1)
             for event in needed:
                 wait.insert(event.semaphore, 1)
                 fallible |= event.fallible
-            if gated:
-                wait.insert(self._gate(gated), 1)
-                needed += gated
+            if proxied:
+                wait.insert(self._proxy(proxied), 1)
+                needed += proxied
         event = Event(label, self._hal.create_semaphore(0), needed, fallible, keep)
         event.reads = [storage._allocation for storage in reads]
         event.writes = [storage._allocation for storage in writes]
@@ -175,8 +171,8 @@ class Queue:
         self,
         label: str,
         prepare: Callable[[Any, Any], NativeCall],
-        reads: Sequence["Storage"],
-        writes: Sequence["Storage"],
+        reads: Sequence[Part],
+        writes: Sequence[Part],
     ) -> Event:
         try:
             return self.submit(label, prepare, reads, writes)
@@ -185,10 +181,10 @@ class Queue:
         except FAILURES as error:
             raise DeviceError(f"{label} failed: {reason(error)}.") from None
 
-    def produces(self, event: Event, allocation: "Allocation") -> None:
-        """Note that `event` fills a new allocation."""
+    def produces(self, event: Event, allocation: Guarded, uncommitted: bool) -> None:
+        """Note that `event` fills a new allocation, which a CPU gets only when that starts."""
         with self._lock:
-            allocation.writer, allocation.uncommitted = event, allocation.device._is_cpu
+            allocation.writer, allocation.uncommitted = event, uncommitted
             event.writes = [*event.writes, allocation]
             self.charge(event, allocation.nbytes)
         if event.done:
@@ -241,36 +237,36 @@ class Queue:
         if errors:
             raise DeviceError("\n".join(map(str, errors)))
 
-    def _gate(self, events: list[Event]) -> Any:
+    def _proxy(self, events: list[Event]) -> Any:
         """A semaphore that is signalled once `events` have ended, whether or not they failed."""
-        gate = self._hal.create_semaphore(0)
+        proxy = self._hal.create_semaphore(0)
         if exiting.is_set():  # too late to start a thread
             for event in events:
                 event.wait()
-            gate.signal(1)
-            return gate
+            proxy.signal(1)
+            return proxy
         with self._lock:
-            self._gates.append((events, gate))
-            if self._gatekeeper is None:
-                self._gatekeeper = threading.Thread(target=self._open_gates, name="shortrt-gates", daemon=True)
-                self._gatekeeper.start()
-        return gate
+            self._proxies.append((events, proxy))
+            if self._signaller is None:
+                self._signaller = threading.Thread(target=self._signal_proxies, name="shortrt-proxies", daemon=True)
+                self._signaller.start()
+        return proxy
 
-    def _open_gates(self) -> None:
+    def _signal_proxies(self) -> None:
         if self._enter:
             self._enter()
-        # First in, first out cannot deadlock: a gate only ever waits for work that was queued before it.
+        # First in, first out cannot deadlock: a proxy only ever waits for work that was queued before it.
         while not exiting.is_set():
             with self._lock:
-                if not self._gates:
-                    self._gatekeeper = None
+                if not self._proxies:
+                    self._signaller = None
                     return
-                events, gate = self._gates[0]
+                events, proxy = self._proxies[0]
             if all(event.poll(SLICE_NS) for event in events):
-                self._gates.popleft()
-                gate.signal(1)
+                self._proxies.popleft()
+                proxy.signal(1)
 
     def stop(self) -> None:
-        """At exit: have the gatekeeper leave native code."""
-        if gatekeeper := self._gatekeeper:
-            gatekeeper.join()
+        """At exit: have the signaller leave native code."""
+        if signaller := self._signaller:
+            signaller.join()

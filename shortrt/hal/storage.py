@@ -1,28 +1,25 @@
-"""Storage: a range of bytes on a device."""
+"""Storage: a range of bytes on a device, as users see it."""
 
 import operator
 import re
-from typing import Any
+from typing import Any, cast
 
-from shortrt.dtypes import TO_HAL, DType
+from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError
-from shortrt.hal.allocation import Allocation, allocate
-from shortrt.hal.device import Device, as_device
-from shortrt.hal.runtime import BufferView, rt
+from shortrt.hal.allocation import allocate
+from shortrt.hal.copies import download, stored
+from shortrt.hal.device import Device, backend_of
+from shortrt.hal.spans import Span, span
 
 
-class Storage:
+class Storage(Span):
     """A HAL buffer and its barriers. Subspans share both.
 
     >>> Storage.allocate(1024).subspan(64, 16).offset
     64
     """
 
-    __slots__ = ("_allocation", "_buffer", "_nbytes", "_offset")
-    _allocation: Allocation
-    _buffer: Any
-    _nbytes: int
-    _offset: int
+    __slots__ = ()
 
     def __init__(self) -> None:
         raise TypeError("Make a Storage with Storage.allocate(nbytes).")
@@ -33,32 +30,12 @@ class Storage:
         nbytes = operator.index(nbytes)
         if nbytes < 0:
             raise ArgumentError(f"Storage.allocate(): nbytes must not be negative, but got {nbytes}.")
-        return span(allocate(as_device(device), nbytes, "Storage.allocate()", host), 0, nbytes)
-
-    def subspan(self, offset: int, nbytes: int) -> "Storage":
-        """The `nbytes` bytes from `offset` of this storage, without a copy."""
-        offset, nbytes = operator.index(offset), operator.index(nbytes)
-        if offset < 0 or nbytes < 0 or offset + nbytes > self._nbytes:
-            raise ArgumentError(f"subspan(): {nbytes} bytes at offset {offset} do not lie in {self._nbytes} bytes.")
-        return span(self._allocation, self._offset + offset, nbytes)
-
-    @property
-    def offset(self) -> int:
-        """Bytes from the start of the allocation."""
-        return self._offset
-
-    @property
-    def nbytes(self) -> int:
-        return self._nbytes
+        return as_storage(span(allocate(backend_of(device), nbytes, "Storage.allocate()", host), 0, nbytes))
 
     @property
     def device(self) -> Device:
-        return self._allocation.device
-
-    @property
-    def mappable(self) -> bool:
-        """Whether the host can address this memory. If not, transfers are staged."""
-        return self._allocation.mappable
+        device: Device = self._allocation.device.public
+        return device
 
     @property
     def memory_type(self) -> str:
@@ -81,8 +58,6 @@ class Storage:
 
     def hexdump(self, limit: int | None = 256) -> str:
         """The first `limit` bytes (all, if None) in hex and ASCII, 16 to a line."""
-        from shortrt.hal.transfers import download
-
         data = download(self.subspan(0, self._nbytes if limit is None else min(limit, self._nbytes))).tobytes()
         lines = []
         for at in range(0, len(data), 16):
@@ -93,28 +68,8 @@ class Storage:
             lines.append(f"... {self._nbytes - len(data):,} more bytes")
         return "\n".join(lines)
 
-    def _overlaps(self, other: "Storage") -> bool:
-        mine, theirs = self._offset, other._offset
-        if self._allocation is not other._allocation:
-            if not (self._allocation.shared and other._allocation.shared):
-                return False
-            mine, theirs = mine + self._allocation.address(), theirs + other._allocation.address()
-        return max(mine, theirs) < min(mine + self._nbytes, theirs + other._nbytes)
-
-    def __eq__(self, other: object) -> bool:
-        """Whether both are the same bytes of the same allocation."""
-        return isinstance(other, Storage) and self._key() == other._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
-    def _key(self) -> tuple[Allocation, int, int]:
-        return self._allocation, self._offset, self._nbytes
-
     def __reduce__(self) -> tuple[Any, ...]:
-        from shortrt.hal.transfers import download, stored
-
-        return stored, (self.device, download(self), "unpickling", self._allocation.is_host)
+        return restore, (self.device, download(self), "unpickling", self._allocation.is_host)
 
     def __repr__(self) -> str:
         return (
@@ -123,37 +78,9 @@ class Storage:
         )
 
 
-def span(allocation: Allocation, offset: int, nbytes: int) -> Storage:
-    storage = object.__new__(Storage)
-    storage._allocation, storage._offset, storage._nbytes, storage._buffer = allocation, offset, nbytes, None
-    return storage
+def as_storage(part: Span) -> Storage:
+    return cast("Storage", span(part._allocation, part.offset, part.nbytes, Storage))
 
 
-def whole(storage: Storage) -> Storage:
-    """All of the allocation that `storage` lies in, with any padding."""
-    return span(storage._allocation, 0, storage._allocation.buffer.byte_length())
-
-
-def scratch(device: Device, nbytes: int) -> Storage:
-    """A temporary that the user did not ask for, counted in `Device.memory().staged_bytes`."""
-    device._staged_bytes += nbytes
-    return span(allocate(device, nbytes, "staging"), 0, nbytes)
-
-
-overlaps = Storage._overlaps
-
-
-def buffer(storage: Storage) -> Any:
-    """The HAL buffer of exactly these bytes. The subspan is made on first use, which keeps views cheap."""
-    if storage._buffer is None:
-        allocation = storage._allocation
-        found = allocation.buffer
-        if storage._nbytes != found.byte_length():
-            subspan = allocation.device._call_hal("buffer.subspan", found, storage._offset, storage._nbytes)
-            found = subspan.get_as_object(0, rt.HalBuffer)
-        storage._buffer = found
-    return storage._buffer
-
-
-def buffer_view(storage: Storage, shape: tuple[int, ...], dtype: DType) -> Any:
-    return BufferView(buffer(storage), shape, TO_HAL[dtype])
+def restore(device: Device, data: Array, origin: str, host: bool) -> Storage:
+    return as_storage(stored(backend_of(device), data, origin, host))

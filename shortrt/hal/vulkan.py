@@ -18,9 +18,9 @@ class Vulkan(Driver):
     flags = MappingProxyType(
         {"vulkan_cached_bda_replay_instances": (0, 16), "vulkan_retained_cached_bda_replay_instances": (0, 1)}
     )
-    # See `lanes` for both.
+    # See `single_queue` for both.
     call_queue = 1
-    single_file = True
+    in_order = True
 
     def capacity(self, report: Callable[[], str]) -> int | None:
         """The largest heap. IREE builds a larger buffer from blocks, and would take all that there is first."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shortrt.hal.allocation import DEVICE_MEMORY
-from shortrt.hal.device import Device
+from shortrt.hal.backend import Backend
 from shortrt.hal.runtime import INSTANCE, ValueList, python_module, rt, value_list
 
 _IMMUTABLE = int(rt.BufferUsage.SHARING_IMMUTABLE)
@@ -17,9 +17,9 @@ _IMMUTABLE = int(rt.BufferUsage.SHARING_IMMUTABLE)
 class Weights:
     """IREE's `io_parameters` module, and the constants that initialisers have loaded through it."""
 
-    def __init__(self, device: Device, providers: Sequence[Any]) -> None:
+    def __init__(self, device: Backend, providers: Sequence[Any]) -> None:
         self._device = device
-        self._queue = device._call_queue
+        self._queue = device.call_queue
         self._real = rt.create_io_parameters_module(INSTANCE, *providers)
         self._context = rt.VmContext(INSTANCE, [self._real])
         self._constants: dict[tuple[Any, ...], Any] = {}
@@ -36,7 +36,7 @@ class Weights:
                 buffers = self._constants.get(key) or self._constants.setdefault(key, self._load(wait, request))
             else:
                 return self._call("load", wait, signal, *request).get_as_ref(0)
-            self._device._call_hal("device.queue.barrier", device, self._queue, wait, signal, 0)
+            self._device.call_hal("device.queue.barrier", device, self._queue, wait, signal, 0)
             return buffers.ref
 
         def forward(name: str) -> tuple[str, Callable[..., None]]:
@@ -50,7 +50,7 @@ class Weights:
 
     def _call(self, name: str, *arguments: Any) -> Any:
         results = ValueList(1)
-        inputs = value_list([self._device._ref, self._queue, *arguments])
+        inputs = value_list([self._device.ref, self._queue, *arguments])
         self._context.invoke(self._real.lookup_function(name), inputs, results)
         return results
 
@@ -65,14 +65,14 @@ class Weights:
         for at in range(len(buffers)):
             source, done = buffers.get_as_object(at, rt.HalBuffer), self._fence()
             nbytes = source.byte_length()
-            copies.append(copy := device._allocator.allocate_buffer(DEVICE_MEMORY, usage, nbytes + -nbytes % 4))
-            fences = device._queue.no_fence, done
-            device._call_hal("device.queue.copy", device._ref, self._queue, *fences, source, 0, copy, 0, nbytes, 0)
+            copies.append(copy := device.allocator.allocate_buffer(DEVICE_MEMORY, usage, nbytes + -nbytes % 4))
+            fences = device.queue.no_fence, done
+            device.call_hal("device.queue.copy", device.ref, self._queue, *fences, source, 0, copy, 0, nbytes, 0)
             done.wait()
         return value_list(copies)
 
     def _fence(self) -> Any:
-        return rt.HalFence.create_at(self._device._hal.create_semaphore(0), 1)
+        return rt.HalFence.create_at(self._device.hal.create_semaphore(0), 1)
 
 
 def _contents(reference: Any) -> bytes | None:

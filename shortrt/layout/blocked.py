@@ -79,7 +79,7 @@ class BlockedLayout:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, BlockedLayout):
             return NotImplemented
-        return (self._shape, self._digits) == (other._shape, other._digits)
+        return (self._shape, self._digits) == (other.shape, other._digits)
 
     def __hash__(self) -> int:
         return hash((self._shape, self._digits))

@@ -7,7 +7,7 @@ def bitcast_layout(layout: Layout, from_bits: int, to_bits: int) -> Layout:
     """The layout of the same bytes as elements of another width. As in `ndarray.view`, the last axis is rescaled."""
     if from_bits == to_bits:
         return layout
-    shape, strides, offset = layout._shape, layout._strides, layout._offset
+    shape, strides, offset = layout.shape, layout.strides, layout.offset
     problem = f"Cannot bitcast {layout} from {from_bits}-bit to {to_bits}-bit elements"
     if not shape:
         raise ValueError(f"{problem}: it has no axis to rescale. Call .reshape(1) first.")
@@ -26,9 +26,9 @@ def bitcast_layout(layout: Layout, from_bits: int, to_bits: int) -> Layout:
 
 def splits_byte(view: Layout, parent: Layout) -> bool:
     """Whether a view of 4-bit elements holds one half of a byte whose other half is an element of `parent`."""
-    if 0 in view._shape:
+    if 0 in view.shape:
         return False
-    axes = sorted((abs(s), n) for n, s in zip(view._shape, view._strides, strict=True) if n > 1 and s)
+    axes = sorted((abs(s), n) for n, s in zip(view.shape, view.strides, strict=True) if n > 1 and s)
     low, high = extent(view)
     run = 1
     while axes and axes[0][0] == run:

@@ -12,9 +12,9 @@ from shortrt.arrays.creation import asarray
 from shortrt.arrays.summary import widen
 from shortrt.execution.function import Function
 from shortrt.hal import profiling
+from shortrt.hal.copies import download
 from shortrt.hal.device import Device
 from shortrt.hal.storage import Storage
-from shortrt.hal.transfers import download
 from shortrt.tools.literals import element_name
 
 _FEWEST_CALLS, _MOST_CALLS = 5, 1_000_000

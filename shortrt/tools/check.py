@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from shortrt.compiler import CompilerMissing, build, resolve_target
-from shortrt.compiler.attempts import first_sound_build
-from shortrt.compiler.building import checked_flags, checked_shapes
-from shortrt.compiler.jobs import Job
-from shortrt.compiler.recipes import default_recipes
-from shortrt.compiler.sources import open_source
+from shortrt.compiler.driver.attempts import first_sound_build
+from shortrt.compiler.driver.building import checked_flags, checked_shapes
+from shortrt.compiler.driver.jobs import Job
+from shortrt.compiler.driver.recipes import default_recipes
+from shortrt.compiler.frontends.sources import open_source
 from shortrt.compiler.verdicts import Check, OutputCheck, Verdict
 from shortrt.errors import ArgumentError, CompileError
 from shortrt.execution import checking_runs

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from shortrt.arrays.summary import flat_chunks, widen
+from shortrt.arrays.summary import widen
 from shortrt.arrays.values import as_ndarray
 from shortrt.dtypes import Array, as_dtype
 from shortrt.errors import ArgumentError
+from shortrt.layout.chunks import flat_chunks
 
 Number = int | float | complex
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from shortrt.arrays.summary import Summary, summarize_chunks
 from shortrt.errors import DeviceError, Error
-from shortrt.tools.array_files import Entry
+from shortrt.formats.arrays import Entry
+from shortrt.hal.device import backend_of
 from shortrt.tools.compare import Comparison, compare_chunks
 
 _BUILT_IN = ("hal", "io_parameters")
@@ -18,15 +19,16 @@ def describe_devices() -> list[dict[str, str]]:
     from shortrt.hal.device import devices
 
     kinds = {"local-task": "CPU, on a pool of threads", "local-sync": "CPU, on the calling thread"}
-    return [{"uri": d.uri, "driver": d._driver, "name": kinds.get(d._driver) or d._info["name"]} for d in devices()]
+    backends = [backend_of(each, start=False) for each in devices()]
+    return [{"uri": b.uri, "driver": b.driver, "name": kinds.get(b.driver) or b.info["name"]} for b in backends]
 
 
 def describe_module(path: Path) -> dict[str, Any]:
     """What a .vmfb holds and needs. None of its code runs, and its device need not be here."""
-    from shortrt.compiler import provenance
+    from shortrt.compiler.driver import provenance
     from shortrt.execution.signature import parse_signature
-    from shortrt.hal.mapping import map_file
-    from shortrt.hal.vmfb import read_info
+    from shortrt.formats.mapping import map_file
+    from shortrt.formats.vmfb.module import read_info
 
     data = map_file(path)
     info, made = read_info(data, str(path)), provenance.read(data)
@@ -66,8 +68,8 @@ def _describe_value(value: Any) -> dict[str, Any]:
 
 
 def _where_it_runs(info: Any) -> tuple[list[str], str | None]:
+    from shortrt.formats.vmfb.module import why_not_runnable
     from shortrt.hal.device import device
-    from shortrt.hal.vmfb import why_not_runnable
 
     drivers, reasons = list[str](), list[str]()
     for kind in dict.fromkeys(target.device for target in info.targets) or ["local"]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shortrt.arrays.summary import Summary, summarize
 from shortrt.dtypes import Array
 from shortrt.files import atomic_write
-from shortrt.tools.array_files import write_npy
+from shortrt.formats.arrays import write_npy
 
 TRACE_FLAG = "--iree-flow-trace-dispatch-tensors"
 

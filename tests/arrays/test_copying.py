@@ -10,6 +10,7 @@ import pytest
 
 import shortrt as srt
 from shortrt.arrays.kernels.launching import find_kernels
+from shortrt.hal.device import backend_of
 from shortrt.hal.events import Event
 
 
@@ -179,7 +180,7 @@ class TestNibbles:
 @contextmanager
 def being_written(x):
     """Make `x` wait for a writer that ends after the block. A timer ends it too, so that a wait fails the test."""
-    semaphore = x.device._hal.create_semaphore(0)
+    semaphore = backend_of(x.device).hal.create_semaphore(0)
     x.wait()._allocation.writer = writer = Event("A slow writer", semaphore, (), False, None)
     timer = threading.Timer(60, semaphore.signal, [1])
     timer.start()
@@ -195,7 +196,7 @@ def being_written(x):
 def test_copies_queue_behind_unfinished_work(device, side):
     if device.uri == "local-sync":
         pytest.skip("local-sync has no unfinished work")
-    find_kernels(device, may_compile=True)
+    find_kernels(backend_of(device), may_compile=True)
     x, host = sample(device, (side, side))
     row = np.arange(side, dtype=np.float32)
     with being_written(x):

@@ -10,7 +10,8 @@ from shortrt.arrays.kernels.launching import find_kernels
 from shortrt.arrays.kernels.source import LINE, PICKS, TRANSPOSE_BLOCKS, WIDTHS, module_text
 from shortrt.arrays.kernels.tables import cpu_launch
 from shortrt.compiler import build, resolve_target
-from shortrt.hal.vmfb import read_info
+from shortrt.formats.vmfb.module import read_info
+from shortrt.hal.device import backend_of
 from shortrt.layout import Layout, extent
 from shortrt.layout.plan import plan_copy
 
@@ -23,7 +24,9 @@ def check(device, target, source, width, to=0, start=0):
     to, start = to + target.offset * width, start + source.offset * width
 
     plan, skip_to, skip_start = plan_copy(target.shape, target.strides, source.strides, width)
-    find_kernels(device, may_compile=True).launch(plan, into.storage, to + skip_to, out_of.storage, start + skip_start)
+    find_kernels(backend_of(device), may_compile=True).launch(
+        plan, into.storage, to + skip_to, out_of.storage, start + skip_start
+    )
 
     expected, values = (
         np.ndarray(layout.shape, f"V{width}", host, base, [stride * width for stride in layout.strides])

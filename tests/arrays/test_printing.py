@@ -11,7 +11,8 @@ from PIL import Image
 import shortrt as srt
 from shortrt.arrays import printing
 from shortrt.arrays.notebook import draw
-from shortrt.arrays.summary import flat_chunks, summarize
+from shortrt.arrays.summary import summarize
+from shortrt.layout.chunks import flat_chunks
 
 
 def values(x):
@@ -58,7 +59,7 @@ def test_a_failed_array_shows_as_failed(device, run_python):
     done = run_python(f"""
         import shortrt as srt
         x = srt.zeros(4, "f4", device={device.uri!r}).wait()
-        x.device._queue.submit("<script>()", lambda wait, signal: (signal.fail, "a fault"), [], [x.storage])
+        backend_of(x.device).queue.submit("<script>()", lambda wait, signal: (signal.fail, "a fault"), [], [x.storage])
         print([x, x[::2], x[:0]], x._repr_html_(), sep="PAGE")
     """)
     assert done.returncode == 0, done.stderr

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import shortrt as srt
-from shortrt.arrays.summary import CHUNK, summarize
+from shortrt.arrays.summary import summarize
 from shortrt.dtypes import TO_MLIR
+from shortrt.layout.chunks import CHUNK
 
 
 def test_matches_numpy_over_the_finite_values(device):

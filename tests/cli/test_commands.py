@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import shortrt as srt
 from shortrt.cli import COMMANDS
-from shortrt.hal.vmfb import read_info
+from shortrt.formats.vmfb.module import read_info
 
 # Three dispatches: a sum, its logarithm, and the logarithm's product with the input.
 LOGARITHM = """

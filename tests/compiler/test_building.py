@@ -11,9 +11,10 @@ import threading
 import pytest
 
 import shortrt as srt
-from shortrt.compiler import build, building, process, resolve_target
-from shortrt.compiler.diagnostics import condense
-from shortrt.compiler.recipes import Recipe, merge_flags
+from shortrt.compiler import build, resolve_target
+from shortrt.compiler.driver import building, process
+from shortrt.compiler.driver.diagnostics import condense
+from shortrt.compiler.driver.recipes import Recipe, merge_flags
 
 pytestmark = pytest.mark.needs_compiler
 

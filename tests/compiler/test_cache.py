@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import shortrt as srt
-from shortrt.compiler import CompilerMissing, attempts, build, cache, fingerprints, request_key, resolve_target
+from shortrt.compiler import CompilerMissing, build, request_key, resolve_target
+from shortrt.compiler.driver import attempts, cache, fingerprints
 
 pytestmark = pytest.mark.needs_compiler
 
@@ -37,7 +38,7 @@ def test_a_moved_cache_serves_a_moved_source_without_the_compiler(folder, tmp_pa
         sys.modules["iree.compiler"] = None
         import shortrt as srt
         print(srt.load({str(tmp_path / "f.mlir")!r}, "local-sync")(7))
-        print(sorted({{"onnx", "tqdm", "platformdirs", "shortrt.compiler.process"}} & set(sys.modules)))
+        print(sorted({{"onnx", "tqdm", "platformdirs", "shortrt.compiler.driver.process"}} & set(sys.modules)))
         srt.loads({SOURCE!r} + " ", "local-sync")
         """,
         env={"SHORTRT_CACHE": str(tmp_path / "moved")},
@@ -87,19 +88,55 @@ def test_shortrts_own_code_and_the_compilers_version_are_in_the_key(tmp_path, ru
     code = f"""
         import sys
         sys.path.insert(0, {str(tmp_path)!r})
-        from shortrt.compiler import attempts, building, request_key, resolve_target
+        from shortrt.compiler import request_key, resolve_target
+        from shortrt.compiler.driver import attempts
+        from shortrt.compiler.driver import building
         target = resolve_target("local-sync")
         assert request_key({SOURCE!r}, target) == {request_key(SOURCE, TARGET)!r}  # tuning records outlast an upgrade
         print(building._key(building.open_source({SOURCE!r}), target, (), {{}}, []))
     """
     keys = [run_python(code).stdout.strip()]
-    with open(tmp_path / "shortrt/compiler/repairs.py", "a") as file:
+    with open(tmp_path / "shortrt/compiler/abi/repairs/ownership.py", "a") as file:
         file.write("CHANGED = True\n")
     keys.append(run_python(code).stdout.strip())
     (tmp_path / "iree/compiler").mkdir(parents=True)
     (tmp_path / "iree/compiler/version.py").write_text('VERSION = "99.0"')
     keys.append(run_python(code).stdout.strip())
     assert len(set(keys)) == 3 and all(keys)
+
+
+@pytest.mark.needs_compiler
+@pytest.mark.parametrize("kind", ["mlir", "onnx"])
+def test_every_file_that_shapes_a_program_outdates_the_cache(kind, tmp_path, run_python):
+    """Whatever a compilation imports is changed in turn, in a copy of the package."""
+    from onnx_support import floats, parse
+
+    shutil.copytree(Path(srt.__file__).parent, tmp_path / "shortrt")
+    model = parse("(float[n, 8] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=floats(8, 8))
+    (tmp_path / "source").write_bytes(model.SerializeToString() if kind == "onnx" else SOURCE.encode())
+    done = run_python(f"""
+        import os, pathlib, sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        from shortrt.compiler.driver import building, jobs, recipes, targets, worker
+        source = building.open_source(pathlib.Path({str(tmp_path / "source")!r}))
+        target = targets.resolve_target("cpu:host")
+        worker._compile(jobs.Job(source, target, target.flags, {{}}, recipes.default_recipes(target, {kind!r})[0]))
+        def key():
+            building._own_code.cache_clear()
+            return building._key(source, target, (), {{}}, [])
+        for name, module in list(sys.modules.items()):
+            if name.startswith("shortrt."):
+                before = key()
+                with open(module.__file__, "a") as file:
+                    file.write("\\n")
+                print(name, key() != before, flush=True)
+        os._exit(0)
+    """)
+    outdates = dict(map(str.split, done.stdout.splitlines()))
+    assert len(outdates) > 25, done.stderr
+    # A machine reaches MLIR's key as part of the recipe.
+    idle = {"shortrt.version"} | ({"shortrt.kernels", "shortrt.kernels.machine"} if kind == "mlir" else set())
+    assert {name for name, changes in outdates.items() if changes == "False"} == idle
 
 
 def test_a_damaged_entry_is_rebuilt(folder):
@@ -144,7 +181,7 @@ def test_a_file_that_could_still_change_unnoticed_is_not_remembered(folder, tmp_
 
 
 def test_a_source_that_is_saved_while_it_compiles_poisons_nothing(tmp_path, monkeypatch):
-    from shortrt.compiler import process
+    from shortrt.compiler.driver import process
 
     path, run = tmp_path / "f.mlir", process.run
     path.write_text(SOURCE)
@@ -158,7 +195,8 @@ def test_a_source_that_is_saved_while_it_compiles_poisons_nothing(tmp_path, monk
 def test_processes_that_start_together_compile_once(folder, run_python):
     code = f"""
         import logging
-        from shortrt.compiler import attempts, build, resolve_target
+        from shortrt.compiler import build, resolve_target
+        from shortrt.compiler.driver import attempts
         logging.basicConfig(level=logging.INFO)
         print(build({SOURCE!r}, resolve_target("local-sync")))
     """
@@ -171,7 +209,8 @@ def test_processes_that_start_together_compile_once(folder, run_python):
 def test_a_kill_in_mid_write_leaves_no_entry_and_no_lock(folder, run_python):
     done = run_python("""
         import os, signal
-        from shortrt.compiler import attempts, cache
+        from shortrt.compiler.driver import attempts
+        from shortrt.compiler.driver import cache
         os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
         with cache.claim("key"):
             cache.store("key", b"program")
@@ -186,7 +225,8 @@ def test_a_kill_in_mid_write_leaves_no_entry_and_no_lock(folder, run_python):
 def test_a_full_disk_leaves_no_half_file(folder, tmp_path, run_python):
     code = """
         import resource
-        from shortrt.compiler import attempts, cache
+        from shortrt.compiler.driver import attempts
+        from shortrt.compiler.driver import cache
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         cache.store("key", bytes(2000))
     """

@@ -12,8 +12,8 @@ import pytest
 
 import shortrt as srt
 from shortrt.cli import main
-from shortrt.compiler import attempts, cache, process
-from shortrt.compiler.reference import judging
+from shortrt.compiler.driver import attempts, cache, process
+from shortrt.compiler.frontends.onnx.reference import judging
 from shortrt.compiler.verdicts import Outcome
 from shortrt.execution import checking_runs
 
@@ -72,7 +72,7 @@ except srt.CompileError as error:
 assert not list(__import__("pathlib").Path({str(tmp_path)!r}).glob("cache/*/*/*.vmfb"))
 assert main(["check", {str(path)!r}, "--json"]) == 1
 """
-    done = run_broken("compiler/graph/shaping.py", "starts[axis] + i * strides[axis]", "i", code)
+    done = run_broken("compiler/graph/operators/shaping.py", "starts[axis] + i * strides[axis]", "i", code)
     assert done.returncode == 0, done.stderr
     *error, line = done.stdout.splitlines()
     assert "The first node that differs is 'Slice flipped'" in error[1] and "check=False" in error[1]
@@ -90,7 +90,7 @@ assert srt.compare(right, onnxruntime.InferenceSession({str(path)!r}).run(None, 
 report = srt.check({str(path)!r})
 print(bool(report), report.recipe, report.rejected["kernels"])
 """
-    done = run_broken("compiler/kernels/product.py", "step(i + j)", "step(i)", code)
+    done = run_broken("kernels/panels.py", "step(i + j)", "step(i)", code)
     assert done.stdout == "True simplified MatMul product\n", done.stderr
     assert "With the recipe 'kernels'" in done.stderr and "differs from ONNX Runtime" in done.stderr
 

@@ -11,6 +11,8 @@ import pytest
 
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
+from shortrt.execution.function import caller_of
+from shortrt.hal.device import backend_of
 from shortrt.hal.runtime import INSTANCE, rt
 
 HERE = Path(__file__).parent
@@ -83,14 +85,14 @@ def test_results_are_the_callers_alone_and_arguments_stay_intact(effects, name, 
     ],
 )
 def test_effects(effects, name, expected):
-    assert [value.effect for value in effects[name]._signature.inputs] == expected.split()
+    assert [value.effect for value in caller_of(effects[name]).signature.inputs] == expected.split()
 
 
 @pytest.mark.parametrize("name", ["in_place", "tied"])
 def test_declared_writes_land_in_the_argument(effects, name):
     x = srt.asarray(X, device=effects.device)
     result = effects[name](x, Y)
-    assert effects[name]._signature.outputs[0].aliases == 0
+    assert caller_of(effects[name]).signature.outputs[0].aliases == 0
     np.testing.assert_array_equal(x, X + Y)
     result.fill(9)
     np.testing.assert_array_equal(x, np.full(4, 9))
@@ -120,19 +122,19 @@ def test_sound_functions_are_compiled_to_what_iree_makes_of_them(tmp_path):
 def test_a_function_may_return_tensors_and_scalars(effects):
     doubled, number = effects.with_scalar(X, 21)
     assert (doubled.numpy().tolist(), number) == ((X + X).tolist(), 42)
-    assert effects.add._signature.fenced and not effects.with_scalar._signature.fenced
+    assert caller_of(effects.add).signature.fenced and not caller_of(effects.with_scalar).signature.fenced
 
 
 def test_only_bounded_little_work_is_small(effects):
-    small = {name for name in effects.functions if effects[name]._signature.small}
+    small = {name for name in effects.functions if caller_of(effects[name]).signature.small}
     assert {"add", "insert", "in_place", "constant"} <= small
     assert not {"dynamic", "large", "square_often", "insert_in_loop"} & small
-    assert not effects.add._signature.stateful
+    assert not caller_of(effects.add).signature.stateful
 
 
 def test_state_is_shared_with_neither_arguments_nor_results(device):
     state = srt.load(HERE / "state.mlir", device)
-    assert state.get._signature.stateful and not state.get._signature.small
+    assert caller_of(state.get).signature.stateful and not caller_of(state.get).signature.small
     x = srt.asarray(X, device=device)
     state.keep(x)
     x.fill(0)
@@ -163,7 +165,7 @@ def test_what_another_module_does_to_an_argument_stays_hidden(device, tmp_path):
     x = srt.asarray(LONG, device=device)
     np.testing.assert_array_equal(main(x, Y), replaced(2, Y))
     np.testing.assert_array_equal(x, LONG)
-    assert main._signature.stateful
+    assert caller_of(main).signature.stateful
 
 
 class Bare:
@@ -175,10 +177,10 @@ class Bare:
         self.device = device
         compiled = build(HERE / "state.mlir", resolve_target(device))
         self.module = rt.VmModule.copy_buffer(INSTANCE, compiled.read_bytes())
-        self.context = rt.VmContext(INSTANCE, [device._hal_module, self.module])
+        self.context = rt.VmContext(INSTANCE, [backend_of(device).hal_module, self.module])
 
     def fence(self):
-        return rt.HalFence.create_at(self.device._hal.create_semaphore(0), 1)
+        return rt.HalFence.create_at(backend_of(self.device).hal.create_semaphore(0), 1)
 
     def call(self, name, *arguments):
         inputs = rt.VmVariantList(4)

@@ -93,3 +93,18 @@ def test_a_scan_along_any_axis_in_any_direction():
         }"""
     )
     assert_agrees(model, [floats(3), floats(3, 5), floats(5, 3)], [floats(4), floats(4, 4), floats(4, 4) + 1])
+
+
+def test_a_loop_starts_from_a_tensor_that_lies_behind_one_with_two_dynamic_axes():
+    model = parse(
+        """(float[a, 3, b] other, float[n, 7] x, int64 rounds) => (float[b, 3, a] turned, float[n, 7] y) {
+            turned = Transpose(other)
+            start = Neg(x)
+            y = Loop(rounds, always, start) <body = step (int64 i, bool go, float[] old) => (bool on, float[] new) {
+                on = Identity(go)
+                new = Add(old, x)
+            }>
+        }""",
+        always=True,
+    )
+    assert_agrees(model, *([floats(2, 3, 5), floats(4, 7), rounds] for rounds in (0, 1, 3)))

@@ -10,8 +10,9 @@ from onnx import numpy_helper
 
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
-from shortrt.compiler.onnx_import import import_onnx, source_files
-from shortrt.compiler.recipes import Recipe, default_recipes
+from shortrt.compiler.driver.recipes import Recipe, default_recipes
+from shortrt.compiler.frontends.onnx.external import source_files
+from shortrt.compiler.frontends.onnx.importing import import_onnx
 
 pytestmark = pytest.mark.needs_compiler
 
@@ -136,7 +137,7 @@ def test_a_split_of_dynamic_sizes():
 )
 def test_what_iree_would_get_wrong_is_refused(graph):
     with pytest.raises(srt.CompileError, match=r"IREE computes wrong values for .*, in the node '\w+ y'"):
-        import_onnx(make(f"g {graph}").SerializeToString(), None, SIMPLIFIED)
+        import_onnx(make(f"g {graph}").SerializeToString(), None, True, None)
 
 
 def recurrence(operator, options="", more="", given="", **constants):
@@ -233,16 +234,16 @@ def test_source_files(tmp_path):
 )
 def test_shapes_that_do_not_fit_the_inputs(shapes, message):
     with pytest.raises(srt.ArgumentError, match=message):
-        import_onnx(old_model().SerializeToString(), shapes, SIMPLIFIED)
+        import_onnx(old_model().SerializeToString(), shapes, True, None)
 
 
 def test_shapes_that_do_not_fit_the_graph():
     source = make("g (float[a, b, 3] x) => (float[a, b, 3] y) { y = Add(x, w) }", w=TABLE[:8, :3]).SerializeToString()
     with pytest.raises(srt.ArgumentError, match=r"must be \[a, b, 3\], but got \[1, 8, 4\]"):
-        import_onnx(source, {"x": (1, 8, 4)}, SIMPLIFIED)
+        import_onnx(source, {"x": (1, 8, 4)}, True, None)
     with pytest.raises(srt.ArgumentError, match=r"cannot take.*\n.*Add"):
-        import_onnx(source, {"x": (1, 9, 3)}, SIMPLIFIED)
-    assert import_onnx(source, {"x": (1, 8, 3)}, SIMPLIFIED).input_names == ["x"]
+        import_onnx(source, {"x": (1, 9, 3)}, True, None)
+    assert import_onnx(source, {"x": (1, 8, 3)}, True, None).input_names == ["x"]
 
 
 @pytest.mark.parametrize(
@@ -265,16 +266,16 @@ def test_damaged_files(tmp_path):
         path.write_bytes(contents)
         assert source_files(path) == [path]
         with pytest.raises(srt.CompileError, match=r"model\.onnx is not an ONNX model, or not the whole of one"):
-            import_onnx(path, None, SIMPLIFIED)
+            import_onnx(path, None, True, None)
 
 
 def test_bad_external_data(tmp_path):
     path, data = save_apart(tmp_path), tmp_path / "weights.bin"
     with pytest.raises(srt.CompileError, match="Give its path"):
-        import_onnx(path.read_bytes(), None, SIMPLIFIED)
+        import_onnx(path.read_bytes(), None, True, None)
     data.write_bytes(data.read_bytes()[:-4])
     with pytest.raises(srt.CompileError, match=r"weights\.bin.*'weights' ends at byte 12800 of its 12796"):
-        import_onnx(path, None, SIMPLIFIED)
+        import_onnx(path, None, True, None)
     data.unlink()
     with pytest.raises(srt.CompileError, match=r"weights\.bin.*No such file"):
         srt.load(path)

@@ -8,9 +8,9 @@ import pytest
 
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
-from shortrt.compiler.kernels import winograd
-from shortrt.compiler.kernels.window import Window
-from shortrt.compiler.recipes import Machine, Recipe
+from shortrt.compiler.driver.recipes import Machine, Recipe
+from shortrt.kernels import winograd
+from shortrt.kernels.window import Window
 
 from onnx_support import Net, prepared, reference
 

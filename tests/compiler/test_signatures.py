@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import shortrt as srt
+from shortrt.execution.function import caller_of
 
 HERE = Path(__file__).parent
 
@@ -52,7 +53,7 @@ def ones(*shape):
 
 def test_names_signs_and_the_parameters_that_are_used():
     program = srt.loads(PLAIN, parameters={"model": {"w": ones(4)}})
-    signature = program.main._signature
+    signature = caller_of(program.main).signature
     assert [value.name for value in signature.inputs + signature.outputs] == [
         "the input",
         None,
@@ -72,7 +73,7 @@ def test_names_signs_and_the_parameters_that_are_used():
 
 def test_torch(device):
     program = srt.loads(TORCH, device)
-    assert [value.effect for value in program.main._signature.inputs] == ["read", "write", "read", "read"]
+    assert [value.effect for value in caller_of(program.main).signature.inputs] == ["read", "write", "read", "read"]
     total = srt.full(4, 3, np.float32, device=device)
     same, n = program(bytes=np.full(5, 200, np.uint8), total=total, x=ones(4) * 2, n=2**40)
     assert (same.numpy().tolist(), n, total.numpy().tolist()) == ([200] * 5, 2**40, [6] * 4)
@@ -86,7 +87,7 @@ def test_stablehlo_keeps_its_signs():
 
 def test_tosa_may_broadcast_a_dynamic_axis():
     program = srt.loads(TOSA)
-    assert [value.effect for value in program.main._signature.inputs] == ["read", "read"]
+    assert [value.effect for value in caller_of(program.main).signature.inputs] == ["read", "read"]
     three = program(ones(3), ones(1))
     for _ in range(2):  # IREE would free `three` in the first call.
         assert program(three, three).numpy().tolist() == [4] * 3
@@ -117,7 +118,7 @@ def test_the_signature_follows_a_flag_that_narrows():
 
 @pytest.mark.parametrize(("source", "name"), [(STABLEHLO, "a"), (TORCH, "bytes")], ids=["stablehlo", "torch"])
 def test_shapes_fixes_dynamic_inputs(source, name):
-    assert srt.loads(source, shapes={name: (3,)}).main._signature.inputs[0].type == "uint8[3]"
+    assert caller_of(srt.loads(source, shapes={name: (3,)}).main).signature.inputs[0].type == "uint8[3]"
 
 
 @pytest.mark.needs_compiler
@@ -141,14 +142,18 @@ def axes(device):
 
 
 def test_axes_that_must_agree(axes):
-    found = {name: axes[name]._signature.equal_axes for name in axes.functions if axes[name]._signature.equal_axes}
+    found = {
+        name: caller_of(axes[name]).signature.equal_axes
+        for name in axes.functions
+        if caller_of(axes[name]).signature.equal_axes
+    }
     assert found == {
         "add": (((0, 0), (1, 0)),),
         "product": (((0, 1), (1, 0)),),
         "stack": (((0, 1), (1, 1)),),
         "two_sums": (((0, 0), (1, 0)), ((2, 0), (3, 0))),
     }
-    assert axes.product._signature.inputs[1].shape == (None, 8)
+    assert caller_of(axes.product).signature.inputs[1].shape == (None, 8)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 import shortrt as srt
 from shortrt.compiler import Target, build, resolve_target
-from shortrt.compiler.targets import vulkan_target
+from shortrt.compiler.driver.targets import vulkan_target
 from shortrt.hal import chips
 
 PROGRAMS = sorted((Path(__file__).parents[2] / "programs").glob("*.mlir"))

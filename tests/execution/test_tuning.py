@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import shortrt as srt
-from shortrt.compiler import build, cache, resolve_target
-from shortrt.compiler.recipes import Recipe
+from shortrt.compiler import build, resolve_target
+from shortrt.compiler.driver import cache
+from shortrt.compiler.driver.recipes import Recipe
 from shortrt.execution import tuning, tuning_trial
+from shortrt.execution.function import caller_of
 from shortrt.execution.tuning_inputs import as_samples, describe_samples
 
 pytestmark = pytest.mark.needs_compiler
@@ -106,7 +108,7 @@ def test_a_far_faster_candidate_does_not_multiply_the_defaults_runs(monkeypatch)
     samples = as_samples([np.ones(8, np.float32), np.ones((1024, 1024), np.float32)])
     reference = tuning_trial.make_reference(setup, default, [], samples)
     function = load(default)["double"]
-    counted = Mock(wraps=function, _caller=function._caller)
+    counted = Mock(wraps=function, _caller=caller_of(function))
     monkeypatch.setattr(type(setup), "load", lambda _, path: {"double": counted} if path == default else load(path))
     monkeypatch.setattr(tuning_trial, "_SECONDS", 0)
     assert tuning_trial.race(setup, reference, default, UNCHECKED) < 1

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import shortrt as srt
-from shortrt.hal import transfers
-from shortrt.hal.storage import buffer
+from shortrt.hal import copies
+from shortrt.hal.spans import buffer
 
 from support import pending
 
@@ -51,14 +51,14 @@ def test_queued_fills_of_any_pattern_and_alignment(async_device, pattern):
     with pending(x):
         for at, (skip, count) in enumerate((skip, count) for skip in range(4) for count in (1, 3, 9, 13)):
             start, nbytes = at * 256 + skip, count * len(pattern)
-            transfers.fill(x.storage.subspan(start, nbytes), pattern)
+            copies.fill(x.storage.subspan(start, nbytes), pattern)
             expected[start : start + nbytes] = np.frombuffer(pattern * count, np.uint8)
     np.testing.assert_array_equal(x.numpy(), expected)
 
 
 def test_transfers_larger_than_a_staging_buffer(device, monkeypatch):
-    monkeypatch.setattr(transfers, "_CHUNK", 1000)
+    monkeypatch.setattr(copies, "_CHUNK", 1000)
     data = np.random.default_rng(0).integers(0, 255, (3, 700, 5), np.uint8)[:, ::-1]
     storage = srt.Storage.allocate(data.nbytes, device=device)
-    transfers.upload(storage, data)
+    copies.upload(storage, data)
     np.testing.assert_array_equal(as_array(storage).numpy(), data.ravel())

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import shortrt as srt
-from shortrt.compiler import Target, cache
+from shortrt.compiler import Target
+from shortrt.compiler.driver import cache
 from shortrt.execution import tuning
 
 

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import save_file
 
 import shortrt as srt
-from shortrt.compiler.graph_inputs import graph_inputs
+from shortrt.compiler.frontends.onnx.inputs import graph_inputs
 from shortrt.tools.batch import pipeline
 from shortrt.tools.batch.names import file_names, is_file_name
 

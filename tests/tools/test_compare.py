@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import shortrt as srt
-from shortrt.arrays.summary import CHUNK
+from shortrt.layout.chunks import CHUNK
 
 
 def test_agrees_with_numpy():

@@ -29,6 +29,14 @@ class Conflict(CompileError):
     """The sizes of a node's operands can never fit."""
 
 
+class Choice(NamedTuple):
+    """The kernels that a layer got, or none if it is left to IREE, and the other source nodes that they compute."""
+
+    kernels: Sequence[str]
+    why: str
+    fused: Sequence[str] = ()
+
+
 class Origin(NamedTuple):
     """Where a symbol is read: an axis of a tensor, or an element of it in row-major order."""
 
@@ -125,6 +133,7 @@ class Graph:
         self.stated: dict[str | None, tuple[Any, ir.Shape | None]] = {}  # the source's word on types and shapes
         self.trusts_stated = False
         self.seen: dict[object, Node] = {}  # nodes by what they compute
+        self.choices: dict[str, Choice] = {}  # by source node
         self.visit = visit
         self._small: dict[object, Value] = {}
         self._elements: dict[tuple[Value, int], Size] = {}
@@ -195,7 +204,7 @@ class Graph:
         shape: Sequence[Size],
         **details: Any,
     ) -> Value:
-        """The result of one of shortrt's own operators, which `onnx_sizes_mlir` defines."""
+        """The result of one of shortrt's own operators, which `own_mlir` defines."""
         formulas = tuple(map(sizes.normal, formulas))
         read = [(each, self.origins[each]) for each in sizes.symbols_in(formulas) if each in self.origins]
         node = Node(OWN, operator, [*inputs, *(origin.value for _, origin in read)])

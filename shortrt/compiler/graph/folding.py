@@ -25,7 +25,7 @@ from shortrt.compiler.graph.core import (
     operands,
 )
 from shortrt.compiler.graph.inference import alone
-from shortrt.compiler.onnx_reading import RANDOM
+from shortrt.compiler.graph.kinds import RANDOM
 from shortrt.dtypes import Array
 from shortrt.errors import require
 

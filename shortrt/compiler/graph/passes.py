@@ -12,26 +12,26 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.bodies import BODIES, settle
 from shortrt.compiler.graph.core import OWN, Graph, Result, bodies, declare, dims, dtype, is_tensor, kind, label
-from shortrt.compiler.graph.elementary import ELEMENTARY, gelu
 from shortrt.compiler.graph.folding import fold, fold_constant_node
-from shortrt.compiler.graph.indices import INDEXING, guard_indices
 from shortrt.compiler.graph.inference import BROADCASTING, as_stated, infer, require_whole_axes
-from shortrt.compiler.graph.integers import repair_integers
-from shortrt.compiler.graph.operators import OPERATORS, global_pool, layer_normalization
-from shortrt.compiler.graph.padding import pad_operator
+from shortrt.compiler.graph.kinds import RANDOM
+from shortrt.compiler.graph.operators.assorted import OPERATORS, global_pool, layer_normalization
+from shortrt.compiler.graph.operators.bodies import BODIES, settle
+from shortrt.compiler.graph.operators.elementary import ELEMENTARY, gelu
+from shortrt.compiler.graph.operators.indices import INDEXING, guard_indices
+from shortrt.compiler.graph.operators.integers import repair_integers
+from shortrt.compiler.graph.operators.padding import pad_operator
+from shortrt.compiler.graph.operators.pools import pad_before_windows, round_pools_down
+from shortrt.compiler.graph.operators.reductions import ACCUMULATING, REDUCTIONS, fix_axes, widen, widen_halves
+from shortrt.compiler.graph.operators.refusals import refuse_miscompiled
+from shortrt.compiler.graph.operators.sequences import SEQUENCES
+from shortrt.compiler.graph.operators.shaping import SHAPING, reshape
 from shortrt.compiler.graph.patterns import simplify
-from shortrt.compiler.graph.pools import pad_before_windows, round_pools_down
-from shortrt.compiler.graph.reductions import ACCUMULATING, REDUCTIONS, fix_axes, widen, widen_halves
-from shortrt.compiler.graph.refusals import refuse_miscompiled
-from shortrt.compiler.graph.selection import select_kernels
-from shortrt.compiler.graph.sequences import SEQUENCES
-from shortrt.compiler.graph.shaping import SHAPING, reshape
-from shortrt.compiler.kernels.epilogue import OPERATORS as EPILOGUE_OPERATORS
-from shortrt.compiler.onnx_reading import RANDOM
-from shortrt.compiler.recipes import Recipe
+from shortrt.compiler.graph.selection.selector import select_kernels
 from shortrt.errors import CompileError
+from shortrt.kernels.epilogue import OPERATORS as EPILOGUE_OPERATORS
+from shortrt.kernels.machine import Machine
 
 Rewrite = Callable[[Graph, Node], Result]
 
@@ -63,17 +63,16 @@ _AFTER_SELECTION: dict[str, Rewrite] = {
 }
 
 
-def prepare(model: ir.Model, recipe: Recipe, trusts_stated: bool) -> Graph:
-    """Change a model, whose inputs have ranks, into one that `onnx_mlir` can convert."""
-    graph = Graph(model, partial(_visit, recipe=recipe))
+def prepare(model: ir.Model, simplifies: bool, machine: Machine | None, trusts_stated: bool) -> Graph:
+    """Change a model, whose inputs have ranks, into one that `mlir` can convert."""
+    graph = Graph(model, partial(_visit, simplifies=simplifies, has_kernels=bool(machine)))
     graph.trusts_stated = trusts_stated
     model.graph.sort()
     _name_sizes(graph)
     settle(graph, model.graph)
     graph.prune()
-    if recipe.machine:
-        select_kernels(graph, recipe.machine)
-        graph.prune()
+    if machine:
+        select_kernels(graph, machine)
     for node in graph.nodes():
         if rewrite := _AFTER_SELECTION.get(kind(node)):
             _replace(graph, node, _once(graph, node, rewrite))
@@ -103,7 +102,7 @@ def _name_sizes(graph: Graph) -> None:
         declare(value, dtype(value), shape)
 
 
-def _visit(graph: Graph, node: Node, recipe: Recipe) -> Sequence[Value | None]:
+def _visit(graph: Graph, node: Node, simplifies: bool, has_kernels: bool) -> Sequence[Value | None]:
     """What a node's results are in the end."""
     name = kind(node)
     if missing := [value.name for value in node.inputs if value is not None and value.type is None]:
@@ -126,10 +125,10 @@ def _visit(graph: Graph, node: Node, recipe: Recipe) -> Sequence[Value | None]:
         if result is None:
             infer(graph, node)
             result = fold(graph, node)
-        for names, repair in _WITH_KERNELS + _REPAIRS if recipe.machine else _REPAIRS:
+        for names, repair in _WITH_KERNELS + _REPAIRS if has_kernels else _REPAIRS:
             if result is None and (names is None or name in names):
                 result = _once(graph, node, repair)
-    if result is None and recipe.simplify:
+    if result is None and simplifies:
         result = simplify(graph, node)
     return _replace(graph, node, _twin(graph, node) if result is None else result)
 

@@ -26,8 +26,8 @@ from shortrt.compiler.graph.core import (
     rank,
     scalar,
 )
-from shortrt.compiler.graph.pools import padding
-from shortrt.compiler.graph.shaping import permutation, reshape
+from shortrt.compiler.graph.operators.pools import padding
+from shortrt.compiler.graph.operators.shaping import permutation, reshape
 
 Replacement = Callable[..., Value | None]
 _RULES: dict[str, list[tuple[Pattern, Replacement]]] = defaultdict(list)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shortrt.dtypes import TO_HAL
-from shortrt.execution.command.operations import Number, Operation, View, uses, views
+from shortrt.execution.caller import Caller
+from shortrt.execution.command.operations import Number, Step, View, uses, views
 from shortrt.execution.command.recording import Recording
-from shortrt.execution.function import Caller
 from shortrt.execution.signature import Value
 from shortrt.hal.allocation import ALIGNMENT, DEVICE_MEMORY, USAGE
 from shortrt.layout import Layout
@@ -37,7 +37,7 @@ _MAX_QUEUED_OPERATIONS = 64
 _MAX_DEAD_BYTES = 8 << 20
 
 
-def is_assemblable(operation: Operation, any_foreign: bool) -> bool:
+def is_assemblable(operation: Step, any_foreign: bool) -> bool:
     """Whether an operation needs nothing that only the Python side can do, such as gathering a strided view.
 
     With a foreign program about, any two values may be the same memory.
@@ -52,15 +52,15 @@ def is_assemblable(operation: Operation, any_foreign: bool) -> bool:
         if effect == "write" and others and (any_foreign or any(view.may_overlap(other) for other in others)):
             return False
     if operation.kind == "fill":
-        view, pattern = operation._operands
+        view, pattern = operation.operands
         return not (view.first_bit // 8 % 4 or view.nbytes % 4) and (pattern * 4)[:4] * len(pattern) == pattern * 4
-    if operation._caller is None:
+    if operation.caller is None:
         return True
-    signature = operation._caller.signature
+    signature = operation.caller.signature
     return (
         not any(view.first_bit % (ALIGNMENT * 8) for view, _ in found)
         and not any(effect == "clobber" and not view.tag.startswith("new.") for view, effect in found)
-        and all(operand is not None for operand in operation._operands)
+        and all(operand is not None for operand in operation.operands)
         and all(value.kind in ("tensor", "any") for value in signature.outputs)
     )
 
@@ -74,7 +74,7 @@ class Assembly:
     def __init__(
         self,
         recording: Recording,
-        operations: Sequence[Operation],
+        operations: Sequence[Step],
         inputs: Sequence[str],
         outputs: Sequence[str],
         symbols: Mapping[Caller, str],
@@ -140,14 +140,14 @@ class Assembly:
             ]
         )
 
-    def _operation(self, operation: Operation, signal: str | None) -> None:
+    def _operation(self, operation: Step, signal: str | None) -> None:
         for view, _ in views(operation):
             if view.tag not in self._registers:
                 self._allocate(view.tag)
-        if operation._caller is not None:
-            self._call(operation, operation._caller, signal)
-        elif (target := operation._operands[0]).nbytes:
-            source, into = operation._operands[1], [self._buffer(target), target.first_bit // 8]
+        if operation.caller is not None:
+            self._call(operation, operation.caller, signal)
+        elif (target := operation.operands[0]).nbytes:
+            source, into = operation.operands[1], [self._buffer(target), target.first_bit // 8]
             if operation.kind == "fill":
                 self._queue(
                     "device.queue.fill", signal, *into, target.nbytes, int.from_bytes((source * 4)[:4], "little"), 4
@@ -157,7 +157,7 @@ class Assembly:
                     "device.queue.copy", signal, self._buffer(source), source.first_bit // 8, *into, target.nbytes
                 )
 
-    def _call(self, operation: Operation, caller: Caller, signal: str | None) -> None:
+    def _call(self, operation: Step, caller: Caller, signal: str | None) -> None:
         signature = caller.signature
         # local-task cannot bind a subspan of a result that has no memory yet.
         parts = [view.tag for view, _ in views(operation) if view.nbytes != self._whole(view.tag).nbytes]
@@ -165,7 +165,7 @@ class Assembly:
         early = (tag in parts or self._uncommitted[tag] for tag in uses(operation) if tag in self._uncommitted)
         if not signature.fenced or (self._lazy_results and any(early)):
             self._wait()
-        arguments = list(map(self._operand, operation._operands, caller.inputs))
+        arguments = list(map(self._operand, operation.operands, caller.inputs))
         if signature.fenced and signature.small and not self._fenced:  # done when it returns, and cannot fail
             arguments += [(self._constant(f"vm.const.ref.zero : {_FENCE}"), _FENCE)] * 2
         elif signature.fenced:

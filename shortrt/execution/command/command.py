@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays import recording as recorders
-from shortrt.arrays.array import DeviceArray, from_host
+from shortrt.arrays.array import DeviceArray, uploaded
 from shortrt.errors import ArgumentError
 from shortrt.execution.command import interpreter
 from shortrt.execution.command.interpreter import Values, resolve
-from shortrt.execution.command.operations import HOST, Argument, Number, Operation, View, uses, views
+from shortrt.execution.command.operations import HOST, Argument, Number, Operation, Step, View, uses, views
 from shortrt.execution.command.recording import Recording, Slot, map_nested
 from shortrt.execution.command.segments import Segment, split
 from shortrt.execution.marshal import as_bytes, gathered, share_memory
-from shortrt.hal.device import as_device
+from shortrt.hal.device import backend_of
+from shortrt.hal.locks import Locked
 from shortrt.hal.storage import Storage
-from shortrt.hal.turns import Turn
 from shortrt.layout import is_broadcast
 
 # A step, and the values that are dead after it.
-Plan = list[tuple[Segment | Operation, list[str]]]
+Plan = list[tuple[Segment | Step, list[str]]]
 
 
 class UnknownTag(ArgumentError, KeyError):
@@ -36,22 +36,22 @@ class Command:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._device = as_device(recording.device)
-        self._operations = tuple(recording.operations)
+        self._device = recording.device or backend_of(None)
+        self._operations = tuple(Operation(s.tag, s.kind, s.results, s) for s in recording.operations)
         leaves: list[Any] = []
         map_nested(leaves.append, recording.returns)
         self._returned = {leaf.tag for leaf in leaves if type(leaf) in (View, Number)}
-        found = [pair for operation in self._operations for pair in views(operation)]
+        found = [pair for operation in recording.operations for pair in views(operation)]
         written = {view.tag for view, effect in found if effect in ("write", "unknown")}
         self._resident = [slot for slot in recording.slots if slot.offset is None]
         self._written = written & {*recording.closed_over, *(slot.name for slot in self._resident)}
         self._must_write = {view.tag for view, effect in found if effect == "write"}
         self._uploads = any(slot.offset is not None and slot.packed for slot in recording.slots)
-        self._stepwise = self._plan([[operation] for operation in self._operations])
+        self._stepwise = self._plan([[operation] for operation in recording.operations])
         self._fused = self._plan(list(split(recording)))
         self._key = self._structure()
 
-    def _plan(self, runs: Sequence[Sequence[Operation]]) -> Plan:
+    def _plan(self, runs: Sequence[Sequence[Step]]) -> Plan:
         from shortrt.compiler import CompilerMissing
 
         recording = self._recording
@@ -116,7 +116,7 @@ class Command:
             return self._replay(self._fused, values)
         outside = {tag: values[tag] for tag in (*recording.closed_over, *(slot.name for slot in self._resident))}
         reads, writes = ([x.storage for t, x in outside.items() if (t in self._written) == w] for w in (False, True))
-        with Turn(self._device._turns, reads, writes):
+        with Locked(self._device.locks, reads, writes):
             return self._replay_in_place(values, outside)
 
     def _bind(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
@@ -133,7 +133,7 @@ class Command:
             array = value if isinstance(value, DeviceArray) else as_bytes(value)
             interpreter.check_type(self._recording, slot, array.dtype, array.shape)
             return array
-        return from_host(self._device, interpreter.host_data(self._recording, slot, args), "an argument")
+        return uploaded(self._device, interpreter.host_data(self._recording, slot, args), "an argument")
 
     def _replay_in_place(self, values: Values, outside: dict[str, DeviceArray]) -> Any:
         """Replay with arguments that are written or strided. The operations see each as one dense block."""
@@ -167,7 +167,7 @@ class Command:
             if isinstance(step, Segment):
                 step.run(values)
             else:
-                interpreter.run(recording, step, values, self._device, step._caller)
+                interpreter.run(recording, step, values, self._device, step.caller)
             for tag in dead:
                 values.pop(tag, None)
         if recording.fresh:
@@ -193,7 +193,7 @@ class Command:
 
         return (
             self._device,
-            tuple((o.kind, o._caller, frozen(o._operands)) for o in self._operations),
+            tuple((o.kind, o.caller, frozen(o.operands)) for o in recording.operations),
             tuple((plain(s.source), s.dtype, s.shape, s.offset, s.raw) for s in recording.slots),
             tuple(array._allocation for array in recording.closed_over.values()),
             tuple(recording.types[tag] for tag in recording.fresh),

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from shortrt.arrays.array import DeviceArray, fresh, from_host, wrap
+from shortrt.arrays.array import DeviceArray, fresh, uploaded, wrap
 from shortrt.arrays.recording import recorders
 from shortrt.arrays.values import as_numbers, convert
 from shortrt.dtypes import BITS, Array, describe, pack_nibbles
 from shortrt.errors import ArgumentError
 from shortrt.execution.barriers import Barrier
-from shortrt.execution.command.operations import HOST, Number, Operation, View, views
+from shortrt.execution.caller import Caller
+from shortrt.execution.command.operations import HOST, Number, Step, View, views
 from shortrt.execution.command.recording import Recording, Slot
-from shortrt.execution.function import Caller
+from shortrt.execution.function import caller_of
 from shortrt.execution.marshal import as_bytes, gathered
-from shortrt.hal.device import Device
+from shortrt.execution.program import Program
+from shortrt.hal.backend import Backend
 from shortrt.hal.storage import Storage
 
 Values = dict[str, Any]  # by tag: a contiguous DeviceArray, or a number
@@ -29,28 +31,28 @@ def resolve(operand: Any, values: Values) -> Any:
     value = values[operand.tag]
     if value._layout is operand.layout or (
         not operand.start
-        and value._dtype == operand.dtype
+        and value.dtype == operand.dtype
         and value._layout == operand.layout
-        and not value._layout._offset
+        and not value._layout.offset
     ):
         array = value
     else:
-        start = value._start + (value._layout._offset * BITS[value._dtype] >> 3) + operand.start
+        start = value._start + (value._layout.offset * BITS[value.dtype] >> 3) + operand.start
         array = wrap(value._allocation, start, operand.layout, operand.dtype)
     found = array.storage if operand.raw else array
     return Barrier(found, operand.access) if operand.access else found
 
 
-def allocate(recording: Recording, tags: Sequence[str], values: Values, device: Device) -> None:
+def allocate(recording: Recording, tags: Sequence[str], values: Values, device: Backend) -> None:
     """Make the new arrays among `tags` that do not exist yet."""
     for tag in tags:
         if tag not in values:
             values[tag] = fresh(device, *recording.types[tag], f"{recording.name}()")
 
 
-def run(recording: Recording, operation: Operation, values: Values, device: Device, caller: Caller | None) -> None:
+def run(recording: Recording, operation: Step, values: Values, device: Backend, caller: Caller | None) -> None:
     allocate(recording, [view.tag for view, _ in views(operation)], values, device)
-    operands = [resolve(operand, values) for operand in operation._operands]
+    operands = [resolve(operand, values) for operand in operation.operands]
     if caller is None:
         target, source = operands
         target.copy_from(np.frombuffer(source, target.dtype).reshape(()) if operation.kind == "fill" else source)
@@ -87,7 +89,7 @@ def check_type(recording: Recording, slot: Slot, dtype: Any, shape: tuple[int, .
         )
 
 
-def pack(recording: Recording, args: Sequence[Any], device: Device) -> DeviceArray:
+def pack(recording: Recording, args: Sequence[Any], device: Backend) -> DeviceArray:
     """Upload all host data, as one block. A DeviceArray that comes in place of some is copied in on the device."""
     block, resident = np.empty(recording.types[HOST][0], np.uint8), []
     for slot in recording.slots:
@@ -105,10 +107,10 @@ def pack(recording: Recording, args: Sequence[Any], device: Device) -> DeviceArr
             block[slot.offset : slot.offset + slot.nbytes] = pack_nibbles(host_data(recording, slot, args))
         else:
             np.ndarray(slot.shape, slot.dtype, block, slot.offset)[...] = host_data(recording, slot, args)
-    uploaded = from_host(device, block, f"{recording.name}()'s host arguments")
+    whole = uploaded(device, block, f"{recording.name}()'s host arguments")
     for offset, array in resident:
-        DeviceArray(uploaded.storage.subspan(offset, array.nbytes), array.shape, array.dtype).copy_from(array)
-    return uploaded
+        DeviceArray(whole.storage.subspan(offset, array.nbytes), array.shape, array.dtype).copy_from(array)
+    return whole
 
 
 class Rehearsal:
@@ -136,7 +138,7 @@ class Rehearsal:
 
     def _catch_up(self) -> None:
         recording, values = self._recording, self._values
-        device = next(operation._caller.device for operation in recording.operations[::-1] if operation._caller)
+        device = next(operation.caller.device for operation in recording.operations[::-1] if operation.caller)
         if HOST in recording.types:
             values[HOST] = pack(recording, self._examples, device)
         for operation in recording.operations[self._done :]:
@@ -149,7 +151,7 @@ class Rehearsal:
                     value = gathered(value)
                 if value is not None:
                     values[view.tag] = value
-            run(recording, operation, values, device, operation._caller and self._harmless(operation._caller))
+            run(recording, operation, values, device, operation.caller and self._harmless(operation.caller))
             self._done += 1
             for tag in operation.results:  # queued calls would hold on to values that are dropped
                 if isinstance(values[tag], DeviceArray) and (writer := values[tag]._allocation.writer):
@@ -158,12 +160,10 @@ class Rehearsal:
             values.pop(self.dropped.pop(), None)
 
     def _harmless(self, caller: Caller) -> Caller:
-        from shortrt.execution.program import Program
-
         if not caller.signature.stateful:
             return caller
         context = caller.open_context()
         if context not in self._instances and caller.code is not None:
             self._instances[context] = Program(caller.code).functions
-        twin: Caller = self._instances[context][caller.signature.name]._caller
+        twin: Caller = caller_of(self._instances[context][caller.signature.name])
         return twin

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from shortrt.dtypes import BITS, DType, byte_count, describe
 from shortrt.execution.barriers import Access
-from shortrt.execution.function import Caller
+from shortrt.execution.caller import Caller
 from shortrt.layout import Layout, extent
 
 HOST = "host"  # the tag of the block that holds all host arguments
@@ -50,42 +50,52 @@ class Number(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Operation:
+class Step:
     """One call, copy or fill.
 
-    A call's `_operands` are its arguments, and `results` the tags of what it returns. A copy has a target
+    A call's `operands` are its arguments, and `results` the tags of what it returns. A copy has a target
     and a source, and a fill a target and the bytes of an element.
     """
 
     tag: str
     kind: Literal["call", "copy", "fill"]
-    _operands: tuple[Any, ...]
+    operands: tuple[Any, ...]
     results: tuple[str, ...] = ()
-    _caller: Caller | None = None
-    _text: str = field(default="", compare=False)
+    caller: Caller | None = None
+    text: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A step as users see it. `results` are the tags of what a call returns."""
+
+    tag: str
+    kind: Literal["call", "copy", "fill"]
+    results: tuple[str, ...]
+    _step: Step
 
     @property
     def function(self) -> str | None:
         """The name of the function that a call calls."""
-        return self._caller.signature.name if self._caller else None
+        return self._step.caller.signature.name if self._step.caller else None
 
     def __repr__(self) -> str:
-        return self._text
+        return self._step.text
 
 
-def views(operation: Operation) -> Iterator[tuple[View, str]]:
+def views(operation: Step) -> Iterator[tuple[View, str]]:
     """An operation's views, each with what the operation does to it."""
-    if operation._caller is None:
+    if operation.caller is None:
         effects = ["write", "read"]
     else:
-        effects = [value.effect for value in operation._caller.signature.inputs]
-    for view, effect in zip(operation._operands, effects, strict=True):
+        effects = [value.effect for value in operation.caller.signature.inputs]
+    for view, effect in zip(operation.operands, effects, strict=True):
         if type(view) is View:
             yield view, "read" if effect == "unknown" and view.access == "read" else effect
 
 
-def uses(operation: Operation) -> list[str]:
-    return [operand.tag for operand in operation._operands if type(operand) in (View, Number)]
+def uses(operation: Step) -> list[str]:
+    return [operand.tag for operand in operation.operands if type(operand) in (View, Number)]
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,19 @@ from shortrt.dtypes import Array, DType, as_dtype, byte_count
 from shortrt.errors import ArgumentError
 from shortrt.execution.arguments import Input, check_axes
 from shortrt.execution.barriers import Barrier
+from shortrt.execution.caller import Caller
 from shortrt.execution.command.command import Command
 from shortrt.execution.command.interpreter import Rehearsal
-from shortrt.execution.command.operations import HOST, Number, Operation, View
+from shortrt.execution.command.operations import HOST, Number, Step, View
 from shortrt.execution.command.recording import Recording, Slot, map_nested
 from shortrt.execution.command.standins import Placeholder, Unknown
-from shortrt.execution.function import Caller, Function
+from shortrt.execution.function import Function
 from shortrt.execution.marshal import as_bytes
 from shortrt.execution.signature import Value
 from shortrt.hal.allocation import ALIGNMENT, Allocation
-from shortrt.hal.device import Device, as_device
-from shortrt.hal.storage import Storage, span
+from shortrt.hal.backend import Backend
+from shortrt.hal.device import backend_of
+from shortrt.hal.storage import Storage
 from shortrt.layout import Layout, is_broadcast
 
 _BYTE = np.dtype(np.uint8)
@@ -59,8 +61,8 @@ class Recorder:
         self.recording = Recording(
             getattr(fn, "__name__", None) or getattr(fn, "name", "command"), _names(fn, examples)
         )
-        self._device: Device | None = None
-        self._elsewhere: set[Device] = set()
+        self._device: Backend | None = None
+        self._elsewhere: set[Backend] = set()
         self._guessed: list[Placeholder] = []  # those made before the device was known
         self._closed_over: dict[Allocation, str] = {}
         self._unknowns: dict[tuple[str, DType], DeviceArray] = {}
@@ -68,19 +70,19 @@ class Recorder:
         self._rehearsal = Rehearsal(self.recording, examples)
         for example in examples:
             if isinstance(example, DeviceArray | Storage):
-                self._on(example.device)
+                self._on(example._allocation.device)
         self._host = self._placeholder(0, HOST)
         self.stand_ins = [self._stand_in(at, example) for at, example in enumerate(examples)]
 
-    def _guess(self) -> Device:
-        return self._device or as_device(None)
+    def _guess(self) -> Backend:
+        return self._device or backend_of(None)
 
     def _placeholder(self, nbytes: int, tag: str) -> Placeholder:
         self._guessed.append(placeholder := Placeholder(self._guess(), nbytes, tag, self))
         weakref.finalize(placeholder, self._rehearsal.dropped.append, tag)
         return placeholder
 
-    def _on(self, device: Device) -> None:
+    def _on(self, device: Backend) -> None:
         if self._device not in (None, device):
             raise ArgumentError(f"A command runs on one device, but this one uses {self._device} and {device}.")
         self._device = device
@@ -121,7 +123,7 @@ class Recorder:
         layout = Layout(shape)
         return wrap(self._placeholder(byte_count(layout.size, dtype), tag), 0, layout, dtype)
 
-    def allocate(self, device: Device, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+    def allocate(self, device: Backend, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         """A new array in every replay."""
         self._elsewhere |= {device} - {self._guess()}
         self.recording.fresh.append(tag := f"new.{len(self.recording.fresh)}")
@@ -171,9 +173,9 @@ class Recorder:
         elif (tag := self._closed_over.get(allocation, "")) == "":
             self._on(allocation.device)
             tag = self._closed_over[allocation] = f"ref.{len(self._closed_over)}"
-            self.recording.closed_over[tag] = as_bytes(span(allocation, 0, allocation.nbytes))
+            self.recording.closed_over[tag] = wrap(allocation, 0, Layout(allocation.nbytes), _BYTE)
             self.recording.types[tag] = (allocation.nbytes,), _BYTE
-        return View(tag, array._start, array._layout, array._dtype, array is not value)
+        return View(tag, array._start, array._layout, array.dtype, array is not value)
 
     def write(self, target: DeviceArray, source: Any) -> None:
         """Note `target.copy_from(source)`."""
@@ -258,7 +260,7 @@ class Recorder:
     ) -> None:
         tag = f"{caller.signature.name if caller else kind}.{len(self.recording.operations)}"
         text = f"{tag} = {kind} {form.format(*map(self._show, inputs))}"
-        self.recording.operations.append(Operation(tag, kind, inputs, results, caller, text))
+        self.recording.operations.append(Step(tag, kind, inputs, results, caller, text))
 
     def _show(self, operand: Any) -> str:
         if type(operand) is not View:

@@ -7,8 +7,8 @@ from typing import Any
 
 from shortrt.arrays.array import DeviceArray
 from shortrt.dtypes import DType, byte_count
-from shortrt.execution.command.operations import Number, Operation, View
-from shortrt.hal.device import Device
+from shortrt.execution.command.operations import Number, Step, View
+from shortrt.hal.backend import Backend
 
 
 @dataclass(eq=False)
@@ -38,13 +38,13 @@ class Recording:
     name: str
     names: list[str]  # of the arguments
     slots: list[Slot] = field(default_factory=list)
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[Step] = field(default_factory=list)
     types: dict[str, tuple[tuple[int, ...], DType]] = field(default_factory=dict)  # of every value
     closed_over: dict[str, DeviceArray] = field(default_factory=dict)  # whole allocations, as bytes
     fresh: list[str] = field(default_factory=list)  # the values that each replay allocates
     measured: set[str] = field(default_factory=set)  # results whose shape was found by running them
     returns: Any = None
-    device: Device | None = None
+    device: Backend | None = None
 
 
 def map_nested(function: Callable[[Any], Any], value: Any) -> Any:

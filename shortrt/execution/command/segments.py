@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from shortrt.execution.caller import Caller
 from shortrt.execution.command.assembly import Assembly, is_assemblable
 from shortrt.execution.command.interpreter import Values
-from shortrt.execution.command.operations import Number, Operation, uses, views
+from shortrt.execution.command.operations import Number, Step, uses, views
 from shortrt.execution.command.recording import Recording
-from shortrt.execution.function import Caller, Function
+from shortrt.execution.function import Function, caller_of
 from shortrt.execution.signature import Effect, Signature, Value
-from shortrt.hal.device import Device
+from shortrt.hal.backend import Backend
 from shortrt.hal.modules import Context, Entry, Module
 from shortrt.hal.runtime import FAILURES, ValueList
 
@@ -28,19 +29,19 @@ def _home(caller: Caller) -> Context | None:
     return None if portable and not caller.signature.stateful and len(module.info.name.encode()) > 2 else context
 
 
-def _is_foreign(operation: Operation) -> bool:
+def _is_foreign(operation: Step) -> bool:
     return any(effect == "unknown" for _, effect in views(operation))
 
 
-def split(recording: Recording) -> Iterator[list[Operation]]:
+def split(recording: Recording) -> Iterator[list[Step]]:
     """The operations in runs: each is either one operation, or several that can be one function."""
     any_foreign = any(map(_is_foreign, recording.operations))
     last_use = {tag: at for at, operation in enumerate(recording.operations) for tag in uses(operation)}
-    run: list[Operation] = []
+    run: list[Step] = []
     home, crossing = None, set[object]()
     for at, operation in enumerate(recording.operations):
         fits = is_assemblable(operation, any_foreign)
-        needs = operation._caller and _home(operation._caller)
+        needs = operation.caller and _home(operation.caller)
         if run and (not fits or (needs and home and needs is not home) or len(crossing) > _MAX_VALUES):
             yield run
             run, home, crossing = [], None, set()
@@ -50,7 +51,7 @@ def split(recording: Recording) -> Iterator[list[Operation]]:
         run.append(operation)
         home = home or needs
         # An estimate from above of what enters and leaves the run.
-        crossing.update(uses(operation), operation.results, (x for x in operation._operands if isinstance(x, float)))
+        crossing.update(uses(operation), operation.results, (x for x in operation.operands if isinstance(x, float)))
         crossing -= {
             tag for tag in uses(operation) if last_use[tag] == at and not tag.startswith("ref.") and "." in tag
         }
@@ -62,7 +63,7 @@ class Segment:
     """A run of operations as a generated function. It is called like any other, with barriers for the whole."""
 
     def __init__(
-        self, recording: Recording, device: Device, operations: Sequence[Operation], known: set[str], needed: set[str]
+        self, recording: Recording, device: Backend, operations: Sequence[Step], known: set[str], needed: set[str]
     ) -> None:
         """`known` are the values that exist before it, and `needed` those that are used after it."""
         from shortrt.compiler import build_vm
@@ -73,14 +74,14 @@ class Segment:
         ]
         self.inputs = [tag for tag in used if tag in known]
         self.outputs = [tag for tag in made if tag in needed and tag not in known]
-        callers = list(dict.fromkeys(operation._caller for operation in operations if operation._caller))
+        callers = list(dict.fromkeys(operation.caller for operation in operations if operation.caller))
         small = all(caller.signature.small for caller in callers) and all(
-            operation._caller or operation._operands[0].nbytes <= _MAX_SMALL_BYTES for operation in operations
+            operation.caller or operation.operands[0].nbytes <= _MAX_SMALL_BYTES for operation in operations
         )
         context = next(filter(None, map(_home, callers)), None) or Context(device, [])
         symbols = {caller: context.symbol(caller.open_context(), caller.entry) for caller in callers}
-        lazy_results = device._driver == "local-task"
-        assembly = Assembly(recording, operations, self.inputs, self.outputs, symbols, device._is_async, lazy_results)
+        lazy_results = device.driver == "local-task"
+        assembly = Assembly(recording, operations, self.inputs, self.outputs, symbols, device.is_async, lazy_results)
         name = f"command_{hashlib.sha256(assembly.text('command').encode()).hexdigest()[:16]}"
         module = context.add(name, lambda: Module.open(build_vm(assembly.text(name))))
 
@@ -101,7 +102,7 @@ class Segment:
         stateful = any(caller.signature.stateful for caller in callers)
         described = all(caller.signature.described for caller in callers)
         inputs, outputs = (*map(tensor, self.inputs), *scalars), tuple(map(tensor, self.outputs))
-        signature = Signature(recording.name, inputs, outputs, device._is_async, stateful, small, described)
+        signature = Signature(recording.name, inputs, outputs, device.is_async, stateful, small, described)
         calls = ", ".join(dict.fromkeys(caller.entry.label for caller in callers))
         label = f"{recording.name}(){f', a command that calls {calls},' * bool(calls)}"
         entry = Entry(label, module.vm.lookup_function("run"), signature.fenced, stateful, "run")
@@ -121,7 +122,7 @@ class Segment:
             results = self._function(*arguments)
         except Exception:
             # No barrier knows of the writes that it had queued before it failed.
-            if self._drain and (context := self._function._caller.context):
+            if self._drain and (context := caller_of(self._function).context):
                 with context.lock, suppress(*FAILURES):
                     context.vm.invoke(self._drain, ValueList(0), ValueList(0))
             raise

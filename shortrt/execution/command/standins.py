@@ -7,7 +7,7 @@ import numpy as np
 
 from shortrt.errors import ArgumentError
 from shortrt.hal.allocation import Allocation
-from shortrt.hal.device import Device
+from shortrt.hal.backend import Backend
 from shortrt.hal.events import Event, Failure
 
 NO_VALUES = "This is a stand-in from record(), with no values. Use what a replay returns."
@@ -16,7 +16,7 @@ NO_VALUES = "This is a stand-in from record(), with no values. Use what a replay
 class Placeholder(Allocation):
     """The memory of a stand-in array. DeviceArrays over it make views as usual, and any real use of one raises."""
 
-    def __init__(self, device: Device, nbytes: int, tag: str, recorder: object) -> None:
+    def __init__(self, device: Backend, nbytes: int, tag: str, recorder: object) -> None:
         super().__init__(device, None, 0, "")
         self.size = nbytes
         self.tag = tag

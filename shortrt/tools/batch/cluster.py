@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError, DeviceError, Error
 from shortrt.execution.signature import Signature
-from shortrt.hal.device import DRIVERS, MAX_WORKERS, device
+from shortrt.hal.backend import DRIVERS
+from shortrt.hal.device import MAX_WORKERS, device
 from shortrt.hal.placement import vulkan_uri
 from shortrt.hal.vulkan import physical_devices
 from shortrt.tools.batch.connection import connected, translated_errors

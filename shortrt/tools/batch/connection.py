@@ -1,13 +1,13 @@
 """Joining a Ray cluster, or starting one that stays on loopback."""
 
+import importlib
 import logging
 import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 from shortrt.errors import ArgumentError, DeviceError, Error, require
 
@@ -27,8 +27,8 @@ def connected(address: str) -> Iterator[Any]:
         cleanup.callback(ray.shutdown)
         try:
             if address == "local":
-                cleanup.enter_context(loopback_only())
-                ray.init("local", include_dashboard=False, **_QUIET)
+                with loopback_only():
+                    ray.init("local", include_dashboard=False, **_QUIET)
             else:
                 _knock(address)
                 ray.init(address, **_QUIET)
@@ -63,16 +63,21 @@ def _knock(address: str) -> None:
 @contextmanager
 def loopback_only() -> Iterator[None]:
     """Have the Ray nodes that start within the block listen on loopback alone, and contact nobody."""
-    from ray._private import node, ray_constants
-
     # Ray swaps a loopback address that it is given for the machine's public one, unless clusters are switched off.
-    # Its children read that from the environment, and this process read it on import.
-    settings = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with (
-        mock.patch.dict(os.environ, settings),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Without a dashboard this process only gathers usage statistics, and even with those off it asks the
-        # metadata services of three clouds where it is. Ray has no option to leave it out.
-        mock.patch.object(node.Node, "start_api_server"),
-    ):
+    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    # Even without statistics, a head asks the metadata services of three clouds where it is, and has no setting to
+    # stop that. It does honour a proxy, and nothing can listen on port 0.
+    settings |= {"http_proxy": "http://127.0.0.1:0", "no_proxy": "127.0.0.1,localhost"}
+    before = {name: os.environ.get(name) for name in settings}
+    _configure(settings)
+    try:
         yield
+    finally:
+        _configure(before)
+
+
+def _configure(settings: Mapping[str, str | None]) -> None:
+    for name, value in settings.items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    # Ray's children read these from the environment, but this process did so only on import.
+    importlib.reload(importlib.import_module("ray._private.ray_constants"))

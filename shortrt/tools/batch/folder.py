@@ -18,7 +18,7 @@ import numpy as np
 
 from shortrt.dtypes import Array, describe
 from shortrt.errors import ArgumentError
-from shortrt.tools.array_files import Entry, read_entries
+from shortrt.formats.arrays import Entry, read_entries
 from shortrt.tools.batch import manifest as manifests
 from shortrt.tools.batch.manifest import DTYPES, Manifest
 from shortrt.tools.batch.names import file_names

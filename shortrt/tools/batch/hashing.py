@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from shortrt.arrays.summary import flat_chunks
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError
+from shortrt.layout.chunks import flat_chunks
 
 _BLOCK = 1 << 20
 _THREADS = 8

@@ -13,7 +13,7 @@ from shortrt.arrays.values import as_numbers
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError
 from shortrt.execution.signature import Signature, Value
-from shortrt.tools.array_files import Entry, list_names, pick, read_entries, split_key
+from shortrt.formats.arrays import Entry, list_names, pick, read_entries, split_key
 from shortrt.tools.batch.hashing import Tracked
 from shortrt.tools.batch.rows import Column, Shard
 

@@ -8,11 +8,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import shortrt
 from shortrt.dtypes import TO_HAL
 from shortrt.errors import ArgumentError
 from shortrt.files import atomic_write
 from shortrt.tools.batch.names import is_file_name
+from shortrt.version import VERSION as RELEASE
 
 NAME = "manifest.json"
 FORMAT, VERSION = "shortrt.batch", 1
@@ -87,7 +87,7 @@ def _identity(manifest: Manifest) -> Iterator[tuple[str, object]]:
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "shortrt": shortrt.__version__}
+    found = {"python": platform.python_version(), "shortrt": RELEASE}
     for package in ("iree-base-runtime", "iree-base-compiler", "numpy"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shortrt.compiler.graph_inputs import graph_inputs
-from shortrt.compiler.onnx_import import source_files
-from shortrt.compiler.sources import open_source
+from shortrt.compiler.frontends.onnx.external import source_files
+from shortrt.compiler.frontends.onnx.inputs import graph_inputs
+from shortrt.compiler.frontends.sources import open_source
 from shortrt.errors import ArgumentError
 from shortrt.execution.loading import Shapes, is_compiled, load
 from shortrt.execution.parameters import Parameters, StrPath, normalise
-from shortrt.execution.program import Program
+from shortrt.execution.program import Program, main_functions
 from shortrt.execution.signature import Signature, Value
 from shortrt.hal.device import Device
 from shortrt.tools.batch.hashing import Tracked, hash_array, hash_files
@@ -74,13 +74,13 @@ class Model:
         self._check()
         if self._function:
             return program, program[self._function].name
-        if len(program._main) != 1:
-            listed = "".join(f"\n  {function.signature}" for function in program._main)
+        if len(main_functions(program)) != 1:
+            listed = "".join(f"\n  {function.signature}" for function in main_functions(program))
             raise ArgumentError(
-                f"{self._paths[-1]} has {len(program._main)} functions.\n"
+                f"{self._paths[-1]} has {len(main_functions(program))} functions.\n"
                 f"Choose one with --function NAME or function=NAME:{listed}"
             )
-        return program, program._main[0].name
+        return program, main_functions(program)[0].name
 
     def _check(self) -> None:
         for file in self._files:

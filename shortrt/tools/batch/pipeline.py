@@ -15,9 +15,10 @@ from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.creation import empty
 from shortrt.dtypes import Array, describe
 from shortrt.errors import ArgumentError, DeviceError, Error
+from shortrt.execution.function import caller_of
 from shortrt.execution.program import Program
 from shortrt.execution.signature import Signature
-from shortrt.hal.device import Device
+from shortrt.hal.device import Device, backend_of
 from shortrt.tools.batch.folder import Folder
 from shortrt.tools.batch.model import Model
 from shortrt.tools.batch.plan import Plan, no_rows
@@ -57,13 +58,13 @@ class _Slot:
 
     def __init__(self, device: Device, plan: Plan) -> None:
         shapes = [(plan.shape_of(column), column.dtype) for column in plan.columns]
-        self.staged = [empty(*shape, device=device, host=not device._is_cpu) for shape in shapes]
+        self.staged = [empty(*shape, device=device, host=not backend_of(device).is_cpu) for shape in shapes]
         # A CPU computes on the staging buffers themselves.
-        self.resident = self.staged if device._is_cpu else [empty(*shape, device=device) for shape in shapes]
+        self.resident = self.staged if backend_of(device).is_cpu else [empty(*shape, device=device) for shape in shapes]
         self._downloads: dict[int, DeviceArray] = {}
 
     def download(self, at: int, result: DeviceArray) -> DeviceArray:
-        if result.device._is_cpu:
+        if backend_of(result.device).is_cpu:
             return result
         staged = self._downloads.get(at)
         if staged is None or (staged.shape, staged.dtype) != (result.shape, result.dtype):
@@ -77,11 +78,11 @@ class Lane:
 
     def __init__(self, model: Model, device: Device) -> None:
         self._program, self._name = model.load(device)
-        self.signature = self._program[self._name]._signature
-        self.record = {"uri": device.uri, "name": device._info.get("name", ""), "host": platform.node()}
+        self.signature = caller_of(self._program[self._name]).signature
+        self.record = {"uri": device.uri, "name": backend_of(device).info.get("name", ""), "host": platform.node()}
         self._slots: list[_Slot] = []
         self._readers: list[Reader] = []
-        self._reading, self._computing = threading.Lock(), threading.Semaphore(1 if device._is_cpu else 2)
+        self._reading, self._computing = threading.Lock(), threading.Semaphore(1 if backend_of(device).is_cpu else 2)
         self._threads = ThreadPoolExecutor(SLOTS, "shortrt-batch")
 
     def start(

@@ -10,7 +10,7 @@ import numpy as np
 
 from shortrt.dtypes import Array, DType, as_dtype, describe
 from shortrt.errors import ArgumentError
-from shortrt.tools.array_files import Entry
+from shortrt.formats.arrays import Entry
 from shortrt.tools.batch.hashing import Tracked, hash_array
 
 

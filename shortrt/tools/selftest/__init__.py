@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from shortrt import __version__
 from shortrt.errors import Error
+from shortrt.hal.device import backend_of
 
 CHECKS = ("transfers", "views", "calls", "barriers", "threads", "state", "reduction", "product")
 TIMINGS = ("latency", "upload", "download")  # in seconds, and in bytes a second
@@ -43,7 +44,7 @@ def describe_driver(uri: str) -> dict[str, str]:
     """What a GPU's driver says of its version and of the chip."""
     from shortrt.hal.device import device
 
-    return dict(re.findall(_FACTS, device(uri)._report(), re.MULTILINE))
+    return dict(re.findall(_FACTS, backend_of(device(uri), start=False).report(), re.MULTILINE))
 
 
 def try_device(uri: str) -> list[Outcome]:

@@ -1,0 +1,1 @@
+"""What a compiled function promises its caller: its signature, its effects and its guards."""

@@ -1,0 +1,46 @@
+"""Where each dispatch comes from: the source nodes in its name, and `shortrt.origins` in the module's reflection."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from iree.compiler import ir
+
+from shortrt.compiler import irtools
+
+VERSION = 1
+
+
+def record_origins(module: ir.Operation, choices: Mapping[str, Any]) -> None:
+    """For a model in the `stream` dialect. Layers of one shape share their code, which is named after the first."""
+    executables = {irtools.symbol(op): op for op in irtools.children(module) if op.name == "stream.executable"}
+    names: dict[str, str] = {}
+    dispatches = []
+    for op in irtools.descendants(module, skip="stream.executable"):
+        if op.name == "stream.cmd.dispatch" and len(entries := op.attributes["entry_points"]) == 1:
+            (executable, old), nodes = entries[0].value, list(dict.fromkeys(source_nodes(op.location)))
+            if old not in names:
+                # Only letters and digits, since every compiler's assembler has to take the name.
+                names[old] = "_".join([old, *re.findall(r"[A-Za-z0-9]+", "".join(nodes[:1])[-60:])])
+                _rename(executables[executable], old, names[old])
+            op.attributes["entry_points"] = ir.ArrayAttr.get([ir.SymbolRefAttr.get([executable, names[old]])])
+            dispatches.append({"name": names[old], "nodes": nodes})
+    layers = [{"node": node, **choice._asdict()} for node, choice in choices.items()]
+    text = ir.StringAttr.get(json.dumps({"version": VERSION, "layers": layers, "dispatches": dispatches}))
+    function = irtools.exports(module)["main$async"]
+    function.attributes["iree.reflection"] = ir.DictAttr.get(irtools.reflection(function) | {"shortrt.origins": text})
+
+
+def source_nodes(location: ir.Location) -> Iterator[str]:
+    """The names in a location, each of which is a node's."""
+    for text in re.findall(r'("(?:[^"\\]|\\.)*")(?!:)', str(location)):
+        yield ir.Attribute.parse(text).value
+
+
+def _rename(executable: ir.Operation, old: str, new: str) -> None:
+    for op in irtools.descendants(executable, skip="func.func"):
+        if irtools.value_of(op.attributes, "sym_name") == old:
+            op.attributes["sym_name"] = ir.StringAttr.get(new)
+        if irtools.value_of(op.attributes, "function_ref") == old:
+            op.attributes["function_ref"] = ir.FlatSymbolRefAttr.get(new)

@@ -1,0 +1,1 @@
+"""Targets, recipes, the child process that compiles, and the cache."""

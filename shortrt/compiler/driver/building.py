@@ -1,0 +1,203 @@
+"""Finding a compiled program in the cache, or having it compiled."""
+
+import operator
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache as memoize
+from importlib.util import find_spec
+from pathlib import Path
+
+from shortrt.compiler.driver import cache
+from shortrt.compiler.driver.fingerprints import digest
+from shortrt.compiler.driver.recipes import Kind, Recipe, default_recipes, flag_name
+from shortrt.compiler.driver.targets import Target, host_cpu
+from shortrt.compiler.frontends.sources import Source, open_source
+from shortrt.compiler.verdicts import CHECKED, ELSEWHERE, NO_REFERENCE, OFF, Check
+from shortrt.errors import ArgumentError, CompileError
+
+Shapes = dict[str, tuple[int, ...]]
+
+_ONLY_FOR_GRAPHS = ("compiler/frontends/onnx", "compiler/graph", "kernels")  # which MLIR does not go through
+
+
+class CompilerMissing(CompileError):
+    """The program is not in the cache, and there is no compiler to make it."""
+
+
+def build(
+    source: os.PathLike[str] | str | bytes,
+    target: Target,
+    *,
+    flags: Iterable[str] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    recipe: Recipe | None = None,
+    cached_only: bool = False,
+    check: Check = OFF,
+) -> Path:
+    """The .vmfb in the cache for a file, MLIR text or bytes, compiled now if it is not there.
+
+    Without a `recipe`, the target's default ones are tried in order until one compiles and passes `check`. With
+    `cached_only`, behave as if there were no compiler.
+    """
+    opened, flags = open_source(source), checked_flags(flags)
+    recipes = [recipe] if recipe else default_recipes(target, _kind(opened), flags)
+    check = check if opened.form == "onnx" else NO_REFERENCE
+    return _cached(opened, target, flags, checked_shapes(shapes), recipes, cached_only, check)
+
+
+def request_key(
+    source: os.PathLike[str] | str | bytes,
+    target: Target,
+    *,
+    flags: Iterable[str] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> str:
+    """A digest of what is asked of `build`, whichever shortrt and compiler then do it."""
+    return _request(open_source(source), target, checked_flags(flags), checked_shapes(shapes))
+
+
+def build_vm(text: str) -> Path:
+    """The .vmfb in the cache for a module in the `vm` dialect, which runs on any device."""
+    return _cached(open_source(text), None, (), {}, [Recipe("vm")], False, NO_REFERENCE)
+
+
+def _request(source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes) -> str:
+    try:
+        contents = _source_digests(source), _flag_digests(flags)
+    except OSError as error:
+        raise CompileError(f"Cannot read {error.filename}, which {source.name} needs: {error.strerror}.") from None
+    return digest(repr((contents, target, flags, sorted(shapes.items()))).encode())
+
+
+def _key(source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]) -> str:
+    tools = _compiler_version(), _own_code(_kind(source))
+    return digest(repr((tools, _request(source, target, flags, shapes), recipes)).encode())
+
+
+def _cached(
+    source: Source,
+    target: Target | None,
+    flags: tuple[str, ...],
+    shapes: Shapes,
+    recipes: list[Recipe],
+    cached_only: bool,
+    check: Check,
+) -> Path:
+    def find(*names: str) -> Path | None:
+        # Whoever asks for dumps wants the compiler to run.
+        wanted = () if any("dump" in flag_name(flag) for flag in flags) else names
+        return next(filter(None, (cache.find(key + name) for name in wanted)), None)
+
+    others = (CHECKED, OFF.name, ELSEWHERE.name) if check.name else ()
+    for _ in range(3):
+        key = _key(source, target, flags, shapes, recipes)
+        if entry := find(*[CHECKED] * (check is OFF), check.name):
+            return entry
+        if cached_only or find_spec("iree.compiler") is None:
+            if entry := find(*others):
+                return entry
+            raise CompilerMissing(
+                f"{source.name} is not in the cache for this target, and IREE's compiler is not installed.\n"
+                "Install it with: pip install iree-base-compiler, or load a .vmfb that was compiled elsewhere."
+            )
+        if target and target.host not in ("", host_cpu()):
+            raise ArgumentError("This target is the CPU of another machine.\nName the chip, as in cpu:x86-64-v3.")
+        from shortrt.compiler.driver.attempts import first_sound_build
+
+        with cache.claim(key + check.name):
+            if entry := find(check.name):
+                return entry
+            program, by_chance = first_sound_build(source, target, flags, shapes, recipes, check, find(*others))
+            # If a file was saved meanwhile, there is no telling which version was compiled.
+            if _key(source, target, flags, shapes, recipes) == key:
+                return cache.keep_for_now(program) if by_chance else cache.store(key + check.name, program)
+    raise CompileError(
+        f"{source.name}, or a file that it or a flag names, changes each time it is compiled.\nCompile a copy of it."
+    )
+
+
+def _kind(source: Source) -> Kind:
+    return "onnx" if source.form == "onnx" else "mlir"
+
+
+def checked_flags(flags: Iterable[str]) -> tuple[str, ...]:
+    checked = tuple(flags) if isinstance(flags, Iterable) and not isinstance(flags, str) else None
+    if checked is None or not all(isinstance(flag, str) and flag.startswith("-") for flag in checked):
+        raise ArgumentError(
+            f"flags must be a list of iree-compile flags, each written --name or --name=value, but got {flags!r}.\n"
+            'For example: flags=["--iree-opt-level=O2"]'
+        )
+    return checked
+
+
+def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
+    try:
+        checked = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
+        if all(isinstance(name, str) and min(shape, default=0) >= 0 for name, shape in checked.items()):
+            return checked
+    except (AttributeError, TypeError):
+        pass
+    raise ArgumentError(
+        f"shapes must map input names to sizes that are integers and not negative, but got {shapes!r}.\n"
+        'For example: shapes={"input_ids": (1, 128)}'
+    )
+
+
+def _source_digests(source: Source) -> list[str]:
+    if isinstance(source.content, bytes):
+        return [digest(source.content)]
+    own = cache.file_digest(source.content)
+    if source.form != "onnx":
+        return [own]
+    from shortrt.compiler.frontends.onnx.external import source_files
+
+    return [own, *map(cache.file_digest, source_files(source.content))]
+
+
+def _flag_digests(flags: tuple[str, ...]) -> list[str]:
+    """The contents of the files that flags name, such as a tuning spec, also inside a pass pipeline."""
+    digests = []
+    for flag in flags:
+        value = flag.partition("=")[2]
+        if "dump" in flag_name(flag):  # Written, not read.
+            continue
+        for word in dict.fromkeys([value, *re.split(r"[\s,=@{}()\"']+", value)]):
+            if os.path.isfile(word):
+                digests.append(cache.file_digest(Path(word)))
+    return digests
+
+
+@memoize
+def _compiler_version() -> str:
+    """The compiler's version, read without importing it.
+
+    The two IREE packages are released together, so the runtime's stands in where there is no compiler.
+    """
+    spec = find_spec("iree")
+    for package in ("compiler", "_runtime_libs"):
+        for root in spec.submodule_search_locations or () if spec else ():
+            try:
+                text = Path(root, package, "version.py").read_text()
+            except OSError:
+                continue
+            return " ".join(line for line in text.splitlines() if line.startswith(("VERSION", "REVISIONS")))
+    return "unknown"
+
+
+def shaping_files(kind: Kind) -> list[str]:
+    """The files of shortrt's that shape a compiled program. One that is moved or added counts for every kind."""
+    root, found = os.path.dirname(os.path.dirname(os.path.dirname(__file__))), []
+    skipped = () if kind == "onnx" else tuple(os.path.join(root, *name.split("/")) for name in _ONLY_FOR_GRAPHS)
+    for top in ("compiler", "kernels"):
+        for folder, folders, names in os.walk(os.path.join(root, top)):
+            folders[:] = [name for name in folders if name != "__pycache__"]
+            found += [os.path.join(folder, name) for name in names if folder not in skipped]
+            if folder in skipped:
+                folders.clear()
+    return sorted([*found, os.path.join(root, "dtypes.py"), os.path.join(root, "errors.py")])
+
+
+@memoize
+def _own_code(kind: Kind) -> str:
+    return digest(b"".join(Path(path).read_bytes() for path in shaping_files(kind)))

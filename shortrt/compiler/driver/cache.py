@@ -1,0 +1,142 @@
+"""The on-disk cache of compiled programs.
+
+An entry is `<folder>/v1/<key>/<digest>.vmfb`: an ordinary .vmfb, named after its own contents. One rename therefore
+publishes both the program and its checksum, and nothing in an entry depends on where the folder lies.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from shortrt.compiler.driver import fingerprints
+from shortrt.errors import CompileError
+
+_FORMAT = "v1"
+_PARTIAL = ".partial"
+
+
+def folder() -> Path:
+    """Where the cache lies: SHORTRT_CACHE, or the platform's folder for caches."""
+    if chosen := os.environ.get("SHORTRT_CACHE"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)), _FORMAT)
+    if sys.platform == "linux":
+        # The XDG rule is one line, and importing platformdirs takes several times as long as a cache hit.
+        base = os.environ.get("XDG_CACHE_HOME", "")
+        return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "shortrt", _FORMAT)
+    import platformdirs
+
+    return platformdirs.user_cache_path("shortrt", appauthor=False) / _FORMAT
+
+
+def file_digest(path: Path) -> str:
+    """The digest of a file's contents. A large file is read again only when it has changed."""
+    return fingerprints.file_digest(path, folder() / "digests")
+
+
+def find(key: str) -> Path | None:
+    """The entry for a key, if there is an undamaged one."""
+    for root in (folder(), *_spares):
+        try:
+            names = os.listdir(root / key)
+        except OSError:
+            continue
+        for name in names:
+            if name.endswith(".vmfb"):
+                with suppress(OSError):
+                    if fingerprints.file_digest(root / key / name, root / "digests") + ".vmfb" == name:
+                        return root / key / name
+    return None
+
+
+@contextmanager
+def claim(key: str) -> Iterator[None]:
+    """Be the only one who builds a key, so that processes which start together compile once.
+
+    This saves work and no more: where the lock cannot be had, each builds its own copy and either is right.
+    """
+    descriptor = None
+    try:
+        with suppress(OSError, ImportError):
+            import fcntl
+
+            (folder() / key).mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(folder() / key, os.O_RDONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)  # Released by the system if this process is killed.
+        yield
+    finally:
+        if descriptor is not None:
+            with suppress(OSError):
+                os.rmdir(folder() / key)  # Only if it is empty: the build failed.
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a forked child shares it.
+            os.close(descriptor)
+
+
+def store(key: str, program: bytes) -> Path:
+    """Make `program` the entry for a key. If the cache cannot be written, it is kept until the process ends."""
+    try:
+        return _publish(folder(), key, program)
+    except OSError as error:
+        problem = f"The cache folder {folder().parent} cannot be written ({error.strerror or error})"
+    advice = "Make room there, or set SHORTRT_CACHE to another folder."
+    try:
+        entry = _publish(_spare(), key, program)
+    except OSError as error:
+        raise CompileError(f"{problem}, nor can a temporary one ({error.strerror or error}).\n{advice}") from None
+    _warn_once(f"{problem}, so programs are compiled again in each process. {advice}")
+    return entry
+
+
+def keep_for_now(program: bytes) -> Path:
+    """A file for a program that must not enter the cache. It lasts until the process ends."""
+    try:
+        return _publish(_spare(), fingerprints.digest(program), program)
+    except OSError as error:
+        raise CompileError(f"A temporary folder cannot be written ({error.strerror or error}).\nMake room.") from None
+
+
+def _publish(root: Path, key: str, program: bytes) -> Path:
+    from shortrt.files import atomic_write
+
+    entry = root / key / f"{fingerprints.digest(program)}.vmfb"
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(entry) as file:
+        file.write(program)
+    for other in entry.parent.iterdir():
+        # What a killed writer left, and damaged entries. A sound one stays: another process may be about to open it.
+        with suppress(OSError):
+            if other.suffix == _PARTIAL or (other != entry and fingerprints.digest(other.read_bytes()) != other.stem):
+                other.unlink()
+    fingerprints.file_digest(entry, root / "digests", settle=True)
+    return entry
+
+
+_spares: list[Path] = []
+
+
+def _spare() -> Path:
+    """A temporary folder that stands in for the cache."""
+    import atexit
+    import shutil
+    import tempfile
+
+    if not _spares:
+        spare, owner = Path(tempfile.mkdtemp(prefix="shortrt-")), os.getpid()
+
+        @atexit.register
+        def remove() -> None:
+            if os.getpid() == owner:  # A forked child must not take it from its parent.
+                shutil.rmtree(spare, ignore_errors=True)
+
+        _spares.append(spare)
+    return _spares[0]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    import logging
+
+    logging.getLogger("shortrt").warning(message)

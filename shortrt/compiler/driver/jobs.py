@@ -1,0 +1,29 @@
+"""What passes between shortrt and the child process that compiles."""
+
+from typing import NamedTuple
+
+from shortrt.compiler.driver.recipes import Recipe
+from shortrt.compiler.driver.targets import Target
+from shortrt.compiler.failures import RecipeFailed
+from shortrt.compiler.frontends.sources import Source
+
+STAGE = "shortrt-stage: "  # Starts the lines in which the child says how far it has got.
+
+
+class Job(NamedTuple):
+    """One run of the compiler. Without a target, the source is in the `vm` dialect."""
+
+    source: Source
+    target: Target | None
+    flags: tuple[str, ...]
+    shapes: dict[str, tuple[int, ...]]
+    recipe: Recipe
+
+
+class Built(NamedTuple):
+    program: bytes
+    kernels: dict[str, int]  # how many calls of each
+
+
+class Killed(RecipeFailed):
+    """The compiler was ended from outside or ran short of memory or room, which says nothing of the recipe."""

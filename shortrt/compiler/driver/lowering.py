@@ -1,0 +1,72 @@
+"""Taking a parsed module through IREE's phases, with shortrt's repairs in between."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from iree.compiler import ir
+
+from shortrt.compiler.abi import interface
+from shortrt.compiler.abi.origins import record_origins
+from shortrt.compiler.abi.repairs import offsets
+from shortrt.compiler.abi.repairs.divisions import repair_divisions
+from shortrt.compiler.abi.repairs.gpu_launches import skip_empty_launches
+from shortrt.compiler.abi.repairs.powers import repair_powers
+from shortrt.compiler.abi.repairs.vulkan.fusions import has_outer_softmax, keep_softmax_scalar, unfuse
+from shortrt.compiler.abi.repairs.vulkan.loops import order_loops_as_results
+from shortrt.compiler.abi.repairs.vulkan.matrices import withhold_cooperative_matrices
+from shortrt.compiler.abi.repairs.vulkan.subgroups import shuffles_hidden
+from shortrt.compiler.abi.repairs.vulkan.version import stamp_shaders
+from shortrt.compiler.abi.signatures import Signer
+from shortrt.compiler.driver.pipeline import Pipeline
+from shortrt.compiler.driver.targets import Target
+
+
+def lower(
+    pipeline: Pipeline,
+    module: ir.Operation,
+    declared: dict[str, interface.Interface],
+    choices: Mapping[str, Any] | None,
+    target: Target,
+    announce: Callable[[str], None],
+) -> None:
+    """Take a module through every phase after which something has to be repaired, and sign its functions."""
+    announce("lowering")
+    pipeline.advance("input")
+    repair_powers(module)
+    repair_divisions(module)
+    signer = Signer(module, interface.read_lowered(module, declared))
+    interface.choose_calling_models(module)
+    announce("optimising")
+    if target.backend == "vulkan":
+        pipeline.advance("global-optimization")
+        if has_outer_softmax(module):
+            pipeline.run("util.func(iree-codegen-decompose-softmax)")
+        unfuse(module)
+    pipeline.advance("flow")
+    if offsets.is_exposed(module):
+        pipeline.run(offsets.BEFORE)
+        offsets.bound_sizes(module)
+        pipeline.run(offsets.AFTER, completes="stream")
+    else:
+        pipeline.advance("stream")
+    signer.sign()
+    if choices is not None:
+        record_origins(module, choices)
+    if target.backend == "cpu":
+        return
+    announce("generating code")
+    if target.backend == "vulkan":
+        _generate_shaders(pipeline, module)
+    pipeline.advance("hal")
+    skip_empty_launches(module)
+
+
+def _generate_shaders(pipeline: Pipeline, module: ir.Operation) -> None:
+    pipeline.advance("executable-sources")
+    withhold_cooperative_matrices(module)
+    order_loops_as_results(module)
+    with shuffles_hidden(module):
+        pipeline.advance("executable-configurations")
+    keep_softmax_scalar(module)
+    pipeline.advance("executable-targets")
+    stamp_shaders(module)

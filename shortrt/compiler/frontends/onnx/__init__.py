@@ -1,0 +1,1 @@
+"""Reading ONNX models, and running them in ONNX Runtime for the check."""

@@ -1,0 +1,64 @@
+"""From an ONNX file to MLIR bytecode. Importing this module imports neither onnx nor the compiler."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shortrt.compiler.failures import RecipeFailed
+from shortrt.errors import ArgumentError, CompileError, Error, require
+from shortrt.kernels.machine import Machine
+
+
+class Imported(NamedTuple):
+    """A module whose one public function is `main`, with the model's own names for its values."""
+
+    mlir: bytes
+    input_names: list[str]
+    output_names: list[str]
+    kernels: dict[str, int]  # how many of each
+    choices: Mapping[str, Any]  # by source node
+
+
+def import_onnx(
+    source: Path | bytes, shapes: Mapping[str, Sequence[int]] | None, simplify: bool, machine: Machine | None
+) -> Imported:
+    """Read a model, fix the shapes of its inputs, rewrite it and convert it. With a `machine` it gets kernels."""
+    require("onnxscript", "onnx")
+    try:
+        return _import(source, shapes or {}, simplify, machine)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # on a malformed graph, onnx and IREE's importer raise nearly anything
+        name = "The source" if isinstance(source, bytes) else source
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        raise RecipeFailed(f"{name} cannot be imported ({reason}).\nCheck it with onnx.checker.check_model.") from None
+
+
+def _import(
+    source: Path | bytes, shapes: Mapping[str, Sequence[int]], simplify: bool, machine: Machine | None
+) -> Imported:
+    import numpy as np
+    import onnx_ir as ir
+
+    from shortrt.compiler.frontends.onnx.reading import fix_shapes, has_fixed_inputs, read_model
+    from shortrt.compiler.frontends.onnx.upgrading import upgrade
+    from shortrt.compiler.graph.core import Conflict
+    from shortrt.compiler.graph.mlir import to_mlir
+    from shortrt.compiler.graph.passes import prepare
+
+    proto = read_model(source)
+    trusts_stated = has_fixed_inputs(proto)
+    names = [[value.name for value in side] for side in (proto.graph.input, proto.graph.output)]
+    fix_shapes(proto, shapes)
+    upgrade(proto)
+    model = ir.from_proto(proto)
+    del proto  # each weight is copied as it becomes a constant
+    try:
+        with np.errstate(all="ignore"):
+            graph = prepare(model, simplify, machine, trusts_stated)
+    except Conflict as conflict:
+        if shapes:
+            raise ArgumentError(f"shapes: the model cannot take {dict(shapes)}.\nWith those, {conflict}.") from None
+        raise CompileError(f"The model cannot run: {conflict}.\nCheck it with onnx.checker.check_model.") from None
+    mlir, kernels = to_mlir(graph)
+    return Imported(mlir, names[0], names[1], kernels, graph.choices)

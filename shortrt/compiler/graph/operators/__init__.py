@@ -1,0 +1,1 @@
+"""Operators that IREE lacks or gets wrong, each rewritten into others by one function."""

@@ -1,0 +1,185 @@
+"""Operators that IREE gets wrong in some cases, each rewritten into others by one small function."""
+
+import math
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+from onnx_ir import DataType, Node, Value
+
+from shortrt.compiler.graph import sizes
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank, refusal, scalar
+from shortrt.compiler.graph.operators.elementary import log1p
+from shortrt.compiler.graph.operators.padding import pad
+from shortrt.compiler.graph.operators.reductions import reduce
+from shortrt.compiler.graph.operators.sampling import grid_sample
+from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
+
+_LARGEST_DETERMINANT = 32  # rows, each of which is a step of the program
+
+
+def _dropout(graph: Graph, node: Node) -> Result:
+    x, ratio, training = operands(node, 3)
+    if training is not None and scalar(training) != 0 and scalar(ratio) != 0:
+        return None
+    return [x, expand(graph, graph.constant(True), dims(x))][: len(node.outputs)]
+
+
+def _normalized(graph: Graph, x: Value, axes: tuple[int, ...], epsilon: float) -> tuple[Value, Value, Value]:
+    """Less its mean and over its deviation, then the mean and the inverse of the deviation."""
+    mean = reduce(graph, "ReduceMean", x, axes)
+    centered = graph.add("Sub", x, mean)
+    variance = reduce(graph, "ReduceMean", graph.add("Mul", centered, centered), axes)
+    deviation = graph.add("Sqrt", graph.add("Add", variance, epsilon))
+    return graph.add("Div", centered, deviation), mean, deviation
+
+
+def _group_normalization(graph: Graph, node: Node) -> Result:
+    """IREE divides by -1 for the length of a dynamic axis, and takes a scale for each channel as one for each group."""
+    (x, scale, bias), options = operands(node), attributes(node)
+    batch, channels, *rest = dims(x)
+    groups, count = options.get("num_groups", channels), dims(scale)[0]
+    grouped = reshape(graph, x, [batch, groups, sizes.quotient(channels, groups) * sizes.product(rest)])
+    y = _normalized(graph, grouped, (2,), options.get("epsilon", 1e-5))[0]
+    y = y if count == groups != channels else reshape(graph, y, dims(x))
+    scale, bias = (reshape(graph, value, [count] + [1] * (rank(y) - 2)) for value in (scale, bias))
+    return reshape(graph, graph.add("Add", graph.add("Mul", y, scale), bias), dims(x))
+
+
+def layer_normalization(graph: Graph, node: Node) -> Result:
+    (x, scale, bias), options = operands(node, 3), attributes(node)
+    axes = tuple(range(options.get("axis", -1) % rank(x), rank(x)))
+    y, mean, deviation = _normalized(graph, x, axes, options.get("epsilon", 1e-5))
+    y = graph.add("Mul", y, scale)
+    statistics = zip((mean, graph.add("Reciprocal", deviation)), node.outputs[1:], strict=False)
+    return [y if bias is None else graph.add("Add", y, bias), *(graph.cast(new, dtype(old)) for new, old in statistics)]
+
+
+def _mean_variance_normalization(graph: Graph, node: Node) -> Result:
+    (x,) = operands(node)
+    _, mean, deviation = _normalized(graph, x, tuple(attributes(node).get("axes", (0, 2, 3))), 0)
+    return graph.add(
+        "Div", graph.add("Sub", x, mean), graph.add("Add", deviation, attributes(node).get("epsilon", 1e-9))
+    )
+
+
+def _lp_normalization(graph: Graph, node: Node) -> Result:
+    (x,), options = operands(node), attributes(node)
+    norm = reduce(graph, f"ReduceL{options.get('p', 2)}", x, (options.get("axis", -1),))
+    return graph.add("Where", graph.add("Equal", norm, 0), 0, graph.add("Div", x, norm))
+
+
+def _local_response(graph: Graph, node: Node) -> Result:
+    (x,), options = operands(node), attributes(node)
+    size, rest = options["size"], [0] * (rank(x) - 2)
+    zero = graph.constant(0, dtype(x))
+    squares = pad(graph, graph.add("Mul", x, x), [0, (size - 1) // 2, *rest], [0, size // 2, *rest], zero)
+    total = graph.add("Sum", *(take_runs(graph, squares, {1: (at, dims(x)[1], 1)}) for at in range(size)))
+    base = graph.add("Add", graph.add("Mul", total, options.get("alpha", 1e-4) / size), options.get("bias", 1.0))
+    return graph.add("Div", x, graph.add("Pow", base, options.get("beta", 0.75)))
+
+
+def global_pool(graph: Graph, node: Node) -> Result:
+    (x,) = operands(node)
+    axes = tuple(range(2, rank(x)))
+    if kind(node) != "GlobalLpPool":
+        return reduce(graph, "ReduceMax" if kind(node) == "GlobalMaxPool" else "ReduceMean", x, axes)
+    p = attributes(node).get("p", 2)
+    return graph.add("Pow", reduce(graph, "ReduceSum", graph.add("Pow", graph.add("Abs", x), p), axes), 1 / p)
+
+
+def _log_softmax(graph: Graph, node: Node) -> Result:
+    """IREE takes the logarithm of a softmax that has rounded to 0 or 1. The largest term is kept out of the sum."""
+    add, (x,), axes = graph.add, operands(node), (attributes(node).get("axis", -1),)
+    shifted = add("Sub", x, reduce(graph, "ReduceMax", x, axes))
+    top = add("Equal", shifted, 0)
+    ties = add("Sub", reduce(graph, "ReduceSum", graph.cast(top, dtype(x)), axes), 1)
+    others = reduce(graph, "ReduceSum", add("Where", top, 0, add("Exp", shifted)), axes)
+    return add("Sub", shifted, log1p(graph, add("Add", others, ties)))
+
+
+def _dynamic_quantization(graph: Graph, node: Node) -> Result:
+    add, (x,) = graph.add, operands(node)
+    low, high = (add(side, reduce(graph, f"Reduce{side}", x, tuple(range(rank(x))), 0), 0) for side in ("Min", "Max"))
+    scale = add("Where", add("Equal", low, high), 1.0, add("Div", add("Sub", high, low), 255))
+    zero = add("Round", add("Clip", add("Div", add("Neg", low), scale), 0, 255))
+    quantised = add("Clip", add("Add", add("Round", add("Div", x, scale)), zero), 0, 255)
+    return graph.cast(quantised, np.uint8), scale, graph.cast(zero, np.uint8)
+
+
+def _cast(graph: Graph, node: Node) -> Result:
+    """A cast to an 8-bit float saturates, unless it is told not to."""
+    (x,), options = operands(node), attributes(node)
+    target = DataType(options["to"])
+    if not target.name.startswith(("FLOAT8E4", "FLOAT8E5")):
+        return None
+    if options.get("saturate", 1):
+        most = float(ml_dtypes.finfo(target.numpy()).max)  # type: ignore[no-untyped-call]
+        x = graph.add("Clip", x if dtype(x) == np.float64 else graph.cast(x, np.float32), -most, most)
+    return graph.again(node, x, saturate=None)
+
+
+def _cosine_window(graph: Graph, node: Node) -> Result:
+    add, options, (length,) = graph.add, attributes(node), dims(node.outputs[0])
+    hamming = [options.get("alpha", 0.54), options.get("beta", 0.46)] if graph.opset >= 29 else [25 / 46, 21 / 46]
+    terms = {"BlackmanWindow": [0.42, 0.5, 0.08], "HammingWindow": hamming, "HannWindow": [0.5, 0.5]}[kind(node)]
+    steps = graph.cast(add("Range", graph.integers(0), graph.integers(length), 1), np.float32)
+    period = graph.cast(graph.integers(length - (not options.get("periodic", 1))), np.float32)
+    angles = add("Div", add("Mul", steps, 2 * math.pi), period)
+    window = add("Sub", terms[0], add("Mul", add("Cos", angles), terms[1]))
+    for term in terms[2:]:
+        window = add("Add", window, add("Mul", add("Cos", add("Mul", angles, 2)), term))
+    return graph.cast(window, dtype(node.outputs[0]))
+
+
+def _move_blocks(graph: Graph, node: Node) -> Result:
+    """DepthToSpace and SpaceToDepth, in which IREE mixes up dynamic axes and knows only one mode of the latter."""
+    (x,), options = operands(node), attributes(node)
+    (batch, channels, height, width), side = dims(x), options["blocksize"]
+    # Where the axes of [batch, channels, rows, side, columns, side] stand when the blocks are in the depth.
+    order = [0, 1, 3, 5, 2, 4] if options.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
+    if kind(node) == "SpaceToDepth":
+        height, width = sizes.quotient(height, side), sizes.quotient(width, side)
+        blocks = graph.add("Transpose", reshape(graph, x, [batch, channels, height, side, width, side]), perm=order)
+        return reshape(graph, blocks, [batch, channels * side * side, height, width])
+    channels = sizes.quotient(channels, side * side)
+    blocks = reshape(graph, x, [(batch, channels, height, side, width, side)[axis] for axis in order])
+    blocks = graph.add("Transpose", blocks, perm=np.argsort(order).tolist())
+    return reshape(graph, blocks, [batch, channels, height * side, width * side])
+
+
+def _determinant(graph: Graph, node: Node) -> Result:
+    """Elimination with pivoting, which IREE leaves out."""
+    add, (x,) = graph.add, operands(node)
+    *batch, _, count = dims(x)
+    if not isinstance(count, int) or count > _LARGEST_DETERMINANT:
+        raise refusal(node, f"of a matrix that may have more than {_LARGEST_DETERMINANT} rows")
+    result = expand(graph, graph.constant(1, dtype(x)), [*batch, 1, 1])
+    for size in range(count, 0, -1):
+        place = add("ArgMax", add("Abs", take_runs(graph, x, {-1: (0, 1, 1)})), axis=-2)
+        chosen = add("Equal", place, np.arange(size).reshape(-1, 1))
+        row = reduce(graph, "ReduceSum", add("Where", chosen, x, 0), (-2,))
+        pivot = take_runs(graph, row, {-1: (0, 1, 1)})
+        result = add("Mul", result, add("Where", add("Equal", place, 0), pivot, add("Neg", pivot)))
+        swapped = take_runs(
+            graph, add("Where", chosen, take_runs(graph, x, {-2: (0, 1, 1)}), x), {-2: (1, size - 1, 1)}
+        )
+        factors = add("Div", take_runs(graph, swapped, {-1: (0, 1, 1)}), add("Where", add("Equal", pivot, 0), 1, pivot))
+        x = take_runs(graph, add("Sub", swapped, add("Mul", factors, row)), {-1: (1, size - 1, 1)})
+    return reshape(graph, result, batch)
+
+
+OPERATORS: dict[str, Callable[[Graph, Node], Result]] = {
+    "Cast": _cast,
+    "Det": _determinant,
+    "Dropout": _dropout,
+    "DynamicQuantizeLinear": _dynamic_quantization,
+    "GridSample": grid_sample,
+    "LogSoftmax": _log_softmax,
+    "LpNormalization": _lp_normalization,
+    "LRN": _local_response,
+    "MeanVarianceNormalization": _mean_variance_normalization,
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _cosine_window),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _move_blocks),
+    **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), _group_normalization),
+}

@@ -1,0 +1,149 @@
+"""Functions of one element whose formulas in IREE overflow, cancel or drop a NaN, in forms that do not."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank, scalar
+from shortrt.compiler.graph.operators.shaping import expand, reshape
+
+_HUGE = 1e9  # from here on, x^2 + 1 is x^2
+_TAU = Fraction("6.28318530717958647692528676656")
+
+
+def _is_float(x: Value) -> bool:
+    return "float" in dtype(x).name
+
+
+def log1p(graph: Graph, x: Value) -> Value:
+    """log(1 + x) for a finite x >= 0. The quotient undoes the rounding of the sum."""
+    add = graph.add
+    rounded = add("Add", x, 1)
+    corrected = add("Mul", add("Log", rounded), add("Div", x, add("Sub", rounded, 1)))
+    return add("Where", add("Equal", rounded, 1), x, corrected)
+
+
+def _inverse_hyperbolic(graph: Graph, node: Node) -> Result:
+    add, (x,) = graph.add, operands(node)
+    if kind(node) == "Asinh":
+        size = add("Abs", x)
+        square = add("Mul", x, x)
+        near = log1p(graph, add("Add", size, add("Div", square, add("Add", add("Sqrt", add("Add", square, 1)), 1))))
+    else:
+        size, excess = x, add("Sub", x, 1)
+        near = log1p(graph, add("Add", excess, add("Mul", add("Sqrt", excess), add("Sqrt", add("Add", x, 1)))))
+    value = add("Where", add("Greater", size, _HUGE), add("Add", add("Log", size), math.log(2)), near)
+    return add("Where", add("Less", x, 0), add("Neg", value), value)
+
+
+def _hyperbolic(graph: Graph, node: Node) -> Result:
+    """e^x overflows before its half does, and near zero the two terms of sinh cancel."""
+    add, (x,) = graph.add, operands(node)
+    root = add("Exp", add("Mul", add("Abs", x), 0.5))
+    rising = add("Mul", add("Mul", root, 0.5), root)
+    cosh = add("Add", rising, add("Div", 0.25, rising))
+    return cosh if kind(node) == "Cosh" else add("Mul", cosh, add("Tanh", x))
+
+
+def _pieces(number: Fraction, count: int) -> list[float]:
+    """A number as a sum of floats of 11 bits, whose products with a whole number of 13 bits are exact in float32."""
+    found = []
+    for _ in range(count):
+        mantissa, exponent = math.frexp(number)
+        found.append(math.ldexp(round(mantissa * 2**11), exponent - 11))
+        number -= Fraction(found[-1])
+    return found
+
+
+def _periodic(graph: Graph, node: Node) -> Result:
+    """IREE takes whole turns off an angle with one rounded product, which is 0.003 out at 100,000.
+
+    Here each product is exact. Beyond 2^24 turns, floats lie more than a turn apart, and an angle gives NaN as an
+    infinite one does.
+    """
+    add, (x,) = graph.add, operands(node)
+    if dtype(x) != np.float32:
+        return None
+    turns = add("Floor", add("Add", add("Mul", x, float(1 / _TAU)), 0.5))
+    coarse = add("Mul", add("Floor", add("Add", add("Mul", turns, 2.0**-12), 0.5)), 2.0**12)
+    rest = x
+    for piece in _pieces(_TAU, 4):
+        for part in (coarse, add("Sub", turns, coarse)):
+            rest = add("Sub", rest, add("Mul", part, piece))
+    return graph.again(node, add("Where", add("Less", add("Abs", x), float(_TAU * 2**24)), rest, np.nan))
+
+
+def _modulo(graph: Graph, node: Node) -> Result:
+    """IREE subtracts a rounded multiple, where the exact remainder is wanted."""
+    (result,) = node.outputs
+    if dtype(result) != np.float32 or not attributes(node).get("fmod"):
+        return None
+    for value in operands(node):
+        for size, whole in zip(reversed(dims(value)), reversed(dims(result)), strict=False):
+            graph.require_equal([whole if size == 1 else size], [whole])
+    return graph.own(
+        "Remainder", [expand(graph, x, dims(result)) for x in operands(node)], (), dtype(result), dims(result)
+    )
+
+
+def _power(graph: Graph, node: Node) -> Result:
+    """IREE forgets the axes of an exponent that has one element."""
+    x, exponent = operands(node)
+    missing = rank(exponent) - rank(x)
+    return graph.again(node, reshape(graph, x, (1,) * missing + dims(x)), exponent) if missing > 0 else None
+
+
+def _softplus(graph: Graph, node: Node) -> Result:
+    add, (x,) = graph.add, operands(node)
+    return add("Add", add("Relu", x), log1p(graph, add("Exp", add("Neg", add("Abs", x)))))
+
+
+def gelu(graph: Graph, node: Node) -> Result:
+    """Far below zero, 1 + tanh(u) cancels. It is twice the sigmoid of 2u."""
+    add, (x,) = graph.add, operands(node)
+    if attributes(node).get("approximate") != "tanh":
+        return None
+    inner = add("Mul", add("Mul", x, math.sqrt(8 / math.pi)), add("Add", add("Mul", add("Mul", x, x), 0.044715), 1))
+    return add("Mul", x, add("Sigmoid", inner))
+
+
+def _keep_nans(graph: Graph, node: Node) -> Result:
+    inputs = operands(node)
+    if not _is_float(inputs[0]) or (len(inputs) == 1 and kind(node) != "Sign"):
+        return None
+    (result,) = graph.again(node, *inputs)
+    for value in inputs:
+        result = graph.add("Where", graph.add("IsNaN", value), value, result)
+    return [result]
+
+
+def _shift(graph: Graph, node: Node) -> Result:
+    """In LLVM, a shift by the whole width or more is undefined."""
+    add, (x, amount) = graph.add, operands(node)
+    most, signed = 8 * dtype(x).itemsize - 1, dtype(x).kind == "i"
+    if (fixed := scalar(amount)) is not None and 0 <= fixed <= most and not signed:
+        return None
+    within = add("And", add("GreaterOrEqual", amount, 0), add("LessOrEqual", amount, most))
+    amount = add("Where", within, amount, 0)
+    if not signed or attributes(node)["direction"] == "LEFT":
+        return add("Where", within, *graph.again(node, x, amount), 0)
+    # IREE shifts zeros in. The complement of a negative number has those on top.
+    sign = add("Where", add("Less", x, 0), graph.constant(-1, dtype(x)), 0)
+    (shifted,) = graph.again(node, add("BitwiseXor", x, sign), amount)
+    return add("BitwiseXor", add("Where", within, shifted, 0), sign)
+
+
+ELEMENTARY: dict[str, Callable[[Graph, Node], Result]] = {
+    "Softplus": _softplus,
+    "Softsign": lambda graph, node: graph.add("Div", *node.inputs, graph.add("Add", graph.add("Abs", *node.inputs), 1)),
+    **dict.fromkeys(("Acosh", "Asinh"), _inverse_hyperbolic),
+    **dict.fromkeys(("Cosh", "Sinh"), _hyperbolic),
+    **dict.fromkeys(("Cos", "Sin", "Tan"), _periodic),
+    **dict.fromkeys(("Max", "Min", "Sign"), _keep_nans),
+    "Pow": _power,
+    "Mod": _modulo,
+    "BitShift": _shift,
+}

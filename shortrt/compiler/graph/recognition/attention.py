@@ -1,0 +1,75 @@
+"""Recognising attention, however an exporter has spelled it."""
+
+from onnx_ir import Node, Value
+
+from shortrt.compiler.graph.core import attributes, dims, kind, only_user, operands, rank, scalar
+from shortrt.compiler.graph.operators.shaping import permutation
+from shortrt.compiler.graph.recognition.layers import Attention
+
+_ADJUSTMENTS = ("Add", "Sub", "Mul", "Div", "Where", "Tanh")
+# The kernel applies the keys' factor to the queries. In this range that cannot overflow, or round them to zero.
+_SMALLEST_SCALE, _LARGEST_SCALE = 2**-10, 1
+
+
+def attention(first: Node) -> Attention | None:
+    """MatMul, any scaling and masking, Softmax and MatMul, if `first` starts such a chain."""
+    (scores,), nodes = first.outputs, [first]
+    if (count := rank(scores)) < 2:
+        return None
+    while (node := only_user(nodes[-1].outputs[0])) is not None and kind(node) in _ADJUSTMENTS:
+        nodes.append(node)
+    if node is None or kind(node) != "Softmax" or attributes(node).get("axis", -1) not in (-1, count - 1):
+        return None
+    weights = _without_nans(node.outputs[0])
+    second = only_user(weights)
+    if second is None or kind(second) != "MatMul" or second.inputs[1] is weights:
+        return None
+
+    given = [*operands(first), operands(second)[1]]
+    # The kernel broadcasts keys, values and masks, but not queries.
+    if any(rank(value) != count for value in (*given, weights)):
+        return None
+    ones = [[size == 1 for size in dims(value)[:-2]] for value in (given[0], second.outputs[0])]
+    if ones[0] != ones[1] or [size == 1 for size in dims(scores)] != [size == 1 for size in dims(weights)]:
+        return None
+    (query, query_scale), (key, key_scale) = map(_unscaled, given[:2])
+    found = [_untransposed(value, keep_last=at == 0) for at, value in enumerate((query, key, given[2]))]
+    result, axes = second.outputs[0], list(range(count))
+    last = only_user(result)
+    if last is not None and kind(last) == "Transpose" and permutation(last)[-1] == count - 1:
+        result, axes = last.outputs[0], permutation(last)
+    masked = weights is not node.outputs[0]
+    return Attention(
+        found, result, axes, query_scale * key_scale, scores, nodes[1:], masked, [*nodes[1:], node, second]
+    )
+
+
+def _without_nans(value: Value) -> Value:
+    """PyTorch follows the softmax with Where(IsNaN(x), 0, x). The result of that if it is there, else `value`."""
+    users = sorted(value.consumers(), key=kind)
+    if [kind(user) for user in users] == ["IsNaN", "Where"]:
+        test, where = users
+        zero = scalar(where.inputs[1]) == 0 and dims(where.outputs[0]) == dims(value)
+        if zero and only_user(test.outputs[0]) is where and where.inputs[2] is value:
+            return where.outputs[0]
+    return value
+
+
+def _unscaled(value: Value) -> tuple[Value, float]:
+    """Look through a multiplication or division by a constant, which the kernel can do as it reads the queries."""
+    node = value.producer()
+    if node is not None and kind(node) in ("Mul", "Div"):
+        x, other = operands(node)
+        if (number := scalar(other)) and rank(x) == rank(value):
+            factor = number if kind(node) == "Mul" else 1 / number
+            if _SMALLEST_SCALE <= abs(factor) <= _LARGEST_SCALE:
+                return x, factor
+    return value, 1.0
+
+
+def _untransposed(value: Value, keep_last: bool) -> tuple[Value, list[int]]:
+    """Look through a transpose, which costs the kernel nothing."""
+    axes, node = list(range(rank(value))), value.producer()
+    if node is not None and kind(node) == "Transpose" and (not keep_last or permutation(node)[-1] == axes[-1]):
+        value, axes = operands(node)[0], permutation(node)
+    return value, axes

@@ -1,0 +1,62 @@
+"""The kinds of layer. Each computes `result` from `source`, in place of the node at which it was found and `nodes`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnx_ir import Node, Value
+
+from shortrt.dtypes import Array
+from shortrt.kernels.window import Window
+
+
+class Unsuited(Exception):
+    """Why a layer is left to IREE."""
+
+
+class Dense(NamedTuple):
+    source: Value
+    result: Value
+    weights: Array  # [columns, depth]
+    bias: Array | None
+    scale: float  # of the product, before the bias
+
+
+class Conv(NamedTuple):
+    source: Value
+    result: Value
+    window: Window
+    weights: Array  # [*window, channels of a group, columns]
+    bias: Array | None
+
+
+class Pool(NamedTuple):
+    source: Value
+    result: Value
+    window: Window
+    average: bool  # or else the maximum
+    counts_padding: bool
+
+
+class Norm(NamedTuple):
+    """Of the last axis."""
+
+    source: Value
+    result: Value
+    epsilon: float
+    centered: bool
+    affine: Sequence[Array] = ()  # a gain, and then a bias
+    nodes: Sequence[Node] = ()
+
+
+class Attention(NamedTuple):
+    operands: Sequence[tuple[Value, Sequence[int]]]  # Q, the transpose of K, and V, each with the order of its axes
+    result: Value
+    axes: Sequence[int]  # by which the result is transposed
+    scale: float
+    scores: Value
+    adjustments: Sequence[Node]  # of the scores, before the softmax
+    zero_if_masked: bool
+    nodes: Sequence[Node]
+
+
+Layer = Dense | Conv | Pool | Norm | Attention

@@ -1,0 +1,115 @@
+"""The one place that decides which layers get kernels. It records what each got, and why."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from onnx_ir import Node
+
+from shortrt.compiler.graph.core import OWN, Choice, Graph, dims, dtype, kind, label, operands, scalar
+from shortrt.compiler.graph.recognition import attention, normalization, products
+from shortrt.compiler.graph.recognition.layers import Attention, Conv, Dense, Layer, Norm, Pool, Unsuited
+from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
+from shortrt.compiler.graph.selection.images import Images
+from shortrt.kernels import attention as attention_kernel
+from shortrt.kernels.epilogue import Epilogue, Step
+from shortrt.kernels.machine import Machine
+from shortrt.kernels.normalization import normalization as normalization_kernel
+from shortrt.kernels.product import Part, dense
+from shortrt.kernels.weights import Weight
+
+Recognisers = Mapping[str, Callable[[Node], Layer | None]]
+
+# Attention goes first, while the transposes and scalings around it are still there to be seen.
+_ROUNDS: list[Recognisers] = [
+    {"MatMul": attention.attention},
+    {
+        "Conv": products.convolution,
+        "LayerNormalization": normalization.layer_normalization,
+        "ReduceMean": normalization.spelled_normalization,
+        **dict.fromkeys(("Gemm", "MatMul"), products.dense),
+        **dict.fromkeys(("AveragePool", "MaxPool"), products.pool),
+    },
+]
+
+
+def select_kernels(graph: Graph, machine: Machine) -> None:
+    for recognisers in _ROUNDS:
+        selector = _Selector(graph, machine)
+        for node in selector.free_nodes():
+            selector.select(node, recognisers)
+        graph.prune()
+
+
+class _Selector(Fuser):
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        super().__init__(graph)
+        self._machine, self._images = machine, Images(self, machine)
+        self._choosers: dict[type, Callable[[Any], str]] = {
+            Attention: self._attention,
+            Conv: self._images.convolution,
+            Dense: self._dense,
+            Norm: self._norm,
+            Pool: self._images.pool,
+        }
+
+    def select(self, node: Node, recognisers: Recognisers) -> None:
+        self.fused, self.kernels = [], []
+        try:
+            if (layer := recognisers.get(kind(node), lambda _: None)(node)) is None:
+                self._images.follow(node)
+                return
+            self.operand(layer.result)
+            why = self._choosers[type(layer)](layer)
+        except Unsuited as error:
+            self.graph.choices.setdefault(label(node), Choice([], str(error)))
+            return
+        self.graph.choices[label(node)] = Choice(self.kernels, why, sorted(set(map(label, self.fused)) - {label(node)}))
+
+    def _dense(self, layer: Dense) -> str:
+        x, epilogue = self.operand(layer.source), with_bias(self.name(layer.result), layer.bias)
+        if layer.scale != 1:
+            epilogue.steps.insert(0, Step("Mul", ("\0unscaled", "\0scale"), epilogue.source))
+            epilogue.source, epilogue.scalars["\0scale"] = "\0unscaled", layer.scale
+        self.grow(epilogue, channel_axis=-1)
+        self.define(epilogue.result, dense(self._machine, x, Part(Weight(layer.weights), epilogue)))
+        return "its weights are constants"
+
+    def _norm(self, layer: Norm) -> str:
+        x, names = self.operand(layer.source), ["\0normalized", "\0scaled"][: len(layer.affine)]
+        epilogue = Epilogue((names := [*names, self.name(layer.result)])[0])
+        for operator, array, result in zip(("Mul", "Add"), layer.affine, names[1:], strict=False):
+            epilogue.channels[f"\0{operator}"] = array
+            epilogue.steps.append(Step(operator, (epilogue.result, f"\0{operator}"), result))
+        self.take(*layer.nodes)
+        self.grow(epilogue, channel_axis=-1)
+        self.define(epilogue.result, normalization_kernel(self._machine, x, layer.epsilon, layer.centered, epilogue))
+        return "it normalises the last axis"
+
+    def _attention(self, layer: Attention) -> str:
+        given = [attention_kernel.Transposed(self.operand(value), axes) for value, axes in layer.operands]
+        heads = [operand.tensor.shape[operand.axes[-1] or 0] for operand in given[::2]]
+        if any(size is None or size > attention_kernel.LARGEST_HEAD for size in heads):
+            raise Unsuited(f"its heads may have more than {attention_kernel.LARGEST_HEAD} features")
+        epilogue = Epilogue(self.name(layer.scores))
+        for node in layer.adjustments:
+            for value in operands(node):
+                if (name := self.name(value)) == epilogue.result:
+                    continue
+                if (number := scalar(value)) is not None:
+                    epilogue.scalars[name] = number
+                    continue
+                # The kernel broadcasts a mask itself, and reads one that is the same for every query much faster.
+                mask = operands(value.producer())[0] if kind(value.producer()) == f"{OWN}.Expand" else value
+                epilogue.tensors[name] = self.operand(
+                    self.graph.cast(mask, np.float32) if dtype(mask) == np.bool_ else mask
+                )
+            epilogue.steps.append(self.step(node))
+        # A mask's dynamic axis may prove to be 1, but the scores' may not.
+        self.graph.require_equal(dims(layer.scores), dims(self.values[epilogue.result]))
+        self.take(*layer.nodes)
+        kernel = attention_kernel.attention(
+            self._machine, given, layer.scale, epilogue, layer.axes, layer.zero_if_masked
+        )
+        self.define(self.name(layer.result), kernel)
+        return "a softmax stands between two products"

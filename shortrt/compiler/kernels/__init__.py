@@ -1,6 +1,0 @@
-"""Float32 CPU kernels for the operators that dominate neural networks, generated as MLIR for one shape and chip.
-
-IREE's own matrix products reach about half of what a CPU can do, and pack, transpose and activate in separate passes
-over memory. These kernels read their operands where they lie and finish each result while it is in the cache. IREE
-still compiles, schedules and runs them, together with every operator that has no kernel here.
-"""

@@ -1,0 +1,176 @@
+"""A short path for calls whose cost is mostly the binding's own.
+
+It serves a function of small, fixed shapes and one result, which has finished when it returns. If no other thread
+is using the device, and the arguments have passed their checks before and have no queued work on them, barriers
+have nothing to order. Any other call, and every mistake, goes to `Caller.call`. Calling a Python function costs
+2% of the whole here, hence the one long one.
+"""
+
+from collections.abc import Callable
+from math import prod
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+
+from shortrt.arrays.array import DeviceArray
+from shortrt.arrays.recording import recorders
+from shortrt.dtypes import BITS
+from shortrt.execution.arguments import Input, array_type
+from shortrt.execution.caller import Caller
+from shortrt.execution.direct import bare_upload
+from shortrt.execution.handles import exact_storage
+from shortrt.execution.signature import Signature, Value
+from shortrt.hal.allocation import Allocation
+from shortrt.hal.modules import call_error
+from shortrt.hal.runtime import FAILURES, BufferView, ValueList
+from shortrt.hal.spans import buffer
+from shortrt.layout import Layout
+
+# Argument buffers and the last result are kept from one call to the next, so they must be small.
+_KEEP_UP_TO = 64 << 10
+
+
+class _Slot:
+    """One tensor input, and the buffer that its host arguments reuse."""
+
+    __slots__ = ("dtype", "host", "ref", "shape", "type")
+
+    def __init__(self, input: Input) -> None:
+        self.dtype, self.shape, self.type = input.host_dtype, input.value.shape, input.type
+        self.host: Any = None  # the memory of the buffer view `ref`
+        self.ref: Any = None
+
+
+def _nbytes(value: Value) -> int:
+    """The size of a tensor of fixed shape and whole-byte elements, else 0."""
+    if value.dtype is None or value.shape is None or BITS[value.dtype] < 8 or value.is_index:
+        return 0
+    return prod(size or 0 for size in value.shape) * value.dtype.itemsize
+
+
+def _qualifies(signature: Signature) -> bool:
+    arrays = [value for value in signature.inputs if value.kind != "scalar"]
+    if len(signature.outputs) != 1 or not (signature.small or not signature.fenced):
+        return False
+    # A foreign function's result could be part of a larger argument, which takes more to find out.
+    limit = _KEEP_UP_TO if signature.described else _nbytes(signature.outputs[0])
+    effect = "read" if signature.described else "unknown"
+    return 0 < _nbytes(signature.outputs[0]) <= _KEEP_UP_TO and all(
+        0 < _nbytes(value) <= limit and value.effect == effect for value in arrays
+    )
+
+
+def fast_call(caller: Caller) -> Callable[..., Any] | None:
+    """The short path for a function, if it can have one."""
+    signature, device, general, label = caller.signature, caller.device, caller.call, caller.entry.label
+    if not device.is_cpu or not _qualifies(signature):
+        return None
+    foreign, result = not signature.described, signature.outputs[0]
+    slots: list[Any] = [_Slot(input) if input.value.kind == "tensor" else input for input in caller.inputs]
+    context = caller.open_context()
+    if signature.small:
+        context = context.inline() or context
+    if signature.fenced and context.device.is_async:
+        return None
+
+    count, locks, held, lock = len(slots), device.locks, device.locks.held, context.lock
+    invoke, function = context.vm.invoke, caller.entry.function
+    no_fence = device.queue.no_fence.ref if signature.fenced else None  # a small function cannot fail once started
+    layout, nbytes, outputs = Layout([size or 0 for size in result.shape or ()]), _nbytes(result), ValueList(1)
+    dtype: Any = result.dtype
+    result_type = array_type(device, result.kind, dtype, result.shape, not foreign)
+    host_inputs = None  # the argument list of a call on reused buffers alone
+    new, ndarray = object.__new__, np.ndarray
+
+    def call(*args: Any, **named: Any) -> Any:
+        nonlocal host_inputs
+        if named or held or recorders or context.last or len(args) != count:
+            return general(*args, **named)
+        me = get_ident()
+        try:
+            held[me] = ((), args) if foreign else (args, ())
+            if len(held) > 1:
+                raise _NotFast
+            with lock:
+                inputs, at = None, 0
+                if host_inputs is not None and type(args[0]) is ndarray:
+                    for x in args:
+                        slot = slots[at]
+                        if type(x) is not ndarray or x.dtype is not slot.dtype or x.shape != slot.shape:
+                            break
+                        slot.host[...] = x
+                        at += 1
+                    else:
+                        inputs = host_inputs
+                if inputs is None:
+                    inputs, at, reused = ValueList(count + 2), 0, 0
+                    for x in args:
+                        slot = slots[at]
+                        at += 1  # noqa: SIM113 (enumerate is slower)
+                        if type(slot) is not _Slot:
+                            number = slot.scalar(x)
+                            inputs.push_int(number) if type(number) is int else inputs.push_float(number)
+                        elif type(x) is DeviceArray:
+                            if x._type is not slot.type or x._allocation.writer or (foreign and x._allocation.readers):
+                                raise _NotFast
+                            inputs.push_ref(x._ref)
+                        elif type(x) is not ndarray or x.dtype is not slot.dtype or x.shape != slot.shape:
+                            raise _NotFast
+                        elif slot.host is not None:
+                            slot.host[...] = x
+                            inputs.push_ref(slot.ref)
+                            reused += 1
+                        else:
+                            host, ref = bare_upload(device, x)
+                            inputs.push_ref(ref)
+                            if not foreign:  # which might keep or return it
+                                slot.host, slot.ref = host, ref
+                    if no_fence is not None:
+                        inputs.push_ref(no_fence)
+                        inputs.push_ref(no_fence)
+                    if reused == count > 0:
+                        host_inputs = inputs
+                try:
+                    invoke(function, inputs, outputs)
+                except FAILURES as error:
+                    raise call_error(label, error) from None
+                array = new(DeviceArray)
+                array._ref = ref = outputs.get_as_ref(0)
+                if foreign:
+                    array._memory = memory = ref.deref(BufferView).get_buffer().ref
+                    for x in args:
+                        if type(x) is DeviceArray and (x._memory or _memory_of(x)) == memory:
+                            return DeviceArray(exact_storage(x), layout._shape, dtype)
+                array._allocation = allocation = new(Allocation)  # as its constructor does
+                allocation.device = device
+                allocation.nbytes = nbytes
+                allocation.origin = label
+                allocation.view = ref
+                device.live_bytes = live = device.live_bytes + nbytes
+                if live > device.peak_bytes:
+                    device.peak_bytes = live
+                array._start = 0
+                array._layout = layout
+                array._dtype = dtype
+                array._type = result_type
+                array._storage = None
+                return array
+        except _NotFast:
+            pass
+        finally:
+            held.pop(me, None)
+            if locks.waiting:
+                locks.wake()
+        return general(*args)
+
+    return call
+
+
+def _memory_of(array: DeviceArray) -> Any:
+    array._memory = buffer(exact_storage(array)).ref
+    return array._memory
+
+
+class _NotFast(Exception):
+    """The arguments need the general path."""

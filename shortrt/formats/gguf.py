@@ -1,0 +1,42 @@
+"""GGUF files, through the `gguf` package."""
+
+import math
+from mmap import mmap
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from shortrt.dtypes import BY_NAME, FROM_MLIR, Array
+from shortrt.errors import ArgumentError
+from shortrt.formats.entry import Entry
+
+
+class _Header(gguf.GGUFReader):
+    """The package's reader, less the tensors' data, so that a truncated file can be told by the name of a tensor."""
+
+    def __init__(self, path: Path, file: mmap) -> None:
+        self._file = file
+        super().__init__(path)
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
+        # The package's own gives an empty array past the end, and a damaged count then keeps it looping for hours.
+        return np.frombuffer(self._file, dtype, int(count), offset)
+
+    def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+        self.places = [(field.name, *(part.tolist() for part in field.parts[3:])) for field in fields]
+
+
+def read_header(path: Path, file: mmap) -> list[Entry]:
+    if (version := int.from_bytes(file[4:8], "little")) not in (2, 3) and len(file) >= 8:
+        raise ArgumentError(f"{path} is GGUF version {version}, and only little-endian versions 2 and 3 are known.")
+    header, entries = _Header(path, file), []
+    for name, lengths, (code,), (offset,) in header.places:
+        if code not in gguf.GGML_QUANT_SIZES:
+            raise ArgumentError(f"{path}:{name} has GGUF type {code}, which is not known.")
+        kind, (elements, nbytes) = gguf.GGMLQuantizationType(code).name, gguf.GGML_QUANT_SIZES[code]
+        place = tuple(reversed(lengths)), int(header.data_offset) + offset, math.prod(lengths) // elements * nbytes
+        dtype = FROM_MLIR.get(kind.lower(), BY_NAME["float32"])
+        entries.append(Entry(path, name, dtype, *place, quantization=kind if elements > 1 else None))
+    return entries

@@ -1,0 +1,1 @@
+"""What a .vmfb says of itself, read without IREE, which trusts the file."""

@@ -1,0 +1,51 @@
+"""softmax(epilogue(Q K^T)) V in one pass over the keys and values, with a running softmax."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shortrt.kernels.attention.few import for_few_queries, merge
+from shortrt.kernels.attention.many import LARGEST_HEAD, for_many_queries
+from shortrt.kernels.attention.operands import Operands, Transposed, bind, broadcast
+from shortrt.kernels.epilogue import Epilogue
+from shortrt.kernels.kernel import Kernel
+from shortrt.kernels.machine import Machine
+
+__all__ = ["FEWEST_QUERIES", "LARGEST_HEAD", "Transposed", "attention", "merge"]
+
+FEWEST_QUERIES = 4  # for which it pays to give each a lane
+
+
+def attention(
+    machine: Machine,
+    operands: Sequence[Transposed],
+    scale: float,
+    epilogue: Epilogue,
+    result_axes: Sequence[int],
+    zero_if_masked: bool = False,
+    past: str | None = None,
+    splits: int = 1,
+) -> Kernel:
+    """Attention over scale * Q[..., queries, depth], K^T[..., depth, keys] and V[..., keys, width].
+
+    The result is transposed by `result_axes`. Its last axis must stay last, and so must that of Q.
+    `zero_if_masked` gives 0 where the softmax would give NaN. With `past`, the name of an index, the last batch axis
+    counts tokens, and token i reads only the first past + i + 1 keys. With `splits`, that many parts of the keys are
+    attended to in parallel, and the kernel's two results are for `merge`.
+    """
+    k = Kernel("attention", machine)
+    query, key, value = (bind(k, operand) for operand in operands)
+    (*batches, queries, depth), (keys, width) = query.shape, value.shape[-2:]
+    k.require_equal(key.shape[-2:], [depth, keys])
+    masks = {}
+    for name, tensor in epilogue.tensors.items():
+        axes = [*[None] * (len(query.shape) - len(tensor.shape)), *range(len(tensor.shape))]
+        masks[name] = broadcast(k, bind(k, Transposed(tensor, axes)), [*batches, queries, keys])
+    stored = [[*batches, queries, width][axis] for axis in result_axes], np.argsort(result_axes).tolist()
+    views = query, broadcast(k, key, batches), broadcast(k, value, batches), masks
+    bound = Operands(*views, scale, epilogue, *stored, zero_if_masked, k.index(past) if past else None)
+    if machine.gpu or past or splits > 1 or (isinstance(queries, int) and queries < FEWEST_QUERIES):
+        for_few_queries(k, bound, splits)
+    else:
+        for_many_queries(k, bound)
+    return k

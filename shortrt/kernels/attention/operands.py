@@ -1,0 +1,74 @@
+"""The tensors of an attention, as stacks of matrices wherever they lie."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shortrt.kernels.epilogue import Epilogue
+from shortrt.kernels.kernel import Kernel, Tensor
+from shortrt.kernels.language import Index, Value, product
+from shortrt.kernels.pointers import Pointer
+
+# A running maximum starts finite, so that a block of keys that are all masked with -inf weighs 0 and not NaN.
+LOWEST = float(np.finfo(np.float32).min)
+
+
+class Transposed(NamedTuple):
+    """A tensor with its axes in another order, where None adds one that broadcasts.
+
+    The axes that are left out are the leading ones, and `at` has a place on each: a number, or the name of an index.
+    """
+
+    tensor: Tensor
+    axes: Sequence[int | None]
+    at: Sequence[int | str] = ()
+
+
+class View(NamedTuple):
+    pointer: Pointer
+    shape: list[Index]
+    strides: list[Index]
+    start: Index = 0
+
+    def matrix(self, batch: Sequence[Value]) -> Pointer:
+        return self.pointer + sum((i * stride for i, stride in zip(batch, self.strides, strict=False)), self.start)
+
+
+class Operands(NamedTuple):
+    query: View
+    key: View
+    value: View
+    masks: dict[str, View]
+    scale: float
+    epilogue: Epilogue
+    stored_shape: list[Index]  # of the result
+    axes: list[int]  # that turn the stored result into a stack of matrices
+    zero_if_masked: bool
+    past: Value | None
+
+
+def view(pointer: Pointer, shape: Sequence[Index], axes: Sequence[int | None], at: Sequence[Index] = ()) -> View:
+    strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
+    start = sum(place * stride for place, stride in zip(at, strides, strict=False))
+    return View(
+        pointer, [1 if a is None else shape[a] for a in axes], [0 if a is None else strides[a] for a in axes], start
+    )
+
+
+def bind(k: Kernel, operand: Transposed) -> View:
+    return view(
+        *k.input(operand.tensor), operand.axes, [k.index(at) if isinstance(at, str) else at for at in operand.at]
+    )
+
+
+def broadcast(k: Kernel, own: View, shape: Sequence[Index]) -> View:
+    """A view whose leading axes have these sizes. One that is only known at run time may prove to be 1."""
+    for axis, (size, wanted) in enumerate(zip(own.shape, shape, strict=False)):
+        if size == 1:
+            own.strides[axis] = 0
+        elif size != wanted:
+            single = k.compare("eq", size, 1)
+            k.require_equal([k.select(single, wanted, size)], [wanted])
+            own.strides[axis] = k.select(single, 0, own.strides[axis])
+    return own

@@ -1,0 +1,117 @@
+"""Element-wise operators that a kernel applies to its results before storing them: bias, activation, residual."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shortrt.dtypes import Array
+from shortrt.kernels.kernel import Kernel, Tensor
+from shortrt.kernels.language import Code, Index, Value
+from shortrt.kernels.weights import Weight
+
+
+def exp_of_negative(k: Code, x: Value) -> Value:
+    """e^x for x <= 0, to two units in the last place, and 0 below the normal floats. Half the work of math.exp."""
+    if k.machine.gpu:  # whose driver would simplify the rounding below away
+        return k.apply("math.exp", x)
+    x = k.at_least(x, -88.0)
+    # Adding 1.5 * 2^23 rounds to a whole number n and leaves it in the low bits, here with the exponent's bias.
+    shift = 1.5 * 2**23 + 127
+    shifted = k.fma(x, 1 / math.log(2), shift)
+    n = shifted - shift
+    short_log2 = 355 / 512  # few enough bits for an exact product with n
+    rest = k.fma(n, short_log2 - math.log(2), k.fma(n, -short_log2, x))
+    power = (shifted.cast("bitcast", "i32") << 23).cast("bitcast", "f32")
+    return k.polynomial(rest, [1 / math.factorial(i) for i in range(7)]) * power
+
+
+def _sigmoid(k: Code, x: Value) -> Value:
+    small = exp_of_negative(k, 0 - k.apply("math.absf", x))
+    return k.select(k.compare("olt", x, 0), small, k.lift(1)) / (small + 1)
+
+
+def _hard_sigmoid(k: Code, x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return k.at_most(k.at_least(k.fma(x, alpha, beta), 0), 1)
+
+
+def _gelu(k: Code, x: Value, approximate: str = "none") -> Value:
+    if approximate == "tanh":
+        return x * _sigmoid(k, x * k.fma(x * x, 0.044715, 1) * math.sqrt(8 / math.pi))
+    return x * k.fma(k.apply("math.erf", x * math.sqrt(0.5)), 0.5, 0.5)
+
+
+def _leaky_relu(k: Code, x: Value, alpha: Value | float = 0.01) -> Value:
+    return k.select(k.compare("olt", x, 0), x * alpha, x)
+
+
+# Each takes its inputs, then its options by keyword. The names are the usual ones of a graph's operators.
+OPERATORS: dict[str, Callable[..., Value]] = {
+    "Add": lambda k, a, b: a + b,
+    "Sub": lambda k, a, b: a - b,
+    "Mul": lambda k, a, b: a * b,
+    "Div": lambda k, a, b: a / b,
+    "Neg": lambda k, x: k.apply("arith.negf", x),
+    "Relu": lambda k, x: k.at_least(x, 0),
+    "LeakyRelu": _leaky_relu,
+    "PRelu": _leaky_relu,
+    "Clip": lambda k, x, low=-math.inf, high=math.inf: k.at_most(k.at_least(x, low), high),
+    "Sigmoid": _sigmoid,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda k, x: x * _hard_sigmoid(k, x, 1 / 6),
+    "Tanh": lambda k, x: k.apply("math.tanh", x),
+    "Erf": lambda k, x: k.apply("math.erf", x),
+    "Gelu": _gelu,
+    "Where": lambda k, condition, a, b: k.select(k.compare("une", condition, 0), a, b),
+}
+
+
+class Step(NamedTuple):
+    operator: str
+    inputs: tuple[str, ...]
+    output: str
+    attributes: Mapping[str, Any] = {}
+
+
+@dataclass
+class Epilogue:
+    """Steps that start from the value called `source`. Their other inputs are in the three tables, by name."""
+
+    source: str
+    steps: list[Step] = field(default_factory=list)
+    scalars: dict[str, float] = field(default_factory=dict)
+    channels: dict[str, Array | Weight] = field(default_factory=dict)  # along the last axis
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def result(self) -> str:
+        return self.steps[-1].output if self.steps else self.source
+
+    def evaluate(self, k: Code, x: Value, loaded: dict[str, Value]) -> Value:
+        """The result for the vector `x`, given the matching vectors of `channels` and `tensors`."""
+        values = {self.source: x, **loaded, **{name: k.lift(value) for name, value in self.scalars.items()}}
+        for step in self.steps:
+            values[step.output] = OPERATORS[step.operator](k, *(values[i] for i in step.inputs), **step.attributes)
+        return values[self.result]
+
+
+class Output:
+    """A result of a kernel, as rows of channels that are stored through an epilogue, whose tensors have its shape."""
+
+    def __init__(self, k: Kernel, shape: Sequence[Index], epilogue: Epilogue) -> None:
+        self._k, self._epilogue, self._width = k, epilogue, shape[-1]
+        weights = {name: each if isinstance(each, Weight) else Weight(each) for name, each in epilogue.channels.items()}
+        self._channels = {name: (weight, weight.bind(k)) for name, weight in weights.items()}
+        self._tensors = {name: k.input(tensor) for name, tensor in epilogue.tensors.items()}
+        for buffer in self._tensors.values():
+            k.require_equal(buffer.shape, shape)
+        self._pointer = k.output(shape)
+
+    def store(
+        self, row: Value, column: Value, x: Value, count: "Index | None" = None, others: Mapping[str, Value] = {}
+    ) -> None:
+        """Finish and store one vector, or no more than `count` lanes of it. `others` are more inputs of the steps."""
+        offset = row * self._width + column
+        loaded = {name: weight.vector(pointer, column, count) for name, (weight, pointer) in self._channels.items()}
+        loaded |= {name: (buffer.pointer + offset).load(count) for name, buffer in self._tensors.items()}
+        (self._pointer + offset).store(self._epilogue.evaluate(self._k, x, {**loaded, **others}), count)

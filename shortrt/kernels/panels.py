@@ -1,0 +1,118 @@
+"""The inner loops of a product whose weights were laid out for it: a vector holds several columns' sums."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shortrt.dtypes import Array
+from shortrt.kernels.kernel import Kernel
+from shortrt.kernels.language import Code, Index, Value, ceil_div
+from shortrt.kernels.machine import Machine
+from shortrt.kernels.pointers import Pointer
+
+_UNROLL = 4
+_LINE = 16  # floats in a cache line
+# A tile's results, by row and column. On a CPU they wait on the stack, so that the epilogue is a short loop with every
+# register to itself.
+Sums = Callable[[Index, Index], Value]
+
+
+class Tile(NamedTuple):
+    """The block of results that is summed in registers."""
+
+    rows: int
+    vectors: int
+
+
+class Place(NamedTuple):
+    """One tile of a product. `sharers` tiles in a row meet the same panel, and this is number `down` of them."""
+
+    rows: Sequence[Callable[[Index], Pointer]]  # where each piece of each row lies
+    group: Value
+    panel: Value
+    next_panel: Value
+    down: Value
+    sharers: int
+
+
+def choose_tile(machine: Machine, rows: Index, columns: int) -> Tile:
+    """The tile that fits the registers and wastes the least time on padding and on loads."""
+
+    def cost(tile: Tile) -> float:
+        tiles = ceil_div(rows if isinstance(rows, int) else 840, tile.rows)  # 840 is a multiple of 1 to 8
+        assert isinstance(tiles, int)
+        # A sum is ready for its next term after as long as 8 multiplications take. Loads nearly hide behind them.
+        step = max(tile.rows * tile.vectors, 8) + 0.3 * (tile.rows + 2 * tile.vectors)
+        return tiles * math.ceil(columns / (tile.vectors * machine.lanes)) * step
+
+    # With more than 8 rows, their pointers no longer fit x86's general registers.
+    tiles = [Tile(r, v) for r in range(1, 9) for v in range(1, 5) if (r + 1) * v + 1 <= machine.registers]
+    return min(tiles, key=cost)
+
+
+def pack(weights: Array, width: int) -> Array:
+    """Cut [..., depth, columns] into panels of `width` columns, each contiguous: [..., panels, depth, width]."""
+    padded = np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % width)])
+    return padded.reshape(*weights.shape[:-1], -1, width).swapaxes(-2, -3)
+
+
+def accumulate(
+    k: Code,
+    sums: list[Value],
+    rows: Sequence[Pointer],
+    panel: Pointer,
+    depth: Index,
+    stride: Index = 1,
+    ahead: tuple[Pointer, int] | None = None,
+) -> None:
+    """The inner loop of a product: sums[row, vector] += rows[row][i * stride] * panel[i, vector], for each i.
+
+    With `ahead` = (pointer, n), n * depth elements are meanwhile fetched from there into the cache.
+    """
+    vectors = len(sums) // len(rows)
+
+    def step(i: Index) -> None:
+        weights = [(panel + (i * vectors + v) * k.lanes).load() for v in range(vectors)]
+        for r, row in enumerate(rows):
+            factor = (row + i * stride).read()
+            for v, weight in enumerate(weights):
+                sums[r * vectors + v] = k.fma(factor, weight, sums[r * vectors + v])
+
+    unrolled = depth - depth % _UNROLL
+    for i in k.range(0, unrolled, _UNROLL, carry=sums):
+        if ahead is not None:
+            for line in range(0, ahead[1] * _UNROLL, _LINE):
+                (ahead[0] + (i * ahead[1] + line)).prefetch()
+        for j in range(_UNROLL):
+            step(i + j)
+    for i in k.range(unrolled, depth, carry=sums):
+        step(i)
+
+
+class Panels:
+    """Weights of the program, [groups, pieces, depth, columns], packed at compile time."""
+
+    def __init__(self, k: Kernel, weights: Array, element: str, rows: Index) -> None:
+        self._k, (self.groups, self._pieces, self._depth, self.columns) = k, weights.shape
+        self.rows, self._vectors = choose_tile(k.machine, rows, self.columns)
+        self.width = self._vectors * k.lanes
+        self._size = self._pieces * self._depth * self.width
+        self.work = self._size * self.rows // k.lanes
+        self._packed = k.constant(pack(weights.reshape(self.groups, -1, self.columns), self.width), element)
+
+    def multiply(self, place: Place) -> Sums:
+        k, depth, width = self._k, self._depth, self.width
+        # Weights come from memory, too slowly for the first tile that meets them. So each fetches some of the next.
+        share = math.ceil(width / max(place.sharers, 4) / (_LINE // _UNROLL)) * (_LINE // _UNROLL)
+        sums = [k.lift(0)] * (self.rows * self._vectors)
+        for piece in k.range(0, self._pieces, carry=sums):
+            start = self._packed + (place.panel * self._size + piece * (depth * width))
+            ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (depth * share) % self._size
+            rows = [row(piece) + place.group * depth for row in place.rows]
+            accumulate(k, sums, rows, start, depth, ahead=(self._packed + ahead, share))
+        finished = k.stack(self.rows * width)
+        for i, total in enumerate(sums):
+            (finished + i * k.lanes).store(total)
+        return lambda r, column: (finished + (r * width + column)).load()

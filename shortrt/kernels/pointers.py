@@ -1,0 +1,143 @@
+"""Memory as a kernel reads and writes it: through addresses on a CPU, and as arrays of 32-bit words on a GPU."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from shortrt.kernels.language import Code, Index, Value, vector_type
+
+ADDRESS = "!llvm.ptr"
+WIDTHS = {"f32": 4, "i32": 4, "f16": 2, "bf16": 2, "i8": 1, "u8": 1}  # in bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer(ABC):
+    """Where elements of one type lie. It counts in elements, as in C. Loads widen them to f32 or i32."""
+
+    base: Value
+    element: str
+
+    @property
+    def code(self) -> Code:
+        return self.base.code
+
+    @abstractmethod
+    def __add__(self, offset: Index) -> Self: ...
+
+    @abstractmethod
+    def view(self, element: str) -> Self:
+        """The same place as another type, to which it must be aligned."""
+
+    @abstractmethod
+    def load(self, count: "Index | None" = None, lanes: int = 0) -> Value:
+        """A vector. With `count`, no more than that many elements are read, and the rest are zero."""
+
+    @abstractmethod
+    def store(self, x: Value, count: "Index | None" = None) -> None: ...
+
+    def read(self) -> Value:
+        """One element."""
+        return self.load(lanes=1)
+
+    def gather(self, offsets: Sequence[Value]) -> Value:
+        """The elements at one offset for each lane."""
+        return self.code.vector([(self + offset).read() for offset in offsets])
+
+    def prefetch(self) -> None:  # noqa: B027 (a GPU has none)
+        """Ask for a line in the second-level cache. Any address will do: a prefetch never faults."""
+
+
+class Address(Pointer):
+    @property
+    def _stored(self) -> str:
+        return {"u8": "i8", "bf16": "i16"}.get(self.element, self.element)
+
+    def __add__(self, offset: Index) -> Self:
+        wide = self.code.lift(offset, "index").cast("index_cast", "i64")
+        text = f"llvm.getelementptr {self.base}[{wide}] : ({ADDRESS}, i64) -> {ADDRESS}, {self._stored}"
+        return replace(self, base=self.code.op(text, ADDRESS))
+
+    def view(self, element: str) -> Self:
+        return replace(self, element=element)
+
+    def load(self, count: "Index | None" = None, lanes: int = 0) -> Value:
+        k, lanes = self.code, lanes or self.code.lanes
+        kind, aligned = vector_type(self._stored, lanes), f"<{{alignment = {WIDTHS[self.element]} : i64}}>"
+        if count is None:
+            x = k.op(f"llvm.load {self.base} {aligned} : {ADDRESS} -> {kind}", self._stored, lanes)
+        else:
+            mask, zeros = k.first_lanes(count), k.op(f"llvm.mlir.zero : {kind}", self._stored, lanes)
+            operands = f"({self.base}, {mask}, {zeros}) {aligned} : ({ADDRESS}, {mask.type}, {kind})"
+            x = k.op(f'"llvm.intr.masked.load"{operands} -> {kind}', self._stored, lanes)
+        if self.element == "bf16":
+            top = x.cast("extui", "i32") << 16
+            return top.cast("bitcast", "f32")
+        casts = {"f16": ("extf", "f32"), "i8": ("extsi", "i32"), "u8": ("extui", "i32")}
+        return x.cast(*casts[self.element]) if self.element in casts else x
+
+    def store(self, x: Value, count: "Index | None" = None) -> None:
+        x = x.cast("trunci", "i8") if WIDTHS[self.element] == 1 else x
+        aligned = f"<{{alignment = {WIDTHS[self.element]} : i64}}>"
+        if count is None:
+            self.code.lines.append(f"llvm.store {x}, {self.base} {aligned} : {x.type}, {ADDRESS}")
+        else:
+            mask = self.code.first_lanes(count)
+            operands = f"({x}, {self.base}, {mask}) {aligned} : ({x.type}, {ADDRESS}, {mask.type})"
+            self.code.lines.append(f'"llvm.intr.masked.store"{operands} -> ()')
+
+    def prefetch(self) -> None:
+        options = "rw = 0 : i32, hint = 2 : i32, cache = 1 : i32"
+        self.code.lines.append(f'"llvm.intr.prefetch"({self.base}) <{{{options}}}> : ({ADDRESS}) -> ()')
+
+
+def choose(condition: Value, then: Pointer, otherwise: Pointer) -> Pointer:
+    """One of two pointers, which only a CPU can do."""
+    return replace(then, base=then.code.select(condition, then.base, otherwise.base))
+
+
+@dataclass(frozen=True, eq=False)
+class Words(Pointer):
+    """Not every GPU can address 8 or 16 bits. Each lane has its own load: for a vector, IREE casts the pointer."""
+
+    offset: Index = 0
+
+    def __add__(self, offset: Index) -> Self:
+        return replace(self, offset=self.offset + offset)
+
+    def view(self, element: str) -> Self:
+        return replace(self, element=element, offset=self.offset * WIDTHS[self.element] // WIDTHS[element])
+
+    def load(self, count: "Index | None" = None, lanes: int = 0) -> Value:
+        k = self.code
+        if count is None:
+            return k.vector([self._element(self.offset + lane) for lane in range(lanes or k.lanes)])
+        # A lane that is left out reads the buffer's first element, which is sure to exist.
+        places = [k.select(k.compare("slt", lane, count), self.offset + lane, 0) for lane in range(k.lanes)]
+        return k.select(k.first_lanes(count), k.vector(list(map(self._element, places))), 0)
+
+    def _element(self, offset: Index) -> Value:
+        k, bits = self.code, 8 * WIDTHS[self.element]
+        x = k.op(f"memref.load {self.base}[{k.lift(offset // (32 // bits), 'index')}] : {self.base.type}", "i32")
+        if bits < 32:  # to the top of a word of its own
+            x = (x << k.integer(32 - bits - offset % (32 // bits) * bits)) & -(1 << 32 - bits)
+        if bits == 8:
+            return k.apply("arith.shrsi" if self.element == "i8" else "arith.shrui", x, 24)
+        return x if self.element == "i32" else (_from_half(x) if self.element == "f16" else x).cast("bitcast", "f32")
+
+    def store(self, x: Value, count: "Index | None" = None) -> None:
+        k = self.code
+        for lane in range(x.lanes):
+            for _ in [0] if count is None else k.when(k.compare("slt", lane, count)):
+                word = x[lane].cast("bitcast", "i32") if x.element == "f32" else x[lane]
+                k.lines.append(
+                    f"memref.store {word}, {self.base}[{k.lift(self.offset + lane, 'index')}] : {self.base.type}"
+                )
+
+
+def _from_half(top: Value) -> Value:
+    """The float32 bits for the float16 in a word's top half, without a subnormal float32, which a GPU may flush."""
+    k, bits = top.code, (top & 0x7FFF0000) >> 3
+    bias = k.select(k.compare("ult", bits, 31 << 23), k.lift(112 << 23, "i32"), 224 << 23)  # the second for inf and NaN
+    subnormal = (bits.cast("sitofp", "f32") * 2.0**-37).cast("bitcast", "i32")
+    return k.select(k.compare("ult", bits, 1 << 23), subnormal, bits + bias) | top & -(1 << 31)

@@ -1,0 +1,114 @@
+"""Products with weights: dense layers, and convolutions as products whose rows are gathered on the fly."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shortrt.dtypes import Array
+from shortrt.kernels.epilogue import Epilogue, Output
+from shortrt.kernels.kernel import Kernel, Tensor
+from shortrt.kernels.language import Index, Value, ceil_div, product, unravel
+from shortrt.kernels.machine import Machine
+from shortrt.kernels.panels import Panels, Place
+from shortrt.kernels.pointers import Pointer
+from shortrt.kernels.rows import Rows
+from shortrt.kernels.weights import Weight
+from shortrt.kernels.window import Image, Window
+
+Factor = Panels | Rows
+Locate = Callable[[Value], Callable[[Index], Pointer]]  # `locate(row)(piece)` points at `groups * depth` elements
+
+
+class Part(NamedTuple):
+    """One result of a product. Its epilogue starts from the product with `weight`, and may name those with `others`."""
+
+    weight: Weight
+    epilogue: Epilogue
+    others: Mapping[str, Weight] = {}
+
+
+class _Tiles:
+    """The items of one result. They run down a block of rows, then across the panels, so both stay in the cache."""
+
+    def __init__(self, k: Kernel, positions: Sequence[Index], factors: dict[str, Factor], epilogue: Epilogue) -> None:
+        self._k, self._factors, self._rows, self._source = k, factors, product(positions), epilogue.source
+        self._first = first = factors[epilogue.source]
+        self._per_group = math.ceil(first.columns / first.width)
+        tiles, self._per_block = ceil_div(self._rows, first.rows), math.ceil(k.machine.rows_per_block / first.rows)
+        blocks = ceil_div(tiles, self._per_block + self._per_block // 4)
+        height = ceil_div(tiles, blocks if isinstance(blocks, int) else k.at_least(blocks, 1))
+        self._grid = [blocks, first.groups * self._per_group, height]
+        self.items, self.work = product(self._grid), first.work * len(factors)
+        self._output = Output(k, [*positions, first.groups * first.columns], epilogue)
+
+    def compute(self, item: Value, locate: Locate) -> None:
+        k, rows, (_, panels, height) = self._k, self._rows, self._grid
+        tile, width, columns = self._first.rows, self._first.width, self._first.columns
+        block, panel, down = unravel(item, self._grid)
+        group, left = panel // self._per_group, panel % self._per_group * width
+        sharers = height if isinstance(height, int) else self._per_block
+        next_panel = k.upcoming(height - down) // height % panels
+        first = (block * height + down) * tile
+        for top in k.range(first, k.at_most(first + 1, rows)):  # once, unless the last block is short
+            # A tile that hangs over the last row repeats that row, and drops the repeats below.
+            located = [locate(k.at_most(top + r, rows - 1)) for r in range(tile)]
+            place = Place(located, group, panel, next_panel, down, sharers)
+            finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
+            for r in k.up_to(rows - top, tile):
+                for column in k.range(0, k.at_most(width, columns - left), k.lanes):
+                    sums = {name: get(r, column) for name, get in finished.items()}
+                    count = columns - column - left if columns % k.lanes else None
+                    self._output.store(top + r, group * columns + left + column, sums.pop(self._source), count, sums)
+
+
+def _multiply(k: Kernel, results: Sequence[_Tiles], locate: Locate) -> Kernel:
+    starts = list(itertools.accumulate((tiles.items for tiles in results), initial=0))
+    item = k.distribute(starts[-1], max(tiles.work for tiles in results))
+    for tiles, start in zip(results, starts, strict=False):
+        for _ in [0] if len(results) == 1 else k.when(k.compare("ult", item - start, tiles.items)):
+            tiles.compute(item - start, locate)
+    return k
+
+
+def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
+    """x[..., depth] times the transpose of each part's weight[columns, depth].
+
+    On a CPU, a weight of the program may be [groups, columns, depth] for x[..., groups * depth], each group on its own.
+    """
+    k = Kernel("dense", machine)
+    pointer, (*positions, length) = k.input(x)
+    rows, results = product(positions), []
+    for weight, epilogue, others in parts:
+        weights = {epilogue.source: weight, **others}
+        packs = not machine.gpu and all(
+            isinstance(each.home, np.ndarray) and each.type.block == 1 for each in weights.values()
+        )
+        factors = {name: _panels(k, each, rows) if packs else Rows(k, each, rows) for name, each in weights.items()}
+        k.require_equal([length], [factors[epilogue.source].groups * weight.length])
+        results.append(_Tiles(k, positions, factors, epilogue))
+    return _multiply(k, results, lambda row: lambda _: pointer + row * length)
+
+
+def _panels(k: Kernel, weight: Weight, rows: Index) -> Factor:
+    array = np.asarray(weight.home)
+    return Panels(k, array.reshape(-1, 1, *array.shape[-2:]).swapaxes(-1, -2), weight.type.element, rows)
+
+
+def convolution(machine: Machine, x: Tensor, window: Window, weights: Array, epilogue: Epilogue) -> Kernel:
+    """x[batch, *spatial, channels] convolved with weights[*window, channels of a group, columns]."""
+    k = Kernel("convolution", machine)
+    image = Image(k, x, window)
+    taps, groups = window.sizes, image.channels // weights.shape[-2]
+    if groups == 1 and window.dilations[-1] == 1 and not any(window.before + window.after):
+        taps = (*taps[:-1], 1)  # the taps along the last axis are one run of memory
+
+    def locate(row: Value) -> Callable[[Index], Pointer]:
+        corner = image.corner(row)
+        return lambda piece: image.pixel(corner, unravel(k.lift(piece, "index"), taps))
+
+    grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
+    factor = Panels(k, grouped, "f32", product(image.positions))
+    return _multiply(k, [_Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)

@@ -1,0 +1,170 @@
+"""Every kernel against NumPy, for each type of weight and each width of vector, at sizes that divide nothing."""
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import shortrt as srt
+from shortrt.dtypes import TO_MLIR
+from shortrt.kernels import winograd
+from shortrt.kernels.attention import Transposed, attention, merge
+from shortrt.kernels.epilogue import Epilogue, Step
+from shortrt.kernels.host import Host
+from shortrt.kernels.lookup import lookup
+from shortrt.kernels.machine import GPU, Machine
+from shortrt.kernels.normalization import normalization
+from shortrt.kernels.product import Part, convolution, dense
+from shortrt.kernels.rotary import rotate, rotations
+from shortrt.kernels.weights import WEIGHT_TYPES, Weight
+from shortrt.kernels.window import Window, per_channel
+
+CPUS = {"128": Machine(4, 32), "256": Machine(8, 16), "512": Machine(16, 32)}
+FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+class Bench:
+    """One function that calls kernels on arrays, and what each of its results should be."""
+
+    def __init__(self, machine, device):
+        self.machine, self.device, self.host = machine, device, Host(machine)
+        self.random, self.arguments, self.expected = np.random.default_rng(0), {}, {}
+
+    def floats(self, *shape):
+        return self.random.standard_normal(shape, np.float32)
+
+    def given(self, array, *dynamic):
+        shape = tuple(None if axis in dynamic else size for axis, size in enumerate(array.shape))
+        self.arguments[tensor := self.host.tensor(shape, TO_MLIR[array.dtype])] = array
+        return tensor
+
+    def weight(self, kind, home, *shape):
+        """A weight, and the numbers that it holds."""
+        values = self.floats(*shape) / np.float32(shape[-1] ** 0.5)
+        if kind in FLOATS:
+            stored = values.astype(FLOATS[kind])
+            values = stored.astype(np.float32)
+        else:
+            code = gguf.GGMLQuantizationType[kind.upper()]
+            values, stored = gguf.dequantize(blocks := gguf.quantize(values, code), code), blocks.view(np.int8)
+        return Weight(stored if home == "program" else self.given(stored), WEIGHT_TYPES[kind]), values
+
+    def expect(self, kernel, *values):
+        self.expected.update(zip(self.host.call(kernel), values, strict=True))
+
+    def check(self, tolerance=2e-5):
+        host = self.host
+        body, host.lines = host.lines, []
+        host.begin("public @main", list(self.arguments), list(self.expected))
+        host.lines += body
+        host.end(*self.expected)
+        results = srt.loads(host.text(), self.device)(*self.arguments.values())
+        for at, (result, expected) in enumerate(zip(results, self.expected.values(), strict=True)):
+            np.testing.assert_allclose(result.numpy(), expected, rtol=0, atol=tolerance, err_msg=f"result {at}")
+
+
+@pytest.fixture(params=[*CPUS, "gpu"])
+def bench(request, device):
+    if device.uri == "local-sync" or (request.param == "gpu") == device.uri.startswith("local"):
+        pytest.skip("the machine is another kind of device")
+    return Bench(CPUS.get(request.param, GPU), device)
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+def test_weights(bench, kind):
+    depth, machine = 37 if kind in FLOATS else 96, bench.machine
+    for home, rows in (("program", 13), ("parameter", 13), ("parameter", 1)):
+        x, (weight, values) = bench.floats(rows, depth), bench.weight(kind, home, 43, depth)
+        bench.expect(dense(machine, bench.given(x, *[0] * (rows > 1)), Part(weight, Epilogue(""))), x @ values.T)
+    for home, centered in (("program", True), ("parameter", False)):
+        x, (gain, values) = bench.floats(5, depth) + 1, bench.weight(kind, home, depth)
+        scaled, d = (
+            Epilogue("x", [Step("Mul", ("x", "g"), "y")], channels={"g": gain}),
+            x - centered * x.mean(1)[:, None],
+        )
+        expected = d / np.sqrt((d * d).mean(1)[:, None] + 1e-3) * values
+        bench.expect(normalization(machine, bench.given(x, 0), 1e-3, centered, scaled), expected)
+    table, values = bench.weight(kind, "parameter", 7, depth)
+    ids = bench.given(np.int32([6, 0, 7, -1, 3]), 0)
+    bench.expect(lookup(machine, ids, table), np.vstack([values, np.full(depth, np.nan)])[[6, 0, 7, 7, 3]])
+    bench.check()
+
+
+def test_every_16_bit_float_is_widened_exactly(bench):
+    for kind in ("f16", "bf16"):
+        values = np.arange(65536, dtype=np.uint16).view(FLOATS[kind])[None]
+        table = Weight(bench.given(values), WEIGHT_TYPES[kind])
+        bench.expect(lookup(bench.machine, bench.given(np.int32([0])), table), values.astype(np.float32))
+    bench.check(tolerance=0)
+
+
+def test_a_product_with_several_results_and_a_gate(bench):
+    x, residual = bench.floats(7, 32), bench.floats(7, 5)
+    (a, first), (b, second) = bench.weight("bf16", "parameter", 35, 32), bench.weight("q8_0", "program", 35, 32)
+    c, third = bench.weight("f32", "program", 5, 32)
+    gated = Epilogue("a", [Step("Sigmoid", ("a",), "open"), Step("Mul", ("open", "b"), "y")])
+    added = Epilogue("c", [Step("Add", ("c", "r"), "y")], tensors={"r": bench.given(residual, 0)})
+    kernel = dense(bench.machine, bench.given(x, 0), Part(a, gated, {"b": b}), Part(c, added))
+    bench.expect(kernel, x @ second.T / (1 + np.exp(-x @ first.T)), x @ third.T + residual)
+    bench.check()
+
+
+def softmax(scores):
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def test_attention(bench):
+    for queries, splits, key_axes in ((37, 1, (0, 2, 1)), (3, 1, (0, 1, 2)), (2, 3, (0, 2, 1))):
+        q, k, v = bench.floats(3, queries, 10), bench.floats(3, 10, 131), bench.floats(1, 131, 21)
+        mask = np.where(bench.floats(queries, 131) > 0, bench.floats(131), -np.inf)
+        stored = zip((q, k.transpose(key_axes), v), ((0, 1, 2), key_axes, (0, 1, 2)), strict=True)
+        operands = [Transposed(bench.given(x, 0), axes) for x, axes in stored]
+        masked = Epilogue("s", [Step("Add", ("s", "m"), "t")], tensors={"m": bench.given(mask)})
+        kernel = attention(bench.machine, operands, 0.3, masked, (1, 0, 2), splits=splits)
+        kernel = merge(bench.machine, *bench.host.call(kernel)) if splits > 1 else kernel
+        bench.expect(kernel, (softmax(q @ k * 0.3 + mask) @ v).swapaxes(0, 1))
+    bench.check()
+
+
+def test_rotation(bench):
+    speeds, (layer, position) = bench.floats(5), (bench.host.lift(n, "index").name for n in (1, 4))
+    (table,) = bench.host.call(rotations(bench.machine, speeds.tolist(), position, 3))
+    (q, k, v), cache = (bench.floats(3, heads * 10) for heads in (6, 2, 2)), bench.floats(2, 2, 2, 9, 10)
+
+    def turned(x):
+        halves = x.reshape(3, -1, 2, 5)
+        z = (halves[:, :, 0] + 1j * halves[:, :, 1]) * np.exp(1j * np.arange(4, 7)[:, None, None] * speeds)
+        return np.concatenate([z.real, z.imag], -1)
+
+    after = cache.copy()
+    after[1, :, :, 4:7] = np.stack([turned(k), v.reshape(3, 2, 10)]).swapaxes(1, 2)
+    kernel = rotate(bench.machine, list(map(bench.given, (q, k, v))), table, bench.given(cache, 3), layer, position)
+    bench.expect(kernel, after, turned(q).reshape(3, 2, 3, 10))
+    bench.check()
+
+
+def test_windows(bench):
+    if (machine := bench.machine).gpu:
+        pytest.skip("these are for CPUs")
+
+    def patches(x, window, fill=0):
+        padded = np.pad(x, [(0, 0), *zip(window.before, window.after, strict=True), (0, 0)], constant_values=fill)
+        return sliding_window_view(padded, window.sizes, (1, 2))[:, :: window.strides[0], :: window.strides[1]]
+
+    x, window, plain = bench.floats(2, 9, 7, 5), Window((3, 2), (2, 1), (1, 1), (1, 0), (2, 1)), Epilogue("")
+    image, full, alone = bench.given(x, 0, 1), bench.floats(3, 2, 5, 19), bench.floats(3, 2, 5)
+    bench.expect(convolution(machine, image, window, full, plain), np.einsum("...cij,ijco", patches(x, window), full))
+    bench.expect(
+        per_channel(machine, image, window, alone, plain), (patches(x, window) * alone.transpose(2, 0, 1)).sum((4, 5))
+    )
+    bench.expect(per_channel(machine, image, window, None, plain), patches(x, window, -np.inf).max((4, 5)))
+    x, window = bench.floats(1, 9, 7, 16), Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+    image, weights = bench.given(x), bench.floats(3, 3, 16, 16) / 12
+    for m in (2, 4):
+        (tiles,) = bench.host.call(winograd.to_tiles(machine, image, window, m))
+        (sums,) = bench.host.call(dense(machine, tiles, Part(Weight(winograd.tile_weights(weights, m)), plain)))
+        kernel = winograd.from_tiles(machine, sums, image, window, weights, m, plain)
+        bench.expect(kernel, np.einsum("...cij,ijco", patches(x, window), weights))
+    bench.check(tolerance=1e-4)
