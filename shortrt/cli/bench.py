@@ -5,7 +5,6 @@ from contextlib import ExitStack
 
 from shortrt.cli import flags
 from shortrt.cli.report import duration, plural, print_json, print_table
-from shortrt.execution.function import caller_of
 
 _PROFILED_CALLS = range(5, 201)
 
@@ -24,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
+    from shortrt.execution.function import caller_of
     from shortrt.hal.profiling import check_driver
     from shortrt.tools.bench import time_calls, time_dispatches
 

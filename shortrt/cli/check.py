@@ -5,7 +5,6 @@ from contextlib import ExitStack
 
 from shortrt.cli import flags
 from shortrt.cli.report import print_json, printable
-from shortrt.execution.function import caller_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
+    from shortrt.execution.function import caller_of
     from shortrt.execution.loading import load
     from shortrt.tools.check import check_with_flags
 

@@ -8,7 +8,6 @@ from typing import Any
 from shortrt.cli import flags
 from shortrt.cli.report import print_json, size
 from shortrt.errors import ArgumentError
-from shortrt.execution.function import caller_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +57,7 @@ def _tune(args: argparse.Namespace, source: Path, output: Path, options: dict[st
     from shortrt.cli.values import read_values
     from shortrt.compiler.driver.targets import is_chip
     from shortrt.execution.checking import checks_for
+    from shortrt.execution.function import caller_of
     from shortrt.execution.loading import load
     from shortrt.execution.tuning import tuned
     from shortrt.files import atomic_write

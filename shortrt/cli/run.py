@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 from shortrt.cli import flags
 from shortrt.cli.report import print_json
-from shortrt.execution.function import caller_of
 
 _THRESHOLDS = {"f16": 1e-3, "bf16": 1e-2, "f32": 1e-4, "f64": 1e-4}
 
@@ -37,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading, outputs
     from shortrt.cli.values import read_values
+    from shortrt.execution.function import caller_of
 
     with ExitStack() as cleanup:
         given = read_values("--input", args.input, cleanup)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from shortrt.cli import flags
 from shortrt.cli.report import STATISTICS, plural, print_json, print_table, statistics
 from shortrt.errors import ArgumentError, DeviceError
-from shortrt.execution.function import caller_of
 
 if TYPE_CHECKING:
     from shortrt.tools.trace import Dispatch, TracedTensor, Tracer
@@ -24,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
+    from shortrt.execution.function import caller_of
     from shortrt.execution.loading import is_compiled
     from shortrt.tools.trace import TRACE_FLAG, Tracer
 

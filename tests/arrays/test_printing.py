@@ -59,6 +59,7 @@ def test_a_failed_array_shows_as_failed(device, run_python):
     done = run_python(f"""
         import shortrt as srt
         x = srt.zeros(4, "f4", device={device.uri!r}).wait()
+        from shortrt.hal.device import backend_of
         backend_of(x.device).queue.submit("<script>()", lambda wait, signal: (signal.fail, "a fault"), [], [x.storage])
         print([x, x[::2], x[:0]], x._repr_html_(), sep="PAGE")
     """)

@@ -9,6 +9,7 @@ import pytest
 import shortrt as srt
 from shortrt.arrays import copying_routes
 from shortrt.arrays.kernels.launching import find_kernels
+from shortrt.hal.device import backend_of
 
 DTYPES = [np.uint8, np.bool_, ml_dtypes.bfloat16, np.int16, np.float32, np.int64, np.complex64, np.complex128]
 
@@ -27,7 +28,7 @@ func.func @add_to(%x: tensor<?x?xi32> {iree.abi.output = 0 : index}, %y: tensor<
 @pytest.fixture(params=["kernels", "no kernels"])
 def either_route(request, device, monkeypatch):
     """Small copies use a kernel only if it is at hand, so settle which it is. A CPU would leave them to NumPy."""
-    kernels = find_kernels(device, may_compile=True) if request.param == "kernels" else None
+    kernels = find_kernels(backend_of(device), may_compile=True) if request.param == "kernels" else None
     assert (kernels is not None) == (request.param == "kernels")
     monkeypatch.setattr(copying_routes, "find_kernels", lambda *_, **__: kernels)
     monkeypatch.setattr(copying_routes, "quicker_kernel", lambda *_: "workers")

@@ -42,8 +42,8 @@ def test_config_is_refused(make_llama, changes, message):
         ("config.json", b"{", "Cannot read .*config.json: Expecting"),
         ("config.json", b"[]", "must hold a JSON object"),
         ("model.safetensors.index.json", None, "has neither model.safetensors nor"),
-        ("model-1.safetensors", None, "Cannot read .*model-1.safetensors"),
-        ("model-1.safetensors", b"\0" * 100, "Cannot read .*model-1.safetensors"),
+        ("model-1.safetensors", None, "model-1.safetensors is not a"),
+        ("model-1.safetensors", b"\0" * 100, "model-1.safetensors is not a"),
     ],
 )
 def test_missing_or_damaged_file_is_named(make_llama, name, contents, message):

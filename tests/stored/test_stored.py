@@ -3,6 +3,7 @@
 The batch folders are opened in tests/tools/test_batch_resume.py.
 """
 
+import pickle
 import platform
 from pathlib import Path
 
@@ -24,6 +25,16 @@ def test_a_compiled_program():
     memory = srt.zeros((3, 4), np.float32)
     update(memory[1:], position=1, row=[1, 2, 3, 4])
     assert memory.numpy().tolist() == [[0] * 4, [0] * 4, [1, 2, 3, 4]]
+
+
+@pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the sample is x86-64 code")
+def test_pickles():
+    stored = pickle.loads(Path(__file__).with_name("objects_v1.pickle").read_bytes())
+    assert stored["array"].numpy().tolist() == [[0, 3], [1, 4], [2, 5]]
+    assert srt.DeviceArray(stored["storage"], 6, np.float32).numpy().tolist() == list(range(6))
+    assert (stored["layout"], stored["device"]) == (srt.Layout((3, 2), (1, 3)), srt.device("local-sync"))
+    for update in (stored["program"], stored["function"]):
+        assert update(np.zeros((2, 4), np.float32), [1, 2, 3, 4], 1).numpy().tolist() == [[0] * 4, [1, 2, 3, 4]]
 
 
 def test_a_tuning_record(tmp_path, monkeypatch):
