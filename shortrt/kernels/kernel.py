@@ -54,6 +54,7 @@ class Kernel(Code):
         self._results: list[Buffer] = []
         self._checks: list[str] = []
         self._stack: list[str] = []
+        self.workers = Value(self, "%workers", "index")  # the threads of a CPU device
 
     def input(self, tensor: Tensor) -> Buffer:
         self.operands.append(tensor.name)
@@ -85,6 +86,12 @@ class Kernel(Code):
         self._results.append(self.input(tensor))
         return self._results[-1]
 
+    def counters(self, count: int) -> Pointer:
+        """Numbers of the type i32 that all items share, and that start from zero."""
+        pointer = self.update(Tensor("", (count,), "i32")).pointer
+        self.operands[-1] = np.zeros(count, np.int32)
+        return pointer
+
     def _buffer(self, shape: Sequence[Index], element: str) -> Buffer:
         kind, base = (Words, _BOUND_WORDS) if self.machine.gpu else (Address, ADDRESS)
         return Buffer(kind(self.fresh(base), element), tuple(shape))
@@ -115,7 +122,7 @@ class Kernel(Code):
         if self.machine.gpu:
             self._grid = self.at_most(ceil_div(items, _THREADS), _MOST_WORKGROUPS)
         else:
-            workers = Value(self, "%workers", "index")
+            workers = self.workers
             worthwhile = self.at_least(ceil_div(items * work, workers * _LEAST_WORK), 1)
             self._grid = self.at_most(items, workers * self.at_most(worthwhile, self.machine.tasks_per_worker))
         # IREE may add an offset to any binding, and its Vulkan backend then needs the dynamic offset in the type, yet
@@ -167,7 +174,7 @@ class Kernel(Code):
         given = [each for each in self._arguments if isinstance(each, Buffer)]
         sizes = [(b, axis, n) for b in given for axis, n in enumerate(b.shape) if isinstance(n, Value)]
         indices = [*(n for *_, n in sizes), *(each for each in self._arguments if isinstance(each, Value))]
-        indices += [Value(self, "%workers", "index")] * (not self.machine.gpu)
+        indices += [self.workers] * (not self.machine.gpu)
         bindings = [f"{b.pointer.base}_binding: !stream.binding" for b in self._buffers()]
         threads = f" workgroup_size = [{_THREADS}, 1, 1]" * self.machine.gpu
 

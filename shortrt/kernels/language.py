@@ -36,7 +36,7 @@ class Value:
 
     code: "Code"
     name: str
-    element: str  # f32, i32, i1 or index
+    element: str  # f32, i32, i1 or index, and on a CPU i64
     lanes: int = 1
 
     def __str__(self) -> str:
@@ -157,6 +157,17 @@ class Code:
         carry[:] = inside
         yield index
         self.lines.append(f"scf.yield {listed(carry)} : {types} }}" if carry else "}")
+        carry[:] = results
+
+    def repeat(self, carry: list[Value]) -> Iterator[None]:
+        """A loop that runs once, and again for as long as its body leaves a true condition in `carry[0]`."""
+        inside, handed, results = ([self.fresh(x.element, x.lanes) for x in carry] for _ in range(3))
+        bindings, types = listed(map("{} = {}".format, inside, carry)), listed(x.type for x in carry)
+        self.lines.append(f"{listed(results)} = scf.while ({bindings}) : ({types}) -> ({types}) {{")
+        carry[:] = inside
+        yield None
+        self.lines.append(f"""scf.condition({carry[0]}) {listed(carry)} : {types} }} do {{
+            ^bb0({listed(f"{x}: {x.type}" for x in handed)}): scf.yield {listed(handed)} : {types} }}""")
         carry[:] = results
 
     def when(self, condition: Value, carry: list[Value] | None = None) -> Iterator[Value]:

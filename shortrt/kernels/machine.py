@@ -11,6 +11,7 @@ class Machine(NamedTuple):
     rows_per_block: int = 128  # of a product: they stay in the cache while the weights stream past
     tasks_per_worker: int = 4  # below 8
     winograd: int = 4  # the largest tile of results that a 3x3 convolution may use: 0, 2 or 4
+    features: tuple[str, ...] = ()  # the instruction sets that a kernel may name
     gpu: bool = False  # an item of work is a thread's, which has only 32-bit types and no subgroup operations
 
 

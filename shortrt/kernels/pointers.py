@@ -8,7 +8,7 @@ from typing import Self
 from shortrt.kernels.language import Code, Index, Value, vector_type
 
 ADDRESS = "!llvm.ptr"
-WIDTHS = {"f32": 4, "i32": 4, "f16": 2, "bf16": 2, "i8": 1, "u8": 1}  # in bytes
+WIDTHS = {"i64": 8, "f32": 4, "i32": 4, "f16": 2, "bf16": 2, "i8": 1, "u8": 1}  # in bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +89,22 @@ class Address(Pointer):
     def prefetch(self) -> None:
         options = "rw = 0 : i32, hint = 2 : i32, cache = 1 : i32"
         self.code.lines.append(f'"llvm.intr.prefetch"({self.base}) <{{{options}}}> : ({ADDRESS}) -> ()')
+
+
+def exchange(counter: Pointer, operation: str, operand: Index) -> Value:
+    """Atomically `add` to an i32 on a CPU, or raise it to a `max`. Gives the number that it had, as an index."""
+    text = f"llvm.atomicrmw {operation} {counter.base}, {counter.code.integer(operand)} acq_rel : {ADDRESS}, i32"
+    return counter.code.op(text, "i32").cast("index_cast", "index")
+
+
+def wait_for(counter: Pointer, least: Index) -> None:
+    """Spin until another thread has raised a counter this far."""
+    k = counter.code
+    for _ in k.repeat(state := [k.lift(1, "i1")]):
+        now = k.op(f"llvm.load {counter.base} atomic acquire {{alignment = 4 : i64}} : {ADDRESS} -> i32", "i32")
+        state[0] = k.compare("slt", now, k.integer(least))
+        for _ in k.when(state[0]) if "x86" in k.machine.features else ():
+            k.lines.append('llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()')
 
 
 def choose(condition: Value, then: Pointer, otherwise: Pointer) -> Pointer:

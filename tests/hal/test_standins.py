@@ -84,7 +84,7 @@ def test_listing_opens_the_versioned_library_and_exits_quietly(driver, environme
 
 
 def test_the_device_tests_that_need_no_kernel(driver, environment):
-    files = [TESTS / name for name in ("hal/test_storage.py", "hal/test_device.py", "hal/test_lanes.py")]
+    files = [TESTS / name for name in ("hal/test_storage.py", "hal/test_device.py", "hal/test_single_queue.py")]
     command = [sys.executable, "-m", "pytest", "-qs", "-m", "", f"--device={driver}", "--only-device", *files]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout

@@ -111,10 +111,12 @@ def machine_for(target: Target) -> Machine:
         return GPU
     if target.chip == "host":
         features = numpy_cpu_features()
+        x86 = ("x86",) * bool(features.get("SSE2"))
         arm, wide, narrow = features.get("ASIMD"), features.get("AVX512F"), not features.get("AVX")
     else:
+        x86 = ("x86",)
         arm = any("=aarch64" in flag for flag in target.flags)
         wide, narrow = bool(_AVX512.fullmatch(target.chip)), target.chip in ("generic", "x86-64", "x86-64-v2")
     if wide:
-        return Machine(lanes=16, registers=32)
-    return Machine(lanes=4, registers=32) if arm else Machine(lanes=4 if narrow else 8, registers=16)
+        return Machine(lanes=16, registers=32, features=("x86",))
+    return Machine(lanes=4, registers=32) if arm else Machine(4 if narrow else 8, registers=16, features=x86)

@@ -14,10 +14,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
+from shortrt.compiler.failures import Refusal
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.dtypes import Array, DType
 from shortrt.errors import CompileError
+from shortrt.kernels.machine import Machine
 
 OWN = "shortrt"  # the domain
 MOST_ELEMENTS = 64  # of a tensor that is followed as a list of sizes
@@ -70,8 +72,8 @@ def label(node: Node) -> str:
     )
 
 
-def refusal(node: Node, case: str, remedy: str = "Export the model without it.") -> CompileError:
-    return CompileError(f"IREE computes wrong values for {node.op_type} {case}, in the node {label(node)!r}.\n{remedy}")
+def refusal(node: Node, case: str, remedy: str = "Export the model without it.") -> Refusal:
+    return Refusal([(label(node), f"{node.op_type} {case}".strip(), remedy)])
 
 
 def is_tensor(value: Value | None) -> bool:
@@ -124,8 +126,11 @@ def only_user(value: Value) -> Node | None:
 class Graph:
     """A model under change. New nodes go before `cursor`, and `visit` sees each as soon as it is made."""
 
-    def __init__(self, model: ir.Model, visit: Callable[["Graph", Node], Sequence[Value | None]]) -> None:
-        self.model = model
+    def __init__(
+        self, model: ir.Model, visit: Callable[["Graph", Node], Sequence[Value | None]], machine: Machine | None
+    ) -> None:
+        self.model, self.machine = model, machine  # without a machine, it gets no kernels
+        ir.set_value_magic_handler(_Arithmetic(self))
         self.opset = model.opset_imports.get("", 0)
         self.cursor: Node
         self.origins: dict[Size, Origin] = {}
@@ -133,6 +138,7 @@ class Graph:
         self.stated: dict[str | None, tuple[Any, ir.Shape | None]] = {}  # the source's word on types and shapes
         self.trusts_stated = False
         self.seen: dict[object, Node] = {}  # nodes by what they compute
+        self.refusals: list[Refusal] = []
         self.choices: dict[str, Choice] = {}  # by source node
         self.visit = visit
         self._small: dict[object, Value] = {}
@@ -215,14 +221,26 @@ class Graph:
         assert result is not None
         return result
 
-    def _insert(self, node: Node) -> Sequence[Value | None]:
+    def variable(self, element: DType | type, shape: Sequence[Size]) -> Value:
+        """An input for a new body."""
+        return declare(Value(name=next(self._names)), np.dtype(element), shape)
+
+    def adopt(self, node: Node) -> None:
+        """Have a new node stand for the cursor's source, under names that the model states nothing about."""
         node.name, node.meta["source"] = next(self._names), label(self.cursor)
-        if node.op_type == self.cursor.op_type:  # a repair that makes its own operator again must not be repeated
-            node.meta["repairs"] = self.cursor.meta.get("repairs", ())
         for value in node.outputs:
-            value.name = next(self._names)
+            value.name = value.name if value.name == "" else next(self._names)
+
+    def place(self, node: Node) -> None:
+        """Put a node in as it is."""
+        self.adopt(node)
         assert self.cursor.graph is not None
         self.cursor.graph.insert_before(self.cursor, node)
+
+    def _insert(self, node: Node) -> Sequence[Value | None]:
+        if kind(node) == kind(self.cursor):  # a repair that makes its own operator again must not be repeated
+            node.meta["repairs"] = self.cursor.meta.get("repairs", ())
+        self.place(node)
         with self.at(node):
             return self.visit(self, node)
 
@@ -293,6 +311,20 @@ class Graph:
                     self._prune(inner)
             else:
                 self.remove(node)
+
+
+class _Arithmetic:
+    """Gives values Python's + - * and /. An operand that is no value is a constant of the other's type."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def __getattr__(self, operator: str) -> Callable[..., Value]:
+        def apply(*given: Any) -> Value:
+            element = next(dtype(x) for x in given if isinstance(x, Value))
+            return self._graph.add(operator, *(x if isinstance(x, Value) else np.asarray(x, element) for x in given))
+
+        return apply
 
 
 def wrapped(number: int) -> int:

@@ -80,6 +80,15 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
 }
 
 
+# On floats, NumPy gives the same as ONNX Runtime for these, in a small part of the time that a session takes to start.
+_EXACT: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs, "Add": np.add, "Ceil": np.ceil, "Div": np.divide, "Equal": np.equal, "Floor": np.floor,
+    "Greater": np.greater, "GreaterOrEqual": np.greater_equal, "IsNaN": np.isnan, "Less": np.less,
+    "LessOrEqual": np.less_equal, "Mul": np.multiply, "Neg": np.negative, "Sqrt": np.sqrt, "Sub": np.subtract,
+    "Where": np.where,
+}  # fmt: skip
+
+
 def is_worth_folding(nbytes: int, *given: Array) -> bool:
     return nbytes <= max(_ALWAYS, _GROWTH * sum(array.nbytes for array in given))
 
@@ -121,6 +130,10 @@ def fold(graph: Graph, node: Node) -> Result:
             return folded(graph, negation(negation(*formulas)) if dtype(result) == np.bool_ else formulas[0], result)
         if name in _ARITHMETIC:
             return folded(graph, np.array(_ARITHMETIC[name](*formulas, **attributes(node)), object), result)
+    if fixed and name in _EXACT and (name != "Div" or known[-1].dtype.kind == "f") and known[-1].dtype.kind != "V":
+        return folded(graph, _EXACT[name](*known), result)
+    if fixed and name == "Cast" and "int" in known[0].dtype.name and dtype(result).kind in "if":
+        return folded(graph, known[0].astype(dtype(result)), result)
     return _evaluate(graph, node) if fixed else None
 
 

@@ -6,7 +6,6 @@ A size that neither gives becomes a new symbol, which is read from the result it
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import helper
@@ -32,8 +31,6 @@ BROADCASTING = {
     "Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater", "GreaterOrEqual",
     "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where", "Xor",
 }  # fmt: skip
-# What an exporter states for these is the size that its example happened to give.
-_COUNTING = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 _WEIGHT = 1024  # elements. Smaller constants may be shapes or axes, which ONNX's inference reads.
 
 Rule = Callable[[Graph, Node], Sequence[Size | None] | None]
@@ -65,7 +62,7 @@ def infer(graph: Graph, node: Node) -> None:
                 f"The {'shape' if value.dtype else 'type'} of the result of the node {label(node)!r} "
                 f"({kind(node)}) cannot be worked out.\nExport the model without this operator, or with its shapes."
             )
-        if kind(node) not in _COUNTING and typed and all(sizes.is_fixed(dims(each)) for each in inputs):
+        if typed and all(sizes.is_fixed(dims(each)) for each in inputs):
             known = as_stated(graph, value, known)
         shape_ = [graph.unknown(value, axis) if size is None else size for axis, size in enumerate(known)]
         declare(value, value.dtype.numpy(), shape_)
@@ -108,7 +105,9 @@ def alone(graph: Graph, node: Node, most: float) -> onnx.ModelProto:
     proto = helper.make_node(node.op_type, names, results, domain=node.domain)
     proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
     outputs = [onnx.ValueInfoProto(name=name) for name in results]
-    opsets = [helper.make_opsetid(*opset) for opset in graph.model.opset_imports.items()]
+    # A rewrite may use an operator that is newer than the model.
+    newer = not node.domain and not onnx.defs.has(node.op_type, graph.opset)
+    opsets = [helper.make_opsetid("", onnx.defs.get_schema(node.op_type).since_version if newer else graph.opset)]
     return helper.make_model(
         helper.make_graph([proto], "alone", inputs, outputs, constants), ir_version=10, opset_imports=opsets
     )
@@ -190,56 +189,24 @@ def _concat(graph: Graph, node: Node) -> Dims:
 def _window(graph: Graph, node: Node) -> list[Size | None]:
     (x, *others), options = operands(node), attributes(node)
     batch, channels, *image = dims(x)
-    convolves = kind(node) in ("Conv", "ConvInteger", "ConvTranspose")
+    convolves = kind(node) in ("Conv", "ConvInteger")
     window = options.get("kernel_shape") or dims(others[0])[2:]
-    count, transposed = len(image), kind(node) == "ConvTranspose"
+    count = len(image)
     if convolves:
-        inputs = dims(others[0])[0] if transposed else dims(others[0])[1] * options.get("group", 1)
+        inputs = dims(others[0])[1] * options.get("group", 1)
         graph.require_equal([channels], [inputs])
     strides, dilations = (options.get(name, [1] * count) for name in ("strides", "dilations"))
     pads, same = options.get("pads", [0] * 2 * count), options.get("auto_pad", "").startswith("SAME")
     result: list[Size | None] = [batch, None if convolves else channels]
     for axis, (size, stride) in enumerate(zip(image, strides, strict=True)):
         slack = pads[axis] + pads[count + axis] - (window[axis] - 1) * dilations[axis] - 1
-        if isinstance(size, int) or options.get("ceil_mode") or "output_shape" in options:
+        if isinstance(size, int) or options.get("ceil_mode"):
             result.append(None)
-        elif transposed:
-            extra = options.get("output_padding", [0] * count)[axis]
-            result.append(size * stride if same else sizes.greatest((size - 1) * stride + extra - slack, 0))
         elif same:
             result.append(sizes.steps(size, stride))
         else:
             graph.require(sizes.less(-1, size + slack), "an input is smaller than the window that slides over it")
             result.append(sizes.quotient(sizes.greatest(size + slack + stride, 0), stride))
-    return result
-
-
-def _resize(graph: Graph, node: Node) -> list[Size | None]:
-    (x, _, scales, wanted), options = operands(node, 4), attributes(node)
-    result: list[Size | None] = list(dims(x))
-    axes = options.get("axes", range(len(result)))
-    lengths: Sequence[Size | None]
-    if wanted is not None and dims(wanted) != (0,):
-        stretched = options.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        lengths = graph.elements(wanted) if stretched else [None] * len(axes)
-    elif options.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        lengths = [None] * len(axes)
-    elif (factors := constant(scales)) is not None:
-        pairs = zip(axes, factors.tolist(), strict=True)
-        lengths = [result[axis] * int(factor) if factor.is_integer() else None for axis, factor in pairs]
-    else:
-        before = graph.cast(graph.integers([result[axis] for axis in axes]), np.float32)
-        lengths = graph.elements(graph.add("Mul", before, scales))
-    for axis, length in zip(axes, lengths, strict=True):
-        result[axis] = length
-    return result
-
-
-def _top_k(graph: Graph, node: Node) -> list[Size]:
-    x, k = operands(node)
-    result, axis, (count,) = list(dims(x)), attributes(node).get("axis", -1), graph.elements(k)
-    graph.require(sizes.less(-1, count) * sizes.less(count, result[axis] + 1), "k is out of range")
-    result[axis] = count
     return result
 
 
@@ -258,18 +225,6 @@ def _crop_or_pad(graph: Graph, node: Node) -> list[Size]:
     return result
 
 
-def _unpool(graph: Graph, node: Node) -> list[Size] | None:
-    wanted = operands(node, 3)[2]
-    return None if wanted is None else graph.elements(wanted)
-
-
-def _short_time_fourier(graph: Graph, node: Node) -> list[Size | None]:
-    x, step, window, length = operands(node, 4)
-    (size,) = dims(window) if length is None else graph.elements(length)
-    bins = sizes.quotient(size, 2) + 1 if attributes(node).get("onesided", 1) else size
-    return [dims(x)[0], sizes.quotient(dims(x)[1] - size, *graph.elements(step)) + 1, bins, 2]
-
-
 def _mel_weights(graph: Graph, node: Node) -> list[Size]:
     bins, length = (graph.elements(value)[0] for value in operands(node)[:2])
     return [sizes.quotient(length, 2) + 1, bins]
@@ -281,17 +236,12 @@ def _sized_by_input(graph: Graph, node: Node) -> list[Size]:
 
 _RULES: dict[str, Rule] = {
     "CenterCropPad": _crop_or_pad,
-    "Col2Im": lambda graph, node: [None, None, *graph.elements(operands(node)[1])],
     "Concat": _concat,
     "Gemm": _gemm,
     "MatMul": _matmul,
-    "MaxUnpool": _unpool,
     "MelWeightMatrix": _mel_weights,
     "OneHot": _one_hot,
-    "Resize": _resize,
-    "STFT": _short_time_fourier,
-    "TopK": _top_k,
     **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _same),
-    **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool"), _window),
+    **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool"), _window),
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _sized_by_input),
 }

@@ -201,7 +201,8 @@ def _write_loop(op: ir.Operation) -> None:
 
 def _call(library: Library, kernel: Kernel, inputs: list[ir.Value]) -> ir.Value:
     callee = ir.FlatSymbolRefAttr.get(library.symbol(kernel))
-    return _create("util.call", ir.Type.parse(kernel.results[0].type), *inputs, callee=callee)
+    types = [ir.Type.parse(each.type) for each in kernel.results]
+    return ir.Operation.create("util.call", types, inputs, {"callee": callee}).results[0]
 
 
 def _splice(op: ir.Operation, node: Node, inputs: list[ir.Value]) -> ir.Value | None:

@@ -101,14 +101,21 @@ class _Text:
     def test(self, predicate: str, a: str, b: str) -> str:
         return self.op(f"arith.cmpi {predicate}, {a}, {b} : i64")
 
-    def generic(self, shape: Sequence[Size], body: Callable[[], str], read: str | None = None) -> TensorType:
-        """A tensor whose elements `body` computes. With `read`, the axes of `%in0`, it sees that input's `%element`."""
+    def generic(
+        self, shape: Sequence[Size], body: Callable[[], str], read: str | None = None, operand: int = 0
+    ) -> TensorType:
+        """A tensor whose elements `body` computes. With `read`, the axes of an operand, it sees its `%element`."""
         empty = self.op(f"tensor.empty({self.dynamic(shape)}) : {self.result}")
         loops = ", ".join(f"d{axis}" for axis in range(len(shape)))
         maps = ", ".join(f"affine_map<({loops}) -> ({each})>" for each in (read, loops) if each is not None)
         kinds = ", ".join(['"parallel"'] * len(shape))
         element = self.result.element
-        source, argument = ("", "") if read is None else (f"ins(%in0 : {self.inputs[0]})", f"%element: {element}, ")
+        source = argument = ""
+        if read is not None:
+            source, argument = (
+                f"ins(%in{operand} : {self.inputs[operand]})",
+                f"%element: {self.inputs[operand].element}, ",
+            )
         self.finish(
             f"""linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}
             {source} outs({empty} : {self.result}) {{ ^bb0({argument}%old: {element}):"""
@@ -186,6 +193,37 @@ def _remap(text: _Text, *formulas: Size, indices: Sequence[Size]) -> TensorType:
     return text.generic(formulas[: len(indices)], body)
 
 
+def _take(text: _Text, *shape: Size, axis: int) -> TensorType:
+    indices, count = text.inputs[1], len(text.inputs[1].shape)
+
+    def body() -> str:
+        place = [text.op(f"linalg.index {at} : index") for at in range(len(shape))]
+        place[axis : axis + count] = [text.op(f"arith.index_cast %element : {indices.element} to index")]
+        return text.op(f"tensor.extract %in0[{', '.join(place)}] : {text.inputs[0]}")
+
+    return text.generic(shape, body, ", ".join(f"d{axis + at}" for at in range(count)), operand=1)
+
+
+def _cumulate(text: _Text, *shape: Size, axis: int, combine: str) -> TensorType:
+    element, rest = text.result.element, shape[:axis] + shape[axis + 1 :]
+    totals = text.result._replace(shape=text.result.shape[:axis] + text.result.shape[axis + 1 :])
+    outs = [text.op(f"tensor.empty({text.dynamic(s)}) : {kind}") for s, kind in ((shape, text.result), (rest, totals))]
+    text.lines.append(
+        f"""%result, %totals = iree_linalg_ext.scan dimension({axis}) inclusive(true) ins(%in0 : {text.inputs[0]})
+          outs({", ".join(outs)} : {text.result}, {totals}) {{ ^bb0(%a: {element}, %b: {element}):
+          %both = arith.{combine}{"i" if element.startswith("i") else "f"} %a, %b : {element}
+          iree_linalg_ext.yield %both : {element} }} -> {text.result}, {totals}"""
+    )
+    return text.result
+
+
+def _barrier(text: _Text, *shape: Size) -> TensorType:
+    """Nothing is fused across it."""
+    kept = text.op(f"util.optimization_barrier %in0 : {text.result}")
+    sizes = text.dynamic(shape)
+    return text.finish(f"flow.tensor.tie_shape {kept} : {text.result}{sizes and f'{{{sizes}}}'}")
+
+
 def _pad(text: _Text, *widths: Size) -> TensorType:
     count, source = len(widths) // 2, text.inputs[0]
     filler = text.op(f"tensor.extract %in1[] : {text.inputs[1]}")
@@ -201,7 +239,9 @@ def _pad(text: _Text, *widths: Size) -> TensorType:
 
 
 _OPERATORS: dict[str, Callable[..., TensorType | None]] = {
+    "Barrier": _barrier,
     "Convert": _convert,
+    "Cumulate": _cumulate,
     "Expand": _expand,
     "Insert": _insert,
     "Iota": lambda text, count: text.generic([count], lambda: text.position(0)),
@@ -213,4 +253,5 @@ _OPERATORS: dict[str, Callable[..., TensorType | None]] = {
     "Reshape": _reshape,
     "Sizes": _sizes,
     "Slice": _slice,
+    "Take": _take,
 }

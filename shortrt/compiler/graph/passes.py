@@ -5,78 +5,69 @@ is rewritten until it is in a form that IREE gets right, gets the sizes of its r
 nodes that a rewrite makes are treated in the same way at once. Kernels are chosen afterwards.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
+from shortrt.compiler.failures import Refusal
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import OWN, Graph, Result, bodies, declare, dims, dtype, is_tensor, kind, label
-from shortrt.compiler.graph.folding import fold, fold_constant_node
+from shortrt.compiler.graph.bindings import limit_bindings
+from shortrt.compiler.graph.core import OWN, Graph, Result, declare, dims, dtype, is_tensor, kind, label, operands
+from shortrt.compiler.graph.folding import fold
 from shortrt.compiler.graph.inference import BROADCASTING, as_stated, infer, require_whole_axes
 from shortrt.compiler.graph.kinds import RANDOM
-from shortrt.compiler.graph.operators.assorted import OPERATORS, global_pool, layer_normalization
 from shortrt.compiler.graph.operators.bodies import BODIES, settle
-from shortrt.compiler.graph.operators.elementary import ELEMENTARY, gelu
+from shortrt.compiler.graph.operators.functions import expand_function
 from shortrt.compiler.graph.operators.indices import INDEXING, guard_indices
 from shortrt.compiler.graph.operators.integers import repair_integers
-from shortrt.compiler.graph.operators.padding import pad_operator
-from shortrt.compiler.graph.operators.pools import pad_before_windows, round_pools_down
-from shortrt.compiler.graph.operators.reductions import ACCUMULATING, REDUCTIONS, fix_axes, widen, widen_halves
+from shortrt.compiler.graph.operators.reductions import ACCUMULATING, REDUCTIONS, widen, widen_halves
 from shortrt.compiler.graph.operators.refusals import refuse_miscompiled
-from shortrt.compiler.graph.operators.sequences import SEQUENCES
-from shortrt.compiler.graph.operators.shaping import SHAPING, reshape
+from shortrt.compiler.graph.operators.shaping import reshape
+from shortrt.compiler.graph.operators.table import AFTER_SELECTION, REPAIRS, REPLACEMENTS, Rewrite, is_handled
 from shortrt.compiler.graph.patterns import simplify
 from shortrt.compiler.graph.selection.selector import select_kernels
 from shortrt.errors import CompileError
 from shortrt.kernels.epilogue import OPERATORS as EPILOGUE_OPERATORS
 from shortrt.kernels.machine import Machine
 
-Rewrite = Callable[[Graph, Node], Result]
-
-# These work out the sizes of their results themselves.
-_BEFORE_INFERENCE: dict[str, Rewrite] = {
-    **SHAPING,
-    **SEQUENCES,
-    "Constant": fold_constant_node,
-    "Pad": pad_operator,
-    **dict.fromkeys(REDUCTIONS, fix_axes),
-    **dict.fromkeys(("AveragePool", "MaxPool"), round_pools_down),
-}
-_REPAIRS: list[tuple[Collection[str] | None, Rewrite]] = [
+_BY_KIND: list[tuple[Collection[str] | None, Rewrite]] = [
     (None, repair_integers),
     (ACCUMULATING, widen),
     (INDEXING, guard_indices),
-    *(((name,), rewrite) for name, rewrite in (OPERATORS | ELEMENTARY).items()),
 ]
 _WITH_KERNELS: list[tuple[Collection[str] | None, Rewrite]] = [
     ({*BROADCASTING, *EPILOGUE_OPERATORS, "Conv", "Exp", "Gemm", "Log", "MatMul", "Reciprocal", "Sqrt"}, widen_halves)
 ]
-# What a kernel does by itself, and IREE does not.
-_AFTER_SELECTION: dict[str, Rewrite] = {
-    "Gelu": gelu,
-    "LayerNormalization": layer_normalization,
-    "Transpose": SHAPING["Transpose"],
-    **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), global_pool),
-    **dict.fromkeys(("AveragePool", "Conv", "LpPool", "MaxPool"), pad_before_windows),
-}
+_KEEP_SHAPES = ("Cast", "CastLike", "Exp", "Identity", "Log", "Sqrt")
 
 
 def prepare(model: ir.Model, simplifies: bool, machine: Machine | None, trusts_stated: bool) -> Graph:
     """Change a model, whose inputs have ranks, into one that `mlir` can convert."""
-    graph = Graph(model, partial(_visit, simplifies=simplifies, has_kernels=bool(machine)))
+    graph = Graph(model, partial(_visit, simplifies=simplifies), machine)
     graph.trusts_stated = trusts_stated
     model.graph.sort()
     _name_sizes(graph)
-    settle(graph, model.graph)
+    try:
+        settle(graph, model.graph)
+    except CompileError:
+        if not graph.refusals:  # or else it is likely to follow from one
+            raise
+    if graph.refusals:
+        raise Refusal([node for each in graph.refusals for node in each.nodes])
     graph.prune()
     if machine:
         select_kernels(graph, machine)
-    for node in graph.nodes():
-        if rewrite := _AFTER_SELECTION.get(kind(node)):
-            _replace(graph, node, _once(graph, node, rewrite))
-    graph.prune()
+    # A rewrite may make nodes that need one of their own.
+    while due := [node for node in graph.nodes() if kind(node) in AFTER_SELECTION and not node.meta.get("lowered")]:
+        for node in due:
+            if node.graph is not None:
+                graph.cursor, node.meta["lowered"] = node, True
+                _replace(graph, node, _once(graph, node, AFTER_SELECTION[kind(node)]))
+        graph.prune()
+    limit_bindings(graph)
     for node in graph.nodes():
         refuse_miscompiled(node)
         require_whole_axes(graph, node)
@@ -92,6 +83,10 @@ def _name_sizes(graph: Graph) -> None:
         for value in node.outputs:
             graph.stated[value.name] = value.type, value.shape
             value.type = value.shape = None
+    for node in reversed(list(graph.nodes())):
+        if kind(node) in _KEEP_SHAPES and (source := operands(node)[0]).producer():
+            (element, own), after = graph.stated[source.name], graph.stated[node.outputs[0].name][1]
+            graph.stated[source.name] = element, after if own is None else own
     named: dict[object, sizes.Size] = {}
     for value in graph.model.graph.inputs:
         assert value.shape is not None
@@ -102,35 +97,48 @@ def _name_sizes(graph: Graph) -> None:
         declare(value, dtype(value), shape)
 
 
-def _visit(graph: Graph, node: Node, simplifies: bool, has_kernels: bool) -> Sequence[Value | None]:
-    """What a node's results are in the end."""
-    name = kind(node)
+def _visit(graph: Graph, node: Node, simplifies: bool) -> Sequence[Value | None]:
+    """What a node's results are in the end. After a refusal the pass goes on where it can, to find any others."""
+    is_source = "source" not in node.meta
     if missing := [value.name for value in node.inputs if value is not None and value.type is None]:
+        if graph.refusals and is_source:
+            return node.outputs
         raise CompileError(
             f"The node {label(node)!r} reads {missing[0]!r}, which nothing before it defines.\n"
             "Check the model with onnx.checker.check_model."
         )
-    if name in BODIES:
-        return _replace(graph, node, BODIES[name](graph, node))
-    if bodies(node):
-        raise CompileError(f"IREE has no {name}, which the node {label(node)!r} is.\nExport the model without it.")
+    try:
+        return _replace(graph, node, _rewritten(graph, node, simplifies))
+    except Refusal as refusal:
+        if not is_source:
+            raise
+        graph.refusals.append(refusal)
+        with suppress(CompileError):
+            infer(graph, node)
+        return node.outputs
+
+
+def _rewritten(graph: Graph, node: Node, simplifies: bool) -> Result:
+    if (name := kind(node)) in BODIES:
+        return BODIES[name](graph, node)
     while node.inputs and node.inputs[-1] is None:
         node.resize_inputs(len(node.inputs) - 1)
     while len(node.outputs) > 1 and not node.outputs[-1].name:
         node.resize_outputs(len(node.outputs) - 1)
     result: Result = None
     if node.domain != OWN:
-        if rewrite := _BEFORE_INFERENCE.get(name):
+        if rewrite := REPLACEMENTS.get(name) if is_handled(name) else expand_function:
             result = _once(graph, node, rewrite) if name in REDUCTIONS else rewrite(graph, node)
         if result is None:
             infer(graph, node)
             result = fold(graph, node)
-        for names, repair in _WITH_KERNELS + _REPAIRS if has_kernels else _REPAIRS:
+        own: list[tuple[Collection[str] | None, Rewrite]] = [(None, REPAIRS[name])] if name in REPAIRS else []
+        for names, repair in _WITH_KERNELS * bool(graph.machine) + _BY_KIND + own:
             if result is None and (names is None or name in names):
                 result = _once(graph, node, repair)
     if result is None and simplifies:
         result = simplify(graph, node)
-    return _replace(graph, node, _twin(graph, node) if result is None else result)
+    return _twin(graph, node) if result is None else result
 
 
 def _once(graph: Graph, node: Node, rewrite: Rewrite) -> Result:
@@ -146,7 +154,7 @@ def _once(graph: Graph, node: Node, rewrite: Rewrite) -> Result:
 
 def _twin(graph: Graph, node: Node) -> Result:
     """The results of an earlier node that computes the same."""
-    if kind(node) in RANDOM or kind(node) == "Dropout":
+    if kind(node) in RANDOM or kind(node) == f"{OWN}.Kernel":
         return None
     options = [ir.serde.serialize_attribute(each).SerializeToString() for each in node.attributes.values()]
     details = node.meta.get("formulas"), str(node.meta.get("details")), *(value.dtype for value in node.outputs)

@@ -41,12 +41,15 @@ def _import(
     import onnx_ir as ir
 
     from shortrt.compiler.frontends.onnx.reading import fix_shapes, has_fixed_inputs, read_model
-    from shortrt.compiler.frontends.onnx.upgrading import upgrade
+    from shortrt.compiler.frontends.onnx.screening import screen
+    from shortrt.compiler.frontends.onnx.upgrading import name_domains, upgrade
     from shortrt.compiler.graph.core import Conflict
     from shortrt.compiler.graph.mlir import to_mlir
     from shortrt.compiler.graph.passes import prepare
 
     proto = read_model(source)
+    name_domains(proto)
+    screen(proto)
     trusts_stated = has_fixed_inputs(proto)
     names = [[value.name for value in side] for side in (proto.graph.input, proto.graph.output)]
     fix_shapes(proto, shapes)

@@ -43,13 +43,22 @@ def read_model(source: Path | bytes) -> ModelProto:
         if model.graph.input[index].name in weights:
             del model.graph.input[index]
     model.ir_version = max(model.ir_version, 4)
+    _drop_zip_maps(model.graph)
     for value in (*model.graph.input, *model.graph.output):
-        if not value.type.HasField("tensor_type") or value.type.tensor_type.elem_type == TensorProto.STRING:
-            raise CompileError(f"{name}: {value.name!r} is not a tensor of numbers, and IREE takes and gives no other.")
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_value < 0 or (dim.HasField("dim_param") and dim.dim_param.lower() in _PLACEHOLDERS):
                 dim.Clear()
     return model
+
+
+def _drop_zip_maps(graph: GraphProto) -> None:
+    """A final ZipMap only labels the columns of an array, which is given as it is."""
+    results = {value.name: value for value in graph.output}
+    for node in graph.node:
+        if (node.domain, node.op_type) == ("ai.onnx.ml", "ZipMap") and node.output[0] in results:
+            node.domain, node.op_type = "", "Identity"
+            node.ClearField("attribute")
+            results[node.output[0]].type.CopyFrom(onnx.helper.make_tensor_type_proto(TensorProto.FLOAT, None))
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

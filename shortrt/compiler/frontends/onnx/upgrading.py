@@ -11,16 +11,27 @@ from shortrt.compiler.frontends.onnx.reading import all_nodes
 from shortrt.errors import CompileError
 
 OPSET = 17  # IREE's importer knows few operators in their older forms
+_RUNTIME = "com.microsoft"
 _WEIGHT = 1024  # elements. Smaller constants may be shapes or axes, which the converter reads.
 
 
-def upgrade(model: ModelProto) -> None:
-    """Inline the model's own functions and raise its opset to at least `OPSET`."""
+def name_domains(model: ModelProto) -> None:
+    """Give the standard domain its one name, and take out of it what only ONNX Runtime has there."""
     for opset in model.opset_import:
         if opset.domain == "ai.onnx":
             opset.domain = ""
     if all(opset.domain for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", OPSET))
+    version = next(opset.version for opset in model.opset_import if not opset.domain)
+    for node in all_nodes(model):
+        if not node.domain and node.op_type.endswith("LayerNormalization") and not onnx.defs.has(node.op_type, version):
+            node.domain = _RUNTIME
+            if all(opset.domain != _RUNTIME for opset in model.opset_import):
+                model.opset_import.append(helper.make_opsetid(_RUNTIME, 1))
+
+
+def upgrade(model: ModelProto) -> None:
+    """Inline the model's own functions and raise its opset to at least `OPSET`."""
     version = next(opset.version for opset in model.opset_import if not opset.domain)
     if version < 9 and any(node.op_type == "Scan" for node in all_nodes(model)):  # the converter drops its batch axis
         raise CompileError(f"A Scan of opset {version} cannot be converted.\nExport the model with opset {OPSET}.")

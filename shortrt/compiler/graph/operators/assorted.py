@@ -12,17 +12,18 @@ from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, 
 from shortrt.compiler.graph.operators.elementary import log1p
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.reductions import reduce
-from shortrt.compiler.graph.operators.sampling import grid_sample
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 
 _LARGEST_DETERMINANT = 32  # rows, each of which is a step of the program
 
 
-def _dropout(graph: Graph, node: Node) -> Result:
+def dropout(graph: Graph, node: Node) -> Result:
     x, ratio, training = operands(node, 3)
-    if training is not None and scalar(training) != 0 and scalar(ratio) != 0:
-        return None
-    return [x, expand(graph, graph.constant(True), dims(x))][: len(node.outputs)]
+    if training is None or scalar(training) == 0 or scalar(ratio) == 0:
+        return [x, expand(graph, graph.constant(True), dims(x))][: len(node.outputs)]
+    ratio = graph.add("Where", training, graph.cast(ratio or graph.constant(0.5), np.float32), 0)
+    kept = graph.add("GreaterOrEqual", graph.add("RandomUniformLike", graph.cast(x, np.float32)), ratio)
+    return [graph.add("Where", kept, x * graph.cast(1 / (1 - ratio), dtype(x)), 0), kept][: len(node.outputs)]
 
 
 def _normalized(graph: Graph, x: Value, axes: tuple[int, ...], epsilon: float) -> tuple[Value, Value, Value]:
@@ -172,9 +173,7 @@ def _determinant(graph: Graph, node: Node) -> Result:
 OPERATORS: dict[str, Callable[[Graph, Node], Result]] = {
     "Cast": _cast,
     "Det": _determinant,
-    "Dropout": _dropout,
     "DynamicQuantizeLinear": _dynamic_quantization,
-    "GridSample": grid_sample,
     "LogSoftmax": _log_softmax,
     "LpNormalization": _lp_normalization,
     "LRN": _local_response,

@@ -136,6 +136,18 @@ def _shift(graph: Graph, node: Node) -> Result:
     return add("BitwiseXor", add("Where", within, shifted, 0), sign)
 
 
+def _logarithm(graph: Graph, node: Node) -> Result:
+    """Log1p and Expm1, by Kahan's corrections."""
+    add, (given,) = graph.add, operands(node)
+    x = given if dtype(given) == np.float64 else graph.cast(given, np.float32)
+    if kind(node) == "Log1p":
+        return graph.cast(add("Where", add("Greater", x, _HUGE), add("Log", x), log1p(graph, x)), dtype(given))
+    power = add("Exp", x)
+    near = add("Where", add("Equal", power, 1), x, (power - 1) * x / add("Log", power))
+    return graph.cast(add("Where", add("Less", add("Abs", x), 1), near, power - 1), dtype(given))
+
+
+LOGARITHMS: dict[str, Callable[[Graph, Node], Result]] = dict.fromkeys(("Expm1", "Log1p"), _logarithm)
 ELEMENTARY: dict[str, Callable[[Graph, Node], Result]] = {
     "Softplus": _softplus,
     "Softsign": lambda graph, node: graph.add("Div", *node.inputs, graph.add("Add", graph.add("Abs", *node.inputs), 1)),

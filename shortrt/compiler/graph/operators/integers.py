@@ -48,9 +48,6 @@ def _unsigned(graph: Graph, node: Node) -> Result:
         return _quotient(graph, node, x, others[0])
     if name == "Mod":
         return graph.add("Sub", x, graph.add("Mul", graph.add("Div", x, others[0]), others[0]))
-    if name == "TopK":  # With the top bit flipped, the signed order is the unsigned one.
-        values, places = graph.again(node, graph.add("Add", x, _top_bit(x)), *others)
-        return graph.add("Add", values, _top_bit(x)), places
     if name == "MaxPool":
         values, *places = graph.again(node, graph.cast(x, np.int32))
         return graph.cast(values, dtype(x)), *places

@@ -20,7 +20,7 @@ def padding(options: dict[str, Any], window: Dims, image: Dims) -> tuple[list[Si
     for axis, size in enumerate(image if mode.startswith("SAME") else ()):
         stride, dilation = (options.get(name, [1] * count)[axis] for name in ("strides", "dilations"))
         total = sizes.greatest((sizes.steps(size, stride) - 1) * stride + (window[axis] - 1) * dilation + 1 - size, 0)
-        before[axis] = sizes.quotient(total + (mode == "SAME_LOWER"), 2)
+        before[axis] = sizes.quotient(total + int(mode == "SAME_LOWER"), 2)
         after[axis] = sizes.normal(total - before[axis])
     return before, after
 
@@ -41,7 +41,7 @@ def round_pools_down(graph: Graph, node: Node) -> Result:
     And IREE's average counts the overhang of a window as padding.
     """
     (x,), options = operands(node), attributes(node)
-    if not options.get("ceil_mode") or len(node.outputs) > 1:
+    if not options.get("ceil_mode"):
         return None
     if options.get("auto_pad", "").startswith("SAME"):
         return graph.again(node, x, ceil_mode=None)
@@ -62,19 +62,11 @@ def pad_before_windows(graph: Graph, node: Node) -> Result:
     It also works out `auto_pad` as if dynamic sizes were -1.
     """
     (x, *others), options = operands(node), attributes(node)
-    if len(node.outputs) > 1:
-        return None
     before, after = padding(options, options.get("kernel_shape") or dims(others[0])[2:], dims(x)[2:])
     if sizes.is_fixed(before + after) and (before == after or kind(node) != "MaxPool"):
         return graph.again(node, x, *others, pads=before + after, auto_pad=None) if "auto_pad" in options else None
-
-    def on_padded(value: Any, filler: float, **changes: Any) -> Any:
-        padded = pad(graph, value, [0, 0, *before], [0, 0, *after], graph.constant(filler, dtype(x)))
-        return graph.again(node, padded, *others, pads=None, auto_pad=None, **changes)[0]
-
-    if kind(node) == "MaxPool":
-        return [on_padded(x, np.iinfo(dtype(x)).min if dtype(x).kind == "i" else -np.inf)]
-    if kind(node) == "AveragePool" and not options.get("count_include_pad"):
-        ones = graph.add("Expand", graph.constant(1, dtype(x)), [1, 1, *dims(x)[2:]])
-        return graph.add("Div", on_padded(x, 0), on_padded(ones, 0))
-    return [on_padded(x, 0)]
+    lowest = np.iinfo(dtype(x)).min if dtype(x).kind == "i" else -np.inf
+    padded = pad(
+        graph, x, [0, 0, *before], [0, 0, *after], graph.constant(lowest if kind(node) == "MaxPool" else 0, dtype(x))
+    )
+    return graph.again(node, padded, *others, pads=None, auto_pad=None)

@@ -24,7 +24,7 @@ REDUCTIONS = tuple(
 )
 # Each adds up many terms, or passes through values that 16 bits cannot hold. IREE's products sum in float32 already.
 ACCUMULATING = {
-    "Acosh", "Asinh", "AveragePool", "BatchNormalization", "Cos", "Cosh", "CumSum", "Det", "Einsum",
+    "Acosh", "Asinh", "AveragePool", "BatchNormalization", "Cos", "Cosh", "Det",
     "GlobalAveragePool", "GlobalLpPool", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
     "LogSoftmax", "LpNormalization", "LpPool", "LRN", "Mean", "MeanVarianceNormalization", "Mod",
     "NegativeLogLikelihoodLoss", "Sin", "Sinh", "Softmax", "SoftmaxCrossEntropyLoss", "Softplus", "Sum", "Tan",

@@ -1,53 +1,81 @@
 """GridSample as gathers. IREE's own reads beyond the image, and rounds a tie up instead of to even."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands, refusal
-from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
-from shortrt.compiler.graph.sizes import Size
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands
+from shortrt.compiler.graph.operators.shaping import expand, reshape
+from shortrt.compiler.graph.operators.tensors import number, pick
 
 
-def grid_sample(graph: Graph, node: Node) -> Result:
-    add, (x, grid), options = graph.add, operands(node), attributes(node)
-    if "cubic" in options.get("mode", "") or options.get("padding_mode") == "reflection":
-        raise refusal(node, "with cubic weights or reflection")
-    batch, channels, *image = dims(x)
-    graph.require_equal([batch, len(image)], [dims(grid)[0], dims(grid)[-1]])
-    count = sizes.product(dims(grid)[1:-1])
-    working = np.float64 if np.float64 in (dtype(x), dtype(grid)) else np.float32
-    pixels = graph.cast(reshape(graph, x, [batch, channels, sizes.product(image)]), working)
-    points = graph.cast(reshape(graph, grid, [batch, 1, count, len(image)]), working)
+def cubic(graph: Graph, distance: Value, a: float = -0.75) -> Value:
+    """Keys's kernel."""
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    far = ((distance * a - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return graph.add(
+        "Where", graph.add("LessOrEqual", distance, 1), near, graph.add("Where", graph.add("Less", distance, 2), far, 0)
+    )
 
-    def taps(axis: int, size: Size) -> list[tuple[Value, Value, Value]]:
+
+def _reflected(graph: Graph, place: Value, low: float, high: Value) -> Value:
+    span = high - low
+    turned = graph.add("Abs", place - low)
+    turned = turned - graph.add("Floor", turned / (span * 2)) * (span * 2)
+    return graph.add("Where", graph.add("Greater", span, 0), span - graph.add("Abs", span - turned) + low, 0)
+
+
+def sample(
+    graph: Graph, x: Value, places: Sequence[Value], mode: str = "linear", padding: str = "zeros", corners: bool = False
+) -> Value:
+    """x[batch, channel, *image] at places[axis][batch, 1, point], counted in pixels."""
+    add, (batch, channels, *image), count = graph.add, dims(x), dims(places[0])[-1]
+    pixels = reshape(graph, x, [batch, channels, sizes.product(image)])
+
+    def taps(axis: int, place: Value) -> list[tuple[Value, Value, Value]]:
         """Along one axis: each neighbour's offset, its weight, and whether it is inside the image."""
-        place = reshape(graph, take_runs(graph, points, {3: (len(image) - 1 - axis, 1, 1)}), [batch, 1, count])
-        length, last = (graph.cast(graph.integers(each), working) for each in (size, size - 1))
-        place = add("Add", place, 1)
-        place = add("Mul", place, last) if options.get("align_corners") else add("Sub", add("Mul", place, length), 1)
-        place = add("Div", place, 2)
-        if options.get("padding_mode") == "border":
-            place = add("Min", add("Max", place, 0), last)
-        if options.get("mode") == "nearest":
-            found = [(add("Round", place), graph.constant(1, working))]
+        last, margin = number(graph, image[axis] - 1, dtype(x)), 0 if corners else 0.5
+
+        def bounded(position: Value) -> Value:
+            position = _reflected(graph, position, -margin, last + margin) if padding == "reflection" else position
+            return position if padding == "zeros" else add("Min", add("Max", position, 0), last)
+
+        below = add("Floor", place := place if "cubic" in mode or mode == "nearest" else bounded(place))
+        if mode == "nearest":
+            found = [(bounded(add("Round", place)), graph.constant(1, dtype(x)))]
+        elif "cubic" in mode:
+            found = [(bounded(below + at), cubic(graph, add("Abs", place - below - at))) for at in range(-1, 3)]
         else:
-            share = add("Sub", place, below := add("Floor", place))
-            found = [(below, add("Sub", 1, share)), (add("Add", below, 1), share)]
+            found = [(below, 1 - (place - below)), (below + 1, place - below)]
         result = []
         for position, weight in found:
             inside = add("And", add("GreaterOrEqual", position, 0), add("LessOrEqual", position, last))
             index = graph.cast(add("Where", inside, position, 0), np.int64)
-            result.append((add("Mul", index, graph.integers(sizes.product(image[axis + 1 :]))), weight, inside))
+            result.append((index * graph.integers(sizes.product(image[axis + 1 :])), weight, inside))
         return result
 
     terms = []
-    for corner in itertools.product(*itertools.starmap(taps, enumerate(image))):
+    for corner in itertools.product(*itertools.starmap(taps, enumerate(places))):
         offset, weight, inside = corner[0]
         for other in corner[1:]:
             offset, weight, inside = map(add, ("Add", "Mul", "And"), (offset, weight, inside), other)
         values = add("GatherElements", pixels, expand(graph, offset, [batch, channels, count]), axis=2)
-        terms.append(add("Where", inside, add("Mul", values, weight), 0))
-    return graph.cast(reshape(graph, add("Sum", *terms), dims(node.outputs[0])), dtype(x))
+        terms.append(add("Where", inside, values * weight, 0))
+    return add("Sum", *terms)
+
+
+def grid_sample(graph: Graph, node: Node) -> Result:
+    (x, grid), options = operands(node), attributes(node)
+    (batch, channels, *image), corners, places = dims(x), bool(options.get("align_corners")), []
+    graph.require_equal([batch, len(image)], [dims(grid)[0], dims(grid)[-1]])
+    working = np.float64 if np.float64 in (dtype(x), dtype(grid)) else np.float32
+    points = graph.cast(reshape(graph, grid, [batch, 1, sizes.product(dims(grid)[1:-1]), len(image)]), working)
+    for axis, size in enumerate(image):
+        place = (pick(graph, points, 3, len(image) - 1 - axis) + 1) * number(graph, size - int(corners), working)
+        places.append((place if corners else place - 1) / 2)
+    modes = options.get("mode", "linear"), options.get("padding_mode", "zeros")
+    y = sample(graph, graph.cast(x, working), places, *modes, corners)
+    return graph.cast(reshape(graph, y, [batch, channels, *dims(grid)[1:-1]]), dtype(x))

@@ -7,6 +7,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph.core import Graph, attributes, constant, dims, dtype, is_tensor, kind, operands, scalar
+from shortrt.compiler.graph.operators.tensors import result_of
 from shortrt.compiler.graph.recognition.layers import Unsuited
 from shortrt.compiler.graph.sizes import Dims
 from shortrt.dtypes import Array
@@ -61,10 +62,8 @@ class Fuser:
 
     def add(self, kernel: Kernel, shape: Dims) -> Value:
         """The result of a kernel."""
-        inputs = [self.values[x] if isinstance(x, str) else self.graph.constant(x) for x in kernel.operands]
         self.kernels.append(kernel.name)
-        kernel.operands.clear()  # the weights are large
-        return self.graph.own("Kernel", inputs, (), np.dtype(np.float32), shape, kernel=kernel)
+        return result_of(self.graph, kernel, self.values, shape)
 
     def define(self, name: str, kernel: Kernel) -> None:
         """Have a kernel compute a value."""

@@ -6,9 +6,10 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import attributes, constant, dims, kind, operands, rank
+from shortrt.compiler.graph.core import OWN, attributes, constant, dims, kind, operands, rank
 from shortrt.compiler.graph.operators.reductions import reduce
-from shortrt.compiler.graph.operators.shaping import reshape
+from shortrt.compiler.graph.operators.resizing import resize
+from shortrt.compiler.graph.operators.shaping import permutation, reshape
 from shortrt.compiler.graph.recognition.layers import Conv, Pool, Unsuited
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.dtypes import Array
@@ -24,12 +25,18 @@ _MOST_TAPS = 81  # of a pool or a depthwise convolution, whose loop over them is
 _FEW_CHANNELS = 8
 
 
+def _is_computed_last(value: Value | None) -> bool:
+    source = value and value.producer()
+    if value is None or source is None or kind(source) != "Transpose" or rank(value) < 3:
+        return False
+    return permutation(source) == [0, rank(value) - 1, *range(1, rank(value) - 1)]
+
+
 class Images:
     """A kernel stands between two transposes. Those of neighbours cancel, so only a network's edges keep theirs."""
 
     def __init__(self, fuser: Fuser, machine: Machine) -> None:
         self._fuser, self._graph, self._machine = fuser, fuser.graph, machine
-        self._computed_last: set[Value] = set()
 
     def _channels_last(self, value: Value) -> Value:
         return self._graph.add("Transpose", value, perm=[0, *range(2, rank(value)), 1])
@@ -37,7 +44,6 @@ class Images:
     def _replace(self, value: Value, channels_last: Value) -> None:
         back = self._graph.add("Transpose", channels_last, perm=[0, rank(value) - 1, *range(1, rank(value) - 1)])
         self._graph.replace(value, back)
-        self._computed_last.add(back)
 
     def _operand(self, layer: Conv | Pool) -> Tensor:
         self._fuser.operand(layer.source)
@@ -104,12 +110,14 @@ class Images:
 
     def follow(self, node: Node) -> None:
         """Operators that do not care where the channels are follow their inputs."""
-        if self._computed_last.isdisjoint(node.inputs):
+        if not any(map(_is_computed_last, node.inputs)):
             return
         graph, result = self._graph, node.outputs[0]
         if self._fuser.tensor(result) is None or (count := rank(result)) < 3:
             return
-        if kind(node) == "GlobalAveragePool":
+        if kind(node) == f"{OWN}.Resize":
+            graph.replace(result, resize(graph, node))
+        elif kind(node) == "GlobalAveragePool":
             x = self._channels_last(operands(node)[0])
             self._replace(result, reduce(graph, "ReduceMean", x, tuple(range(1, count - 1))))
         elif kind(node) in OPERATORS or kind(node) == "Concat":

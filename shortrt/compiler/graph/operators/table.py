@@ -1,0 +1,88 @@
+"""Every operator by name, and what becomes of it. A new operator is one function and one entry here."""
+
+from collections.abc import Callable, Mapping
+
+from onnx_ir import Node
+
+from shortrt.compiler.graph.core import Graph, Result
+from shortrt.compiler.graph.folding import fold_constant_node
+from shortrt.compiler.graph.operators.assorted import OPERATORS, dropout, global_pool, layer_normalization
+from shortrt.compiler.graph.operators.boxes import BOXES
+from shortrt.compiler.graph.operators.elementary import ELEMENTARY, LOGARITHMS, gelu
+from shortrt.compiler.graph.operators.microsoft.attention import ATTENTION
+from shortrt.compiler.graph.operators.microsoft.fused import FUSED, rms_normalization
+from shortrt.compiler.graph.operators.microsoft.quantized import QUANTIZED
+from shortrt.compiler.graph.operators.ml.features import FEATURES
+from shortrt.compiler.graph.operators.ml.linear import LINEAR
+from shortrt.compiler.graph.operators.ml.trees import TREES
+from shortrt.compiler.graph.operators.ordering import ORDERING
+from shortrt.compiler.graph.operators.padding import pad_operator
+from shortrt.compiler.graph.operators.pools import pad_before_windows, round_pools_down
+from shortrt.compiler.graph.operators.products import PRODUCTS
+from shortrt.compiler.graph.operators.quantization import QUANTIZATION, dequantize, integer_product, quantize
+from shortrt.compiler.graph.operators.recurrent import RECURRENT
+from shortrt.compiler.graph.operators.reductions import REDUCTIONS, fix_axes
+from shortrt.compiler.graph.operators.resizing import plan_resize, resize
+from shortrt.compiler.graph.operators.sampling import grid_sample
+from shortrt.compiler.graph.operators.sequences import SEQUENCES
+from shortrt.compiler.graph.operators.shaping import SHAPING
+from shortrt.compiler.graph.operators.windows import WINDOWS, pool
+
+Rewrite = Callable[[Graph, Node], Result]
+
+
+def _domain(name: str, rewrites: Mapping[str, Rewrite]) -> dict[str, Rewrite]:
+    return {f"{name}.{operator}": rewrite for operator, rewrite in rewrites.items()}
+
+
+# These come first, and their results have whatever sizes they give them. One that gives None leaves its node.
+REPLACEMENTS: dict[str, Rewrite] = {
+    **BOXES,
+    **LOGARITHMS,
+    **ORDERING,
+    **PRODUCTS,
+    **QUANTIZATION,
+    **RECURRENT,
+    **SEQUENCES,
+    **SHAPING,
+    **WINDOWS,
+    **_domain("ai.onnx.ml", FEATURES | LINEAR | TREES),
+    **_domain("com.microsoft", ATTENTION | FUSED | QUANTIZED),
+    "Constant": fold_constant_node,
+    "Dropout": dropout,
+    "GridSample": grid_sample,
+    "Pad": pad_operator,
+    "Resize": plan_resize,
+    "RMSNormalization": rms_normalization,
+    **dict.fromkeys(REDUCTIONS, fix_axes),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), round_pools_down),
+}
+# These see the types and sizes of their node's results, and may make their own operator again.
+REPAIRS: dict[str, Rewrite] = OPERATORS | ELEMENTARY
+# What a kernel may do by itself, and IREE does not.
+AFTER_SELECTION: dict[str, Rewrite] = {
+    "Conv": pad_before_windows,
+    "DequantizeLinear": dequantize,
+    "Gelu": gelu,
+    "LayerNormalization": layer_normalization,
+    "MatMulInteger": integer_product,
+    "QuantizeLinear": quantize,
+    "shortrt.Resize": resize,
+    "Transpose": SHAPING["Transpose"],
+    **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), global_pool),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), pool),
+}
+# What IREE's importer takes as it is. Any other operator is expanded from its function, or refused.
+NATIVE = frozenset(
+    """Abs Acos Add And ArgMax ArgMin Asin Atan Atanh BatchNormalization BitwiseAnd BitwiseNot BitwiseOr
+    BitwiseXor Ceil Celu CenterCropPad Clip ConvInteger Div Elu Equal Erf Exp EyeLike Floor Gather
+    GatherElements GatherND Greater GreaterOrEqual HardSigmoid HardSwish Hardmax IsInf IsNaN LeakyRelu Less
+    LessOrEqual Log Mean MelWeightMatrix Mish Mul Multinomial Neg Not OneHot Optional Or PRelu RandomNormal
+    RandomNormalLike RandomUniform RandomUniformLike Reciprocal Relu Round ScatterElements ScatterND Selu
+    SequenceConstruct SequenceEmpty Shrink Sigmoid Softmax SplitToSequence Sqrt Sub Sum Tanh ThresholdedRelu
+    Trilu Where Xor""".split()  # noqa: SIM905
+)
+
+
+def is_handled(name: str) -> bool:
+    return any(name in table for table in (REPLACEMENTS, REPAIRS, AFTER_SELECTION, NATIVE))

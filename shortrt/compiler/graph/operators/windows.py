@@ -1,0 +1,167 @@
+"""Pools and the relatives of a convolution, which IREE takes only with some attributes and sizes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from shortrt.compiler.graph import sizes
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank
+from shortrt.compiler.graph.operators.padding import pad
+from shortrt.compiler.graph.operators.pools import pad_before_windows, padding
+from shortrt.compiler.graph.operators.reductions import reduce
+from shortrt.compiler.graph.operators.sampling import sample
+from shortrt.compiler.graph.operators.shaping import reshape, take_runs
+from shortrt.compiler.graph.operators.tensors import arange, flip, full, indexed, move_axis, pick
+from shortrt.compiler.graph.sizes import Size
+
+
+def _per_axis(options: dict[str, Any], count: int, *names: str) -> list[list[int]]:
+    return [list(options.get(name) or [1] * count) for name in names]
+
+
+def pool(graph: Graph, node: Node) -> Result:
+    """A reduction over each window's elements, which are gathered as it runs."""
+    add, (x,), options = graph.add, operands(node), attributes(node)
+    if kind(node) == "MaxPool" and len(node.outputs) == 1:
+        return pad_before_windows(graph, node)
+    (batch, channels, *image), (_, _, *positions), taps = dims(x), dims(node.outputs[0]), options["kernel_shape"]
+    (before, after), count = padding(options, taps, tuple(image)), len(taps)
+    strides, dilations = _per_axis(options, count, "strides", "dilations")
+
+    def windows(y: Value, filler: float) -> Value:
+        def places(n: Size, c: Size, *rest: Size) -> list[Size]:
+            own = [sizes.remainder(sizes.quotient(rest[-1], math.prod(taps[i + 1 :])), taps[i]) for i in range(count)]
+            return [n, c, *(rest[i] * strides[i] + own[i] * dilations[i] for i in range(count))]
+
+        padded = pad(graph, y, [0, 0, *before], [0, 0, *after], graph.constant(filler, dtype(y)))
+        return indexed(graph, padded, [*dims(y)[:2], *positions, math.prod(taps)], places)
+
+    def total(y: Value) -> Value:
+        return reduce(graph, "ReduceSum", windows(y, 0), (-1,), 0)
+
+    if kind(node) == "LpPool":
+        return add("Pow", total(add("Pow", add("Abs", x), options.get("p", 2))), 1 / options.get("p", 2))
+    if kind(node) == "AveragePool":
+        whole = options.get("count_include_pad") or all(width == 0 for width in before + after)
+        return total(x) / (math.prod(taps) if whole else total(full(graph, [1, 1, *image], 1, dtype(x))))
+    values = windows(x, np.iinfo(dtype(x)).min if dtype(x).kind == "i" else -np.inf)
+    order = list(range(count))[:: -1 if options.get("storage_order") else 1]
+    numbers = reshape(graph, arange(graph, sizes.product(dims(x))), [batch, channels, *(image[axis] for axis in order)])
+    numbers = windows(add("Transpose", numbers, perm=[0, 1, *(2 + axis for axis in order)]), -1)
+    chosen = add("GatherElements", numbers, add("ArgMax", values, axis=-1), axis=-1)
+    return reduce(graph, "ReduceMax", values, (-1,), 0), pick(graph, chosen, -1, 0)
+
+
+def _unpool(graph: Graph, node: Node) -> Result:
+    (x, places, wanted), options = operands(node, 3), attributes(node)
+    taps, count = options["kernel_shape"], rank(x) - 2
+    (strides,), pads = _per_axis(options, count, "strides"), options.get("pads", [0] * 2 * count)
+    image = [(n - 1) * strides[i] + taps[i] - pads[i] - pads[count + i] for i, n in enumerate(dims(x)[2:])]
+    shape = [*dims(x)[:2], *image] if wanted is None else graph.elements(wanted)
+    flat = [reshape(graph, each, [sizes.product(dims(x))]) for each in (places, x)]
+    return reshape(graph, graph.add("ScatterElements", full(graph, [sizes.product(shape)], 0, dtype(x)), *flat), shape)
+
+
+def transposed_convolution(graph: Graph, node: Node) -> Result:
+    """A plain convolution computes the results at each phase of the strides as channels, which are then interleaved."""
+    (x, w, bias), options = operands(node, 3), attributes(node)
+    (batch, _, *image), (channels, columns, *taps), groups = dims(x), dims(w), options.get("group", 1)
+    count, zero, mode = len(taps), graph.constant(0, dtype(x)), options.get("auto_pad", "NOTSET")
+    strides, dilations = _per_axis(options, count, "strides", "dilations")
+    pads, extra = options.get("pads", [0] * 2 * count), options.get("output_padding", [0] * count)
+    reaches, starts, lengths = [(n - 1) * step + 1 for n, step in zip(taps, dilations, strict=True)], [], []
+    for axis, (size, stride) in enumerate(zip(image, strides, strict=True)):
+        whole = (size - 1) * stride + reaches[axis] + extra[axis]
+        if "output_shape" in options or mode.startswith("SAME"):
+            length = (
+                options["output_shape"][axis - count]
+                if "output_shape" in options
+                else sizes.least(size * stride, whole)
+            )
+            starts.append(sizes.quotient(sizes.greatest(whole - length, 0) + int(mode != "SAME_UPPER"), 2))
+        else:
+            length = sizes.greatest(whole - pads[axis] - pads[count + axis], 0)
+            starts.append(pads[axis])
+        lengths.append(length)
+
+    # The weights, with their gaps filled in and cut into [step, phase] along each axis.
+    steps = [sizes.steps(reach, stride) for reach, stride in zip(reaches, strides, strict=True)]
+    w = reshape(graph, w, [channels, columns, *_pairs(taps, [1] * count)])
+    w = pad(graph, w, [0] * rank(w), [0, 0, *_pairs([0] * count, [d - 1 for d in dilations])], zero)
+    w = reshape(graph, w, [channels, columns, *(spread := [n * d for n, d in zip(taps, dilations, strict=True)])])
+    w = pad(graph, w, [0] * rank(w), [0, 0, *(m * s - n for m, s, n in zip(steps, strides, spread, strict=True))], zero)
+    w = reshape(graph, w, [groups, channels // groups, columns, *_pairs(steps, strides)])
+    w = graph.add("Transpose", w, perm=[0, *range(4, rank(w), 2), 2, 1, *range(3, rank(w), 2)])
+    phases = math.prod(strides)
+    w = flip(graph, reshape(graph, w, [groups * phases * columns, channels // groups, *steps]), *range(2, 2 + count))
+    if bias is not None:
+        bias = graph.add("Expand", reshape(graph, bias, [groups, 1, columns]), [groups, phases, columns])
+        bias = reshape(graph, bias, [groups * phases * columns])
+    after = [
+        m - 1 + sizes.steps(max(e, s - 1) if "output_shape" in options else e, s)
+        for m, s, e in zip(steps, strides, extra, strict=True)
+    ]
+    y = move_axis(graph, graph.add("Conv", x, w, bias, group=groups, pads=[m - 1 for m in steps] + after), 1, -1)
+
+    # Channels stay last throughout, as the kernels on either side want them.
+    y = reshape(graph, y, [batch, *(blocks := dims(y)[1:-1]), groups, *strides, columns])
+    order = [0, *_pairs(range(1, 1 + count), range(2 + count, 2 + 2 * count)), 1 + count, 2 + 2 * count]
+    y = graph.add("Transpose", y, perm=order) if count > 1 or groups > 1 else y
+    y = reshape(graph, y, [batch, *(n * stride for n, stride in zip(blocks, strides, strict=True)), groups * columns])
+    for start, length, size in zip(starts, lengths, dims(y)[1:], strict=False):
+        graph.require(sizes.less(start + length, size + 1), "the result is larger than the input can fill")
+    return move_axis(graph, take_runs(graph, y, {1 + i: (starts[i], lengths[i], 1) for i in range(count)}), -1, 1)
+
+
+def _pairs(first: Sequence[Size], second: Sequence[Size]) -> list[Size]:
+    return [each for pair in zip(first, second, strict=True) for each in pair]
+
+
+def _columns_to_image(graph: Graph, node: Node) -> Result:
+    """Each element of a block is added to its pixel."""
+    (x, image, block), options = operands(node), attributes(node)
+    image, block, (batch, depth, _) = graph.elements(image), graph.elements(block), dims(x)
+    count, places = len(image), graph.constant(0)
+    (strides, dilations), pads = _per_axis(options, count, "strides", "dilations"), options.get("pads", [0] * 2 * count)
+    padded = [size + pads[axis] + pads[count + axis] for axis, size in enumerate(image)]
+    for axis, size in enumerate(padded):
+        blocks = sizes.quotient(size - (block[axis] - 1) * dilations[axis] - 1, strides[axis]) + 1
+        within = arange(graph, block[axis], ones=2 * count - 1 - axis) * dilations[axis]
+        places = places * graph.integers(size) + within + arange(graph, blocks, ones=count - 1 - axis) * strides[axis]
+    shape = [batch, channels := sizes.quotient(depth, sizes.product(block)), length := sizes.product(dims(places))]
+    places = graph.add("Expand", reshape(graph, places, [length]), shape)
+    empty = full(graph, [batch, channels, sizes.product(padded)], 0, dtype(x))
+    y = graph.add("ScatterElements", empty, places, reshape(graph, x, shape), axis=2, reduction="add")
+    y = reshape(graph, y, [batch, channels, *padded])
+    return take_runs(graph, y, {2 + axis: (pads[axis], size, 1) for axis, size in enumerate(image)})
+
+
+def _deformable_convolution(graph: Graph, node: Node) -> Result:
+    add, (x, w, offsets, bias, mask), options = graph.add, operands(node, 5), attributes(node)
+    (batch, channels, *image), (columns, depth, *taps), (_, _, *positions) = dims(x), dims(w), dims(offsets)
+    count, groups, shifts, real = len(image), options.get("group", 1), options.get("offset_group", 1), dtype(x)
+    (strides, dilations), pads = _per_axis(options, count, "strides", "dilations"), options.get("pads", [0] * 2 * count)
+    offsets, places = reshape(graph, offsets, [batch * shifts, *taps, count, *positions]), []
+    for axis in range(count):
+        place = arange(graph, taps[axis], real, ones=2 * count - 1 - axis) * dilations[axis] - pads[axis]
+        place = place + arange(graph, positions[axis], real, ones=count - 1 - axis) * strides[axis]
+        place = place + pick(graph, offsets, 1 + count, axis)
+        places.append(reshape(graph, place, [batch * shifts, 1, points := sizes.product(taps + positions)]))
+    seen = sample(graph, reshape(graph, x, [batch * shifts, sizes.quotient(channels, shifts), *image]), places)
+    seen = seen * reshape(graph, mask, [batch * shifts, 1, points]) if mask else seen
+    seen = reshape(graph, seen, [batch, groups, length := depth * sizes.product(taps), sizes.product(positions)])
+    y = reshape(
+        graph, add("MatMul", reshape(graph, w, [groups, columns // groups, length]), seen), [batch, columns, *positions]
+    )
+    return y + reshape(graph, bias, [columns] + [1] * count) if bias else y
+
+
+WINDOWS: dict[str, Callable[[Graph, Node], Result]] = {
+    "Col2Im": _columns_to_image,
+    "ConvTranspose": transposed_convolution,
+    "DeformConv": _deformable_convolution,
+    "MaxUnpool": _unpool,
+}
