@@ -101,7 +101,7 @@ def wait_for(counter: Pointer, least: Index) -> None:
     """Spin until another thread has raised a counter this far."""
     k = counter.code
     for _ in k.repeat(state := [k.lift(1, "i1")]):
-        now = k.op(f"llvm.load {counter.base} atomic acquire {{alignment = 4 : i64}} : {ADDRESS} -> i32", "i32")
+        now = k.op(f"llvm.load {counter.base} atomic acquire <{{alignment = 4 : i64}}> : {ADDRESS} -> i32", "i32")
         state[0] = k.compare("slt", now, k.integer(least))
         for _ in k.when(state[0]) if "x86" in k.machine.features else ():
             k.lines.append('llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()')
