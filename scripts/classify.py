@@ -18,18 +18,28 @@ RESIZED, CROPPED = 235, 224
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
-def read_image(path: Path) -> NDArray[Any]:
-    """The middle of an image, upright and normalised, as float32[1, 3, 224, 224]."""
+def open_image(path: Path) -> Image.Image:
+    """Upright, and in RGB."""
     with Image.open(path) as file:
         image = ImageOps.exif_transpose(file)
         if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip instead of scaling
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = image.convert("RGB")
-    width, height = (RESIZED * side // min(image.size) for side in image.size)
-    left, top = round((width - CROPPED) / 2), round((height - CROPPED) / 2)
-    image = image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + CROPPED, top + CROPPED))
+        return image.convert("RGB")
+
+
+def normalised(image: Image.Image) -> NDArray[Any]:
     pixels: NDArray[Any] = (np.asarray(image, np.float32) / 255 - MEAN) / DEVIATION
     return pixels.transpose(2, 0, 1)[None]
+
+
+def read_image(path: Path) -> NDArray[Any]:
+    """The middle of an image, as float32[1, 3, 224, 224]."""
+    image = open_image(path)
+    width, height = (RESIZED * side // min(image.size) for side in image.size)
+    left, top = round((width - CROPPED) / 2), round((height - CROPPED) / 2)
+    return normalised(
+        image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + CROPPED, top + CROPPED))
+    )
 
 
 def class_names() -> dict[str, str]:

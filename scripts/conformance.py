@@ -126,6 +126,19 @@ def excuse(case: Case, results: Sequence[Any]) -> str | None:
     return None
 
 
+def is_in_scope(case: Case) -> bool:
+    """Whether its inputs and outputs are tensors of numbers, and ONNX Runtime passes it."""
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(4)
+    names = [value.name for value in onnx.load_from_string(case.model).graph.input]
+    with suppress(Exception):  # it may lack an operator, and its errors have no common base
+        if all(map(is_tensor, case.inputs + case.outputs)):
+            feed = dict(zip(names, case.inputs, strict=True))
+            return judge(case, onnxruntime.InferenceSession(case.model).run(None, feed))[0] == "passed"
+    return False
+
+
 def with_iree(case: Case, device: str) -> Outcome:
     """The same case on the CPU, with nothing of shortrt's between the model and the result."""
     from iree.compiler.tools.binaries import find_tool
@@ -276,6 +289,8 @@ def main() -> int:
         print(f"{record['name']}: {record['outcome']} ({others}): {' '.join(record['why'].split())[:160]}")
     counts = Counter(record["outcome"] for record in done)
     print(f"{len(done)} cases of onnx {onnx.__version__}: " + ", ".join(f"{counts[o]} {o}" for o in OUTCOMES))
+    theirs = [records[case.name]["outcome"] for case in cases if is_in_scope(case)]
+    print(f"Of the cases on numbers, ONNX Runtime passes {len(theirs)}, and shortrt {theirs.count('passed')} of those")
     print(f"{len(failures)} are wrong or a step back")
     if options.update:
         updated = baseline | {record["name"]: record["outcome"] for record in done}

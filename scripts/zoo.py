@@ -105,6 +105,7 @@ def main() -> int:
     outcomes = [row.verdict.outcome for row in rows]
     kinds = [EXPORTED] if options.export_only else OUTCOMES
     print(f"{len(rows)} exports in {cache_folder()}: {totals(outcomes, [*kinds, NOT_EXPORTABLE])}")
+    print(f"ONNX Runtime gives PyTorch's results for {len(rows) - outcomes.count(NOT_EXPORTABLE)}")
     return exit_status([outcome for outcome in outcomes if outcome != NOT_EXPORTABLE])
 
 

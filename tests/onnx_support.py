@@ -80,9 +80,10 @@ class Net:
         return self.constants[-1].name
 
     def __getattr__(self, operator):
-        def add(*inputs, **attributes):
-            self.nodes.append(helper.make_node(operator, map(self._name, inputs), [next(self.names)], **attributes))
-            return self.nodes[-1].output[0]
+        def add(*inputs, results=1, **attributes):
+            outputs = [next(self.names) for _ in range(results)]
+            self.nodes.append(helper.make_node(operator, map(self._name, inputs), outputs, **attributes))
+            return outputs[0] if results == 1 else outputs
 
         return add
 

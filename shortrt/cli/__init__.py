@@ -68,7 +68,13 @@ def _dispatch(words: list[str]) -> int:
     command = importlib.import_module(f"shortrt.cli.{words[0]}")
     parser = argparse.ArgumentParser(prog=f"shortrt {words[0]}", description=command.__doc__, allow_abbrev=False)
     command.add_arguments(parser)
-    return int(command.main(flags.parse(parser, words[1:])))
+    parser.add_argument("--verbose", action="store_true", help="report each recipe, with IREE's own messages")
+    if (args := flags.parse(parser, words[1:])).verbose:
+        import logging
+
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("shortrt").setLevel(logging.DEBUG)
+    return int(command.main(args))
 
 
 def _overview() -> argparse.ArgumentParser:

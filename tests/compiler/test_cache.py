@@ -135,7 +135,9 @@ def test_every_file_that_shapes_a_program_outdates_the_cache(kind, tmp_path, run
     outdates = dict(map(str.split, done.stdout.splitlines()))
     assert len(outdates) > 25, done.stderr
     # A machine reaches MLIR's key as part of the recipe.
-    idle = {"shortrt.files", "shortrt.version"} | ({"shortrt.kernels", "shortrt.kernels.machine"} if kind == "mlir" else set())
+    idle = {"shortrt.files", "shortrt.version"} | (
+        {"shortrt.kernels", "shortrt.kernels.machine"} if kind == "mlir" else set()
+    )
     assert {name for name, changes in outdates.items() if changes == "False"} == idle
 
 

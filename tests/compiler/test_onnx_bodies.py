@@ -108,3 +108,63 @@ def test_a_loop_starts_from_a_tensor_that_lies_behind_one_with_two_dynamic_axes(
         always=True,
     )
     assert_agrees(model, *([floats(2, 3, 5), floats(4, 7), rounds] for rounds in (0, 1, 3)))
+
+
+def test_scan_outputs_and_sequences_of_a_loop_that_stops_by_itself():
+    model = parse(
+        """(float[n] x) => (float[r, n] rows, float[n, r] columns, float[m] prefixes, float[n] second, int64 count) {
+            none = SequenceEmpty()
+            last, seen, parts, rows = Loop("", always, x, none, none) <
+                body = step (int64 i, bool go, float[] old, seq(float[]) a, seq(float[]) b)
+                    => (bool on, float[] new, seq(float[]) longer, seq(float[]) more, float[] row) {
+                    new = Add(old, old)
+                    longer = SequenceInsert(a, new)
+                    stop = Add(i, one)
+                    part = Slice(new, zero, stop)
+                    more = SequenceInsert(b, part)
+                    row = Neg(new)
+                    size = ReduceL1<keepdims = 0>(new)
+                    on = Less(size, limit)
+                }>
+            columns = ConcatFromSequence<axis = 1, new_axis = 1>(seen)
+            prefixes = ConcatFromSequence<axis = 0>(parts)
+            second = SequenceAt(seen, place)
+            count = SequenceLength(seen)
+        }""",
+        always=True,
+        limit=np.float32(100),
+        zero=[0],
+        one=[1],
+        place=1,
+    )
+    assert_agrees(model, [floats(3)], [floats(6)])
+
+
+def test_a_sequence_leaves_an_if_and_is_mapped():
+    model = parse(
+        """(float[n] x, bool twice) => (float[m] y, float[k] z) {
+            items = If(twice) <
+                then_branch = a () => (seq(float[]) two) { two = SequenceConstruct(x, x) },
+                else_branch = b () => (seq(float[]) single) { single = SequenceConstruct(x) }>
+            y = ConcatFromSequence<axis = 0>(items)
+            pair = SequenceConstruct(x, y)
+            mapped = SequenceMap(pair) <body = f (float[] item) => (float[] negated) { negated = Neg(item) }>
+            z = ConcatFromSequence<axis = 0>(mapped)
+        }"""
+    )
+    assert_agrees(model, [floats(3), True], [floats(4), False])
+
+
+def test_branches_with_different_numbers_of_axes():
+    model = parse(
+        """(float[n, m] x) => (float[n] y) {
+            width = Shape<start = 1>(x)
+            narrow = Equal(width, one)
+            y = If(narrow) <
+                then_branch = a () => (float[] squeezed) { squeezed = Squeeze(x, one) },
+                else_branch = b () => (float[] same) { same = Identity(x) }>
+        }""",
+        one=[1],
+    )
+    with pytest.raises(srt.ArgumentError, match="another number of axes in If"):
+        assert_agrees(model, [floats(3, 1)])(floats(3, 2))

@@ -1,6 +1,7 @@
 """Trying recipes in order, until one compiles and passes its check."""
 
 import logging
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -40,12 +41,13 @@ def first_sound_build(
     if earlier and (made := provenance.read(program := earlier.read_bytes())):
         ready[made.recipe] = Built(program, made.kernels)
 
+    started = time.monotonic()
     failures: dict[str, RecipeFailed] = {}
     differences: list[tuple[Job, Verdict]] = []
     for recipe in recipes:
         job = Job(source, target, merge_flags(ours, recipe.flags, flags), shapes, recipe)
         try:
-            built = ready.get(recipe.name) or _compile(job)
+            built = ready.get(recipe.name) or _compile(job, started)
         except RecipeFailed as error:
             failures[recipe.name] = error
             log.debug("With the recipe %r: %s", recipe.name, error)
@@ -78,9 +80,9 @@ def first_sound_build(
     )
 
 
-def _compile(job: Job) -> Built:
+def _compile(job: Job, started: float) -> Built:
     """What kills a compiler from outside, such as a shortage of memory, has often passed a moment later."""
     try:
-        return run(job)
+        return run(job, started)
     except Killed:
-        return run(job)
+        return run(job, started)

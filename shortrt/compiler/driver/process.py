@@ -1,6 +1,7 @@
 """Running the compiler in a child process, where its crashes, its memory and its global flags stay."""
 
 import ctypes
+import logging
 import os
 import pickle
 import re
@@ -13,14 +14,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from threading import Event, Thread
+from threading import TIMEOUT_MAX, Event, Thread, Timer
 from typing import IO
 
-from shortrt.compiler.driver.diagnostics import UNKNOWN_CHIP, condense, unknown_chip
+from shortrt.compiler.driver.diagnostics import UNKNOWN_CHIP, by_node, condense, unknown_chip
 from shortrt.compiler.driver.jobs import STAGE, Built, Job, Killed
 from shortrt.compiler.failures import RecipeFailed
-from shortrt.errors import CompileError, Error
+from shortrt.errors import ArgumentError, CompileError, Error
 
+DEFAULT_SECONDS = 1800
+_LIMIT = "SHORTRT_COMPILE_SECONDS"
 PATIENCE = 2.0  # Seconds before a compilation shows its progress.
 
 _START = "from shortrt.compiler.driver.worker import main; main()"
@@ -29,6 +32,10 @@ _WITHOUT_NUMPY = "sys.modules['numpy'] = None; "
 # NumPy's BLAS would start a thread a core, and LLVM would spend seconds on naming the frames of a crash.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "LLVM_DISABLE_SYMBOLIZATION": "1"}
 _FAULTS = {getattr(signal, name, 0) for name in ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP")}
+_REMEDY = (
+    "\nExport the model without that operator, or fix its shapes. For IREE's own messages, pass --verbose, "
+    "or set the logger 'shortrt' to DEBUG."
+)
 _SHORTAGE = re.compile(
     r"bad_alloc|MemoryError|out of memory|No space left|Resource temporarily unavailable|KeyboardInterrupt"
 )
@@ -52,8 +59,17 @@ def follow_parent() -> None:
     Thread(target=watch, args=(os.getppid(),), daemon=True).start()
 
 
-def run(job: Job) -> Built:
-    """The .vmfb for a job."""
+def time_limit() -> float:
+    """The seconds that compiling one source may take, with all its recipes."""
+    with suppress(ValueError):
+        if (seconds := float(os.environ.get(_LIMIT, DEFAULT_SECONDS))) > 0:
+            return min(seconds, TIMEOUT_MAX / 2)
+    raise ArgumentError(f"{_LIMIT} must be a positive number, but is {os.environ[_LIMIT]!r}.")
+
+
+def run(job: Job, started: float | None = None) -> Built:
+    """The .vmfb for a job. Its time counts from the `time.monotonic()` at which the work on its source `started`."""
+    started, limit = started or time.monotonic(), time_limit()
     command = python_command(_START if job.source.form == "onnx" else _WITHOUT_NUMPY + _START)
     pipe = subprocess.PIPE
     try:
@@ -63,16 +79,24 @@ def run(job: Job) -> Built:
     assert child.stdin and child.stdout and child.stderr
     stages, lines = ["starting"], list[str]()
     listener = Thread(target=_listen, args=(child.stderr, stages, lines), daemon=True)
+    alarm = Timer(started + limit - time.monotonic(), child.kill)
     with child, _progress(job.source.name, stages):
         try:
             listener.start()
+            alarm.start()
             with suppress(BrokenPipeError), child.stdin:  # A child that has died says why below.
                 pickle.dump(job, child.stdin)
             answer = child.stdout.read()
             child.wait()
         finally:
+            alarm.cancel()
             child.kill()
             listener.join()
+    if child.returncode and time.monotonic() >= started + limit:
+        raise CompileError(
+            f"{job.source.name} did not compile within {limit:g} s, and was still {stages[-1]}.\n"
+            f"To allow more, set {_LIMIT}. Fixed shapes compile faster."
+        )
     # A child that died cannot have answered in full.
     result = pickle.loads(answer) if child.returncode == 0 and answer else None
     messages = "".join(lines)
@@ -83,7 +107,7 @@ def run(job: Job) -> Built:
         raise unknown_chip(f"{job.target.backend}:{job.target.chip}", messages)
     if not isinstance(result, Built):
         if flags := _link_with_libm(job, messages):
-            return run(job._replace(flags=(*job.flags, *flags)))
+            return run(job._replace(flags=(*job.flags, *flags)), started)
         raise _failure(job, child.returncode, stages[-1], messages)
     return result
 
@@ -148,6 +172,9 @@ def _failure(job: Job, status: int, stage: str, messages: str) -> CompileError:
         return CompileError(f"The compiler refused a flag.\n{details}")
     if stage == "parsing" and status == 0:
         return CompileError(f"{name} is not valid MLIR.\n{details}")
+    if job.source.form == "onnx" and "Traceback" not in messages:
+        logging.getLogger("shortrt").debug("IREE's messages:\n%s", details)
+        details = by_node(messages) + _REMEDY
     failed = Killed if was_killed(status, messages) else RecipeFailed
     if status < 0:
         cause = signal.strsignal(-status)

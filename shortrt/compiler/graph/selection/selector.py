@@ -57,7 +57,8 @@ class _Selector(Fuser):
         self.fused, self.kernels = [], []
         try:
             if (layer := recognisers.get(kind(node), lambda _: None)(node)) is None:
-                self._images.follow(node)
+                if "Conv" in recognisers:
+                    self._images.follow(node)
                 return
             self.operand(layer.result)
             why = self._choosers[type(layer)](layer)
