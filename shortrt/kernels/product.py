@@ -1,4 +1,4 @@
-"""Products with weights: dense layers, and convolutions as products whose rows are gathered on the fly."""
+"""Products: dense layers, those of two tensors, and convolutions as products whose rows are gathered on the fly."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from shortrt.kernels.epilogue import Epilogue, Output
 from shortrt.kernels.kernel import Kernel, Tensor
 from shortrt.kernels.language import Index, Value, ceil_div, product, unravel
 from shortrt.kernels.machine import Machine
-from shortrt.kernels.panels import Panels, Place
+from shortrt.kernels.panels import Panels, Place, choose_tile
 from shortrt.kernels.pointers import Pointer
 from shortrt.kernels.rows import Rows
 from shortrt.kernels.weights import Weight
@@ -112,3 +112,43 @@ def convolution(machine: Machine, x: Tensor, window: Window, weights: Array, epi
     grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
     factor = Panels(k, grouped, "f32", product(image.positions))
     return _multiply(k, [_Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
+
+
+def matrices(machine: Machine, a: Tensor, b: Tensor, epilogue: Epilogue) -> Kernel:
+    """a[..., rows, depth] times b[..., depth, columns], which have as many axes. A leading one of 1 is broadcast."""
+    k = Kernel("matrices", machine)
+    (left, (*first, rows, depth)), (right, (*second, length, columns)) = k.input(a), k.input(b)
+    pairs = list(zip(first, second, strict=True))
+    k.require_equal(
+        [depth, *(m for m, n in pairs if 1 not in (m, n))], [length, *(n for m, n in pairs if 1 not in (m, n))]
+    )
+    batch = [n if m == 1 else m for m, n in pairs]
+    tile = choose_tile(machine, rows, columns if isinstance(columns, int) else 840 * k.lanes)
+    width, output = tile.vectors * k.lanes, Output(k, [*batch, rows, columns], epilogue)
+    grid = [product(batch), ceil_div(columns, width), ceil_div(rows, tile.rows)]
+    matrix, panel, down = unravel(k.distribute(product(grid), (depth + 1) * tile.rows * tile.vectors), grid)
+    top, start, starts = down * tile.rows, panel * width, [k.lift(0, "index")] * 2
+    for place, pair in zip(unravel(matrix, batch), pairs, strict=True):
+        starts = [at if size == 1 else at * size + place for at, size in zip(starts, pair, strict=True)]
+    pointers = [left + (starts[0] * rows + k.at_most(top + r, rows - 1)) * depth for r in range(tile.rows)]
+    source, sums = right + (starts[1] * depth * columns + start), [k.lift(0)] * (tile.rows * tile.vectors)
+
+    def run(count: "Index | None") -> None:
+        for i in k.range(0, depth, carry=sums):
+            places = range(0, width, k.lanes)
+            factors = [(source + (i * columns + at)).load(None if count is None else count - at) for at in places]
+            for at, (x, factor) in enumerate(itertools.product([(row + i).read() for row in pointers], factors)):
+                sums[at] = k.fma(x, factor, sums[at])
+
+    for _ in k.when(k.compare("sle", start + width, columns), sums):
+        run(None)
+    for _ in k.when(k.compare("sgt", start + width, columns), sums) if columns % width else ():
+        run(columns - start)
+    finished = k.stack(tile.rows * width)
+    for at, total in enumerate(sums):
+        (finished + at * k.lanes).store(total)
+    for r in k.up_to(rows - top, tile.rows):
+        for column in k.range(0, k.at_most(width, columns - start), k.lanes):
+            count = columns - start - column if columns % k.lanes else None
+            output.store(matrix * rows + top + r, start + column, (finished + (r * width + column)).load(), count)
+    return k

@@ -227,7 +227,7 @@ def test_a_program_that_crashes_differs_and_one_that_refuses_does_not():
         assert judging.judge(model, None, lambda feeds, outcome=outcome: [outcome] * len(feeds)).state == state
 
 
-@pytest.mark.parametrize(("kills", "recipe", "cached"), [(1, "kernels", True), (2, "kernels, untiled", False)])
+@pytest.mark.parametrize(("kills", "recipe", "cached"), [(1, "kernels", True), (2, "simplified", False)])
 def test_a_killed_compiler_does_not_decide_what_is_cached(path, own_cache, monkeypatch, kills, recipe, cached):
     start, victims = process.subprocess.Popen, iter(range(kills))
 

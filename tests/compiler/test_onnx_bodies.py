@@ -40,14 +40,14 @@ def test_repairs_and_guards_in_a_branch(run_python):
 
 def test_a_refusal_in_a_body_names_its_node():
     model = parse(
-        """(int64 n, float[3, 5] x, int64[3] labels, float[5] w) => (float total) <float zero = {0}> {
+        """(int64 n, float[k, k] x) => (float total) <float zero = {0}> {
             total = Loop(n, "", zero) <body = b (int64 i, bool go, float sum) => (bool go, float next) {
-                loss = SoftmaxCrossEntropyLoss(x, labels, w)
-                next = Add(sum, loss)
+                volume = Det(x)
+                next = Add(sum, volume)
             }>
         }"""
     )
-    with pytest.raises(srt.CompileError, match="in the node 'SoftmaxCrossEntropyLoss loss'"):
+    with pytest.raises(srt.CompileError, match="in the node 'Det volume'"):
         srt.loads(model.SerializeToString())
 
 

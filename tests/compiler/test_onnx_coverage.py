@@ -136,6 +136,27 @@ def test_transposed_convolutions(on):
     agree(net, outputs, {"b": 2, "h": 5, "w": 4}, {"b": 1, "h": 2, "w": 7}, device=on)
 
 
+def test_negated_columns_are_not_taken_for_a_rotation(on):
+    net = Net()
+    first = net.Slice(net.input("n", 2), np.int64([0]), np.int64([1]), np.int64([1]))
+    agree(net, [net.Concat(net.Neg(first), first, axis=1)], {"n": 3}, {"n": 1}, device=on)
+
+
+def test_walks_along_dynamic_axes(on):
+    net = Net()
+    x = net.Round(net.input("a", "b", "c"))  # with ties
+    outputs = [net.ArgMax(x, axis=1, select_last_index=1), net.ArgMin(x, axis=0, keepdims=0, select_last_index=1)]
+    outputs += [net.ArgMin(x, axis=-1), net.CumSum(x, np.int64(1), exclusive=1)]
+    agree(net, outputs, {"a": 5, "b": 9, "c": 3}, {"a": 1, "b": 1, "c": 17}, device=on)
+
+
+def test_products_of_two_tensors(on):
+    net = Net()
+    scores = net.LogSoftmax(net.input(4, 7, 7))  # IREE's data tiling loses most of this product
+    outputs = [net.MatMul(scores, net.input(4, 7, 3)), net.MatMul(net.input("b", 1, "m", "k"), net.input(3, "k", "n"))]
+    agree(net, outputs, {"b": 2, "m": 13, "k": 5, "n": 37}, {"b": 1, "m": 1, "k": 1, "n": 1}, device=on)
+
+
 def test_pools(on):
     net = Net()
     x, window = net.input("b", 3, "h", "w"), {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}

@@ -10,6 +10,7 @@ from shortrt.compiler.abi.origins import record_origins
 from shortrt.compiler.abi.repairs import offsets
 from shortrt.compiler.abi.repairs.divisions import repair_divisions
 from shortrt.compiler.abi.repairs.gpu_launches import skip_empty_launches
+from shortrt.compiler.abi.repairs.negations import repair_negations
 from shortrt.compiler.abi.repairs.powers import repair_powers
 from shortrt.compiler.abi.repairs.vulkan.fusions import has_outer_softmax, keep_softmax_scalar, unfuse
 from shortrt.compiler.abi.repairs.vulkan.loops import order_loops_as_results
@@ -34,6 +35,7 @@ def lower(
     pipeline.advance("input")
     repair_powers(module)
     repair_divisions(module)
+    repair_negations(module)
     signer = Signer(module, interface.read_lowered(module, declared))
     interface.choose_calling_models(module)
     announce("optimising")

@@ -45,9 +45,8 @@ def default_recipes(target: Target, kind: Kind, flags: Sequence[str] = ()) -> li
     fallbacks = [_SIMPLIFIED._replace(flags=(_STACK,)), _PLAIN]
     if any("demote-f32" in flag for flag in flags):  # the kernels' pointers would still step by four bytes
         return fallbacks
-    machine = machine_for(target)
-    kernels = Recipe("kernels", (*_TILED, _IM2COL), True, machine)
-    return [kernels, Recipe("kernels, untiled", (_STACK,), True, machine), *fallbacks]
+    # Without data tiling, which gives wrong values where it fuses its packing into a reduction.
+    return [Recipe("kernels", (_STACK,), True, machine_for(target)), *fallbacks]
 
 
 def plain_recipes(target: Target) -> list[Recipe]:
@@ -73,7 +72,7 @@ def candidates(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Re
         "im2col": (_STACK, _IM2COL),
     }
     generic = [Recipe(name, each, simplify) for name, each in options.items()]
-    default, untiled, *_ = default_recipes(target, kind, flags)
+    default, *_ = default_recipes(target, kind, flags)
     if (machine := default.machine) is None:
         return generic
     machines = {
@@ -85,7 +84,8 @@ def candidates(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Re
     }
     variants = [default._replace(name=f"kernels, {name}", machine=each) for name, each in machines.items()]
     early = Recipe("kernels, tiled early, O2", options["tiled early, O2"], True, machine)
-    return [*variants[:3], untiled, early, *variants[3:], generic[1]]
+    tiled = Recipe("kernels, tiled", options["tiled"], True, machine)
+    return [*variants[:3], tiled, early, *variants[3:], generic[1]]
 
 
 def merge_flags(*layers: Sequence[str]) -> tuple[str, ...]:

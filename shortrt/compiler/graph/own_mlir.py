@@ -137,8 +137,10 @@ def _require(text: _Text, condition: Size, fault: str) -> None:
 
 
 def _sizes(text: _Text, *formulas: Size) -> TensorType:
-    wide = text.result._replace(element="i64")  # IREE cannot make booleans in this way
-    made = f"tensor.from_elements {', '.join(map(text.integer, formulas))} : {wide}"
+    """IREE cannot make booleans in this way, and with several axes it writes the elements to the wrong places."""
+    flat, wide = TensorType((len(formulas),), "i64"), text.result._replace(element="i64")
+    made = f"tensor.from_elements {', '.join(map(text.integer, formulas))} : {flat if len(wide.shape) > 1 else wide}"
+    made = f"flow.tensor.reshape {text.op(made)} : {flat} -> {wide}" if len(wide.shape) > 1 else made
     return text.finish(made if wide == text.result else f"arith.trunci {text.op(made)} : {wide} to {text.result}")
 
 
@@ -149,7 +151,8 @@ def _reshape(text: _Text, *shape: Size) -> TensorType:
     return text.finish(f"flow.tensor.reshape %in0 : {source}{before} -> {text.result}{after}")
 
 
-def _slice(text: _Text, *formulas: Size, strides: Sequence[int]) -> TensorType:
+def _slice(text: _Text, *formulas: Size) -> TensorType:
+    strides = [1] * len(text.result.shape)
     shape, starts = formulas[: len(strides)], formulas[len(strides) :]
     window = "".join(f"[{text.mixed(each)}]" for each in (starts, shape, strides))
     return text.finish(f"tensor.extract_slice %in0{window} : {text.inputs[0]} to {text.result}")

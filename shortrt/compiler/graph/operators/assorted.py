@@ -8,8 +8,21 @@ import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank, refusal, scalar
+from shortrt.compiler.graph.core import (
+    Graph,
+    Result,
+    attributes,
+    constant,
+    dims,
+    dtype,
+    kind,
+    operands,
+    rank,
+    refusal,
+    scalar,
+)
 from shortrt.compiler.graph.operators.elementary import log1p
+from shortrt.compiler.graph.operators.ordering import place_of_extreme
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
@@ -170,12 +183,23 @@ def _determinant(graph: Graph, node: Node) -> Result:
     return reshape(graph, result, batch)
 
 
+def _where(graph: Graph, node: Node) -> Result:
+    """Where IREE sees that a constant is always chosen, it loses the result's dynamic sizes."""
+    condition, *choices = operands(node)
+    if (known := constant(condition)) is None or known.any() != known.all():
+        return None
+    return expand(graph, choices[0] if known.all() else choices[1], dims(node.outputs[0]))
+
+
 OPERATORS: dict[str, Callable[[Graph, Node], Result]] = {
     "Cast": _cast,
     "Det": _determinant,
     "DynamicQuantizeLinear": _dynamic_quantization,
     "LogSoftmax": _log_softmax,
     "LpNormalization": _lp_normalization,
+    "Mean": lambda graph, node: graph.add("Sum", *node.inputs) / len(node.inputs),
+    "Where": _where,
+    **dict.fromkeys(("ArgMax", "ArgMin"), place_of_extreme),
     "LRN": _local_response,
     "MeanVarianceNormalization": _mean_variance_normalization,
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _cosine_window),

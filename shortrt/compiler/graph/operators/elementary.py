@@ -1,5 +1,6 @@
 """Functions of one element whose formulas in IREE overflow, cancel or drop a NaN, in forms that do not."""
 
+import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
@@ -110,9 +111,20 @@ def gelu(graph: Graph, node: Node) -> Result:
     return add("Mul", x, add("Sigmoid", inner))
 
 
+def _pair(graph: Graph, operator: str, a: Value, b: Value) -> Value:
+    if operator == "Sum":
+        return a + b
+    takes_second = graph.add("Less" if operator == "Max" else "Greater", a, b)
+    return graph.add(
+        "Where", graph.add("Or", takes_second, graph.add("IsNaN", b)) if _is_float(b) else takes_second, b, a
+    )
+
+
 def _keep_nans(graph: Graph, node: Node) -> Result:
     inputs = operands(node)
-    if not _is_float(inputs[0]) or (len(inputs) == 1 and kind(node) != "Sign"):
+    if len(inputs) > 2:  # IREE gives the result so far the shape of the last
+        return functools.reduce(functools.partial(_pair, graph, kind(node)), inputs)
+    if kind(node) == "Sum" or not _is_float(inputs[0]) or (len(inputs) == 1 and kind(node) != "Sign"):
         return None
     (result,) = graph.again(node, *inputs)
     for value in inputs:
@@ -154,7 +166,7 @@ ELEMENTARY: dict[str, Callable[[Graph, Node], Result]] = {
     **dict.fromkeys(("Acosh", "Asinh"), _inverse_hyperbolic),
     **dict.fromkeys(("Cosh", "Sinh"), _hyperbolic),
     **dict.fromkeys(("Cos", "Sin", "Tan"), _periodic),
-    **dict.fromkeys(("Max", "Min", "Sign"), _keep_nans),
+    **dict.fromkeys(("Max", "Min", "Sign", "Sum"), _keep_nans),
     "Pow": _power,
     "Mod": _modulo,
     "BitShift": _shift,

@@ -3,12 +3,15 @@
 A bad token id therefore poisons its sequence. An error would have every call wait for the device.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, kind, operands, rank
-from shortrt.compiler.graph.operators.shaping import reshape, take_runs
+from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 
 INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
@@ -49,13 +52,30 @@ def guard_indices(graph: Graph, node: Node) -> Result:
     positive = safe
     if known is None or (known < 0).any():
         positive = graph.add("Where", graph.add("Less", safe, 0), graph.add("Add", safe, counts), safe)
-    if known is not None or "float" not in dtype(data).name or dtype(data).itemsize == 1:
+
+    def apply(*updates: Value) -> Sequence[Value]:
+        if name == "ScatterND" and not sizes.is_fixed(rest):
+            return [_scatter_elements(graph, data, positive, updates[0], options)]
         return graph.again(node, data, positive, *updates, **changes)
+
+    if known is not None or "float" not in dtype(data).name or dtype(data).itemsize == 1:
+        return apply(*updates)
     valid = graph.add("Equal", safe, indices)
     if lengths.ndim:
         count = graph.add("ReduceSum", graph.cast(valid, np.int64), [rank(valid) - 1], keepdims=0)
         valid = graph.add("Equal", count, depth)
     valid = reshape(graph, valid, dims(valid) + (1,) * len(rest))
     if updates:
-        return graph.again(node, data, positive, graph.add("Where", valid, updates[0], np.nan), **changes)
-    return graph.add("Where", valid, *graph.again(node, data, positive, **changes), np.nan)
+        return apply(graph.add("Where", valid, updates[0], np.nan))
+    return graph.add("Where", valid, *apply(), np.nan)
+
+
+def _scatter_elements(graph: Graph, data: Value, indices: Value, update: Value, options: dict[str, Any]) -> Value:
+    """A ScatterND of slices with dynamic sizes, which IREE would put on the stack."""
+    *outer, depth = dims(indices)
+    steps = [sizes.product(dims(data)[axis + 1 : depth]) for axis in range(depth)]
+    shape = [count := sizes.product(outer), width := sizes.product(dims(data)[depth:])]
+    rows = graph.add("ReduceSum", reshape(graph, indices, [count, depth]) * graph.integers(steps), [1])
+    flat = reshape(graph, data, [sizes.product(dims(data)[:depth]), width])
+    flat = graph.add("ScatterElements", flat, expand(graph, rows, shape), reshape(graph, update, shape), **options)
+    return reshape(graph, flat, dims(data))

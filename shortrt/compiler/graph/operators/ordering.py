@@ -11,14 +11,32 @@ from shortrt.compiler.graph.operators.bodies import loop
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.reductions import is_narrow, reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
-from shortrt.compiler.graph.operators.tensors import arange, bitcast, flip, full, move_axis, pick, run_kernel, take
+from shortrt.compiler.graph.operators.tensors import (
+    arange,
+    bitcast,
+    computed_apart,
+    flip,
+    full,
+    move_axis,
+    pick,
+    run_kernel,
+    take,
+)
 from shortrt.compiler.graph.sizes import Size
+from shortrt.kernels import running
 from shortrt.kernels.heaps import largest
+
+
+def _can_walk(graph: Graph, x: Value) -> bool:
+    """Whether a kernel can go along an axis. With dynamic sizes, IREE's own code overflows the stack."""
+    return bool(graph.machine) and dtype(x) in (np.float32, np.int32, np.int64) and 0 not in dims(x)
 
 
 def cumulate(graph: Graph, x: Value, axis: int, combine: str = "add") -> Value:
     if (array := constant(x)) is not None:
         return graph.constant((np.add if combine == "add" else np.multiply).accumulate(array, axis), dtype(x))
+    if _can_walk(graph, x):
+        return run_kernel(graph, running.running, dims(x), x, axis % rank(x), combine == "add")
     return graph.own("Cumulate", [x], dims(x), dtype(x), dims(x), axis=axis % rank(x), combine=combine)
 
 
@@ -101,6 +119,20 @@ def sort_places(graph: Graph, x: Value, count: Size, descending: bool) -> Value:
     return take_runs(
         graph, add("ScatterElements", places, graph.cast(ranks, np.int64), places, axis=-1), {-1: (0, count, 1)}
     )
+
+
+def place_of_extreme(graph: Graph, node: Node) -> Result:
+    """IREE counts the last of equal elements from the end of a dynamic axis as if its length were -1."""
+    (x,), options = operands(node), attributes(node)
+    axis, last = options.get("axis", 0) % rank(x), bool(options.get("select_last_index"))
+    if _can_walk(graph, x):
+        shape = dims(x)[:axis] + dims(x)[axis + 1 :]
+        places = run_kernel(graph, running.extreme, shape, x, axis, kind(node) == "ArgMax", last)
+        return reshape(graph, places, dims(node.outputs[0]))
+    if not last:
+        return None
+    (place,) = graph.again(node, computed_apart(graph, flip(graph, x, axis)), select_last_index=None)
+    return graph.integers(dims(x)[axis] - 1) - place
 
 
 def _top_k(graph: Graph, node: Node) -> Result:

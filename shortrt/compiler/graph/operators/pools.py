@@ -57,13 +57,13 @@ def round_pools_down(graph: Graph, node: Node) -> Result:
 
 
 def pad_before_windows(graph: Graph, node: Node) -> Result:
-    """Where the two sides differ, IREE pads a pool of integers with zeros, and fails to compile one of floats.
+    """IREE pads a pool of integers with zeros, and fails to compile many a padded pool of floats.
 
     It also works out `auto_pad` as if dynamic sizes were -1.
     """
     (x, *others), options = operands(node), attributes(node)
     before, after = padding(options, options.get("kernel_shape") or dims(others[0])[2:], dims(x)[2:])
-    if sizes.is_fixed(before + after) and (before == after or kind(node) != "MaxPool"):
+    if sizes.is_fixed(before + after) and (not any(before + after) or kind(node) != "MaxPool"):
         return graph.again(node, x, *others, pads=before + after, auto_pad=None) if "auto_pad" in options else None
     lowest = np.iinfo(dtype(x)).min if dtype(x).kind == "i" else -np.inf
     padded = pad(

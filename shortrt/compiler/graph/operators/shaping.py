@@ -90,8 +90,8 @@ def take_runs(graph: Graph, x: Value, runs: dict[int, tuple[Size, Size, Size]]) 
         return graph.constant(np.empty(shape, dtype(x)))
     if sizes.is_fixed(starts + shape + strides) and (known := known_elements(x)) is not None:
         return folded(graph, known[tuple(slice(a, None, c) for a, _, c in every.values())][*map(slice, shape)], x)
-    if sizes.is_fixed(strides) and min(strides) > 0:
-        return graph.own("Slice", [x], [*shape, *starts], dtype(x), shape, strides=strides)
+    if all(stride == 1 for stride in strides):  # IREE fails to compile many slices with steps
+        return graph.own("Slice", [x], [*shape, *starts], dtype(x), shape)
     return remap(graph, x, shape, lambda axis, i: starts[axis] + i * strides[axis])
 
 

@@ -74,13 +74,13 @@ AFTER_SELECTION: dict[str, Rewrite] = {
 }
 # What IREE's importer takes as it is. Any other operator is expanded from its function, or refused.
 NATIVE = frozenset(
-    """Abs Acos Add And ArgMax ArgMin Asin Atan Atanh BatchNormalization BitwiseAnd BitwiseNot BitwiseOr
+    """Abs Acos Add And Asin Atan Atanh BatchNormalization BitwiseAnd BitwiseNot BitwiseOr
     BitwiseXor Ceil Celu CenterCropPad Clip ConvInteger Div Elu Equal Erf Exp EyeLike Floor Gather
     GatherElements GatherND Greater GreaterOrEqual HardSigmoid HardSwish Hardmax IsInf IsNaN LeakyRelu Less
-    LessOrEqual Log Mean MelWeightMatrix Mish Mul Multinomial Neg Not OneHot Optional Or PRelu RandomNormal
+    LessOrEqual Log MelWeightMatrix Mish Mul Multinomial Neg Not OneHot Optional Or PRelu RandomNormal
     RandomNormalLike RandomUniform RandomUniformLike Reciprocal Relu Round ScatterElements ScatterND Selu
-    SequenceConstruct SequenceEmpty Shrink Sigmoid Softmax SplitToSequence Sqrt Sub Sum Tanh ThresholdedRelu
-    Trilu Where Xor""".split()  # noqa: SIM905
+    SequenceConstruct SequenceEmpty Shrink Sigmoid Softmax SplitToSequence Sqrt Sub Tanh ThresholdedRelu
+    Trilu Xor""".split()  # noqa: SIM905
 )
 
 

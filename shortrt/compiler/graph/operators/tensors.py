@@ -63,6 +63,11 @@ def indexed(graph: Graph, x: Value, shape: Sequence[Size], places: Callable[...,
     return graph.own("Remap", [x], [*shape, *places(*indices)], dtype(x), shape, indices=indices)
 
 
+def computed_apart(graph: Graph, x: Value) -> Value:
+    """A tensor that IREE computes before its users. Fused with a dynamic size, it would put it on the stack."""
+    return graph.own("Barrier", [x], dims(x), dtype(x), dims(x))
+
+
 def bitcast(graph: Graph, x: Value, element: DType | type) -> Value:
     if (array := constant(x)) is not None:
         return graph.constant(array.view(element))

@@ -14,7 +14,7 @@ from shortrt.compiler.graph.operators.pools import pad_before_windows, padding
 from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.sampling import sample
 from shortrt.compiler.graph.operators.shaping import reshape, take_runs
-from shortrt.compiler.graph.operators.tensors import arange, flip, full, indexed, move_axis, pick
+from shortrt.compiler.graph.operators.tensors import arange, computed_apart, flip, full, indexed, move_axis, pick
 from shortrt.compiler.graph.sizes import Size
 
 
@@ -51,6 +51,7 @@ def pool(graph: Graph, node: Node) -> Result:
     order = list(range(count))[:: -1 if options.get("storage_order") else 1]
     numbers = reshape(graph, arange(graph, sizes.product(dims(x))), [batch, channels, *(image[axis] for axis in order)])
     numbers = windows(add("Transpose", numbers, perm=[0, 1, *(2 + axis for axis in order)]), -1)
+    values, numbers = (computed_apart(graph, y) for y in (values, numbers))
     chosen = add("GatherElements", numbers, add("ArgMax", values, axis=-1), axis=-1)
     return reduce(graph, "ReduceMax", values, (-1,), 0), pick(graph, chosen, -1, 0)
 

@@ -21,6 +21,13 @@ class Dense(NamedTuple):
     scale: float  # of the product, before the bias
 
 
+class Matrices(NamedTuple):
+    """A product whose second factor is no constant matrix."""
+
+    factors: Sequence[Value]
+    result: Value
+
+
 class Conv(NamedTuple):
     source: Value
     result: Value
@@ -59,4 +66,4 @@ class Attention(NamedTuple):
     nodes: Sequence[Node]
 
 
-Layer = Dense | Conv | Pool | Norm | Attention
+Layer = Dense | Matrices | Conv | Pool | Norm | Attention

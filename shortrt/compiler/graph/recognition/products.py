@@ -5,13 +5,15 @@ from onnx_ir import Node
 
 from shortrt.compiler.graph.core import attributes, constant, dims, kind, operands, rank
 from shortrt.compiler.graph.operators.pools import read_window
-from shortrt.compiler.graph.recognition.layers import Conv, Dense, Pool, Unsuited
+from shortrt.compiler.graph.recognition.layers import Conv, Dense, Matrices, Pool, Unsuited
 from shortrt.kernels.window import Window
 
 
-def dense(node: Node) -> Dense:
+def dense(node: Node) -> Dense | Matrices:
     (source, given, added), options, (result,) = operands(node, 3), attributes(node), node.outputs
     if (weights := constant(given)) is None or weights.ndim != 2:
+        if kind(node) == "MatMul" and min(rank(source), rank(given)) > 1:
+            return Matrices([source, given], result)
         raise Unsuited("its second factor is not a constant matrix")
     if options.get("transA"):
         raise Unsuited("its first factor is transposed")

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 from onnx_ir import Node
 
-from shortrt.compiler.graph.core import OWN, Choice, Graph, dims, dtype, kind, label, operands, scalar
+from shortrt.compiler.graph.core import OWN, Choice, Graph, dims, dtype, kind, label, operands, rank, scalar
+from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.recognition import attention, normalization, products
-from shortrt.compiler.graph.recognition.layers import Attention, Conv, Dense, Layer, Norm, Pool, Unsuited
+from shortrt.compiler.graph.recognition.layers import Attention, Conv, Dense, Layer, Matrices, Norm, Pool, Unsuited
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.images import Images
 from shortrt.kernels import attention as attention_kernel
 from shortrt.kernels.epilogue import Epilogue, Step
 from shortrt.kernels.machine import Machine
 from shortrt.kernels.normalization import normalization as normalization_kernel
-from shortrt.kernels.product import Part, dense
+from shortrt.kernels.product import Part, dense, matrices
 from shortrt.kernels.weights import Weight
 
 Recognisers = Mapping[str, Callable[[Node], Layer | None]]
@@ -49,6 +50,7 @@ class _Selector(Fuser):
             Attention: self._attention,
             Conv: self._images.convolution,
             Dense: self._dense,
+            Matrices: self._matrices,
             Norm: self._norm,
             Pool: self._images.pool,
         }
@@ -75,6 +77,13 @@ class _Selector(Fuser):
         self.grow(epilogue, channel_axis=-1)
         self.define(epilogue.result, dense(self._machine, x, Part(Weight(layer.weights), epilogue)))
         return "its weights are constants"
+
+    def _matrices(self, layer: Matrices) -> str:
+        shapes = [(1,) * (rank(layer.result) - rank(x)) + dims(x) for x in layer.factors]
+        a, b = (self.operand(reshape(self.graph, x, shape)) for x, shape in zip(layer.factors, shapes, strict=True))
+        epilogue = self.grow(Epilogue(self.name(layer.result)), channel_axis=-1)
+        self.define(epilogue.result, matrices(self._machine, a, b, epilogue))
+        return "it multiplies two tensors"
 
     def _norm(self, layer: Norm) -> str:
         x, names = self.operand(layer.source), ["\0normalized", "\0scaled"][: len(layer.affine)]
