@@ -65,9 +65,9 @@ def loopback_only() -> Iterator[None]:
     """Have the Ray nodes that start within the block listen on loopback alone, and contact nobody."""
     # Ray swaps a loopback address that it is given for the machine's public one, unless clusters are switched off.
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    # Even without statistics, a head asks the metadata services of three clouds where it is, and has no setting to
-    # stop that. It does honour a proxy, and nothing can listen on port 0.
-    settings |= {"http_proxy": "http://127.0.0.1:0", "no_proxy": "127.0.0.1,localhost"}
+    # Even without statistics, a head asks the metadata services of three clouds where it is, and reports that they are
+    # off. It has no setting to stop that, but honours a proxy, and nothing can listen on port 0.
+    settings |= dict.fromkeys(("http_proxy", "https_proxy"), "http://127.0.0.1:0") | {"no_proxy": "127.0.0.1,localhost"}
     before = {name: os.environ.get(name) for name in settings}
     _configure(settings)
     try:
