@@ -9,7 +9,7 @@ from onnx import helper
 
 import shortrt as srt
 
-from onnx_support import Net, reference
+from onnx_support import Net, parse, reference
 
 pytestmark = pytest.mark.needs_compiler
 MS = "com.microsoft"
@@ -155,6 +155,12 @@ def test_products_of_two_tensors(on):
     scores = net.LogSoftmax(net.input(4, 7, 7))  # IREE's data tiling loses most of this product
     outputs = [net.MatMul(scores, net.input(4, 7, 3)), net.MatMul(net.input("b", 1, "m", "k"), net.input(3, "k", "n"))]
     agree(net, outputs, {"b": 2, "m": 13, "k": 5, "n": 37}, {"b": 1, "m": 1, "k": 1, "n": 1}, device=on)
+
+
+def test_a_negative_real_bin_has_the_angle_pi():
+    model = parse("(float[1, 20, 1] x) => (float[1, 11, 2] y) { y = DFT<onesided = 1, axis = 1>(x) }", opset=17)
+    real, imaginary = srt.loads(model.SerializeToString())(np.full((1, 20, 1), -1, np.float32)).numpy()[0, 0]
+    assert real == -20 and 0 < imaginary < 1e-9
 
 
 def test_pools(on):

@@ -1,6 +1,7 @@
 """Two published text-to-speech models, as downloaded, at several lengths."""
 
 import numpy as np
+import onnx
 import pytest
 from huggingface_hub import hf_hub_download
 
@@ -30,19 +31,39 @@ def test_piper():
     assert not np.array_equal(first, second)
 
 
-def loudness(sound):
-    frames = np.lib.stride_tricks.sliding_window_view(sound, 512)[::256]
-    return np.abs(np.fft.rfft(frames * np.hanning(512)))
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
 
 
-def test_kokoro():
-    """Its vocoder takes the angles of a spectrum's bins, even silent ones, so only the loudness is repeatable."""
-    program, peer = spoken("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+def phrases():
     for length in (12, 25):
         random = np.random.default_rng(length)
         ids = np.pad(random.integers(43, 69, (1, length)), [(0, 0), (1, 1)])
-        feed = {"input_ids": ids, "style": random.standard_normal((1, 256), np.float32) / 10, "speed": np.float32([1])}
-        ours, theirs = program(**feed).numpy(), peer.run(None, feed)[0]
-        assert ours.shape == theirs.shape
-        ours, theirs = loudness(ours[0]), loudness(theirs[0])
-        assert np.linalg.norm(ours - theirs) < 0.1 * np.linalg.norm(theirs)
+        yield {"input_ids": ids, "style": random.standard_normal((1, 256), np.float32) / 10, "speed": np.float32([1])}
+
+
+def distance(ours, theirs):
+    assert ours.shape == theirs.shape
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+def test_kokoro():
+    """Its vocoder reads the angles of silent bins of a spectrum, which are rounding, so only the loudness repeats."""
+    program, peer = spoken(*KOKORO)
+    for feed in phrases():
+        sounds = program(**feed).numpy(), peer.run(None, feed)[0]
+        assert np.corrcoef([sound.reshape(-1, 600).std(1) for sound in sounds])[0, 1] > 0.9
+
+
+def test_kokoro_on_either_side_of_those_angles():
+    """The spectrum is ONNX Runtime's, and so is the sound once ONNX Runtime is given the same angles."""
+    model = onnx.load(hf_hub_download(*KOKORO))
+    spectrum, angles = (f"/decoder/decoder/generator/{node}_output_0" for node in ("STFT", "Where_1"))
+    for name, axes in ((spectrum, 4), (angles, 3)):
+        model.graph.output.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * axes))
+    program = srt.loads(model.SerializeToString(), check=False)
+    model.graph.input.append(model.graph.output.pop())
+    model.graph.node.remove(next(node for node in model.graph.node if angles in node.output))
+    peer = reference(model.SerializeToString())
+    for feed in phrases():
+        *ours, our_angles = (each.numpy() for each in program(**feed))
+        assert max(map(distance, ours, peer.run(None, feed | {angles: our_angles}))) < 0.02

@@ -107,6 +107,10 @@ def _fourier(graph: Graph, x: Value, bins: Size, sign: int) -> Value:
         y = move_axis(graph, _fourier(graph, move_axis(graph, y, -2, -3), inner, sign), -2, -3)
         return take_runs(graph, reshape(graph, y, [*rows, count, 2]), {-2: (0, bins, 1)})
     matrix = roots(count, bins)[:, None] * np.array([[1], [1j]])[:parts]
+    if parts == 1 and count.bit_count() > 1:
+        # PyTorch exports the angle of a negative number as -pi unless its imaginary part is above zero. At these
+        # lengths ONNX Runtime's rounding lifts it there, and vocoders rely on that. So a real bin leans the same way.
+        matrix[..., (2 * np.arange(bins)) % count == 0] *= 1 - 2.0**-40 * 1j
     matrix = matrix.view(np.float64).reshape(count * parts, 2 * bins).astype(real)
     return reshape(graph, add("MatMul", reshape(graph, x, [*rows, count * parts]), matrix), [*rows, bins, 2])
 
