@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shortrt.dtypes import Array
-from shortrt.kernels.kernel import Kernel, Tensor
-from shortrt.kernels.language import Code, Index, Value
+from shortrt.kernels.kernel import Buffer, Kernel, Tensor
+from shortrt.kernels.language import Code, Index, Value, unravel
 from shortrt.kernels.weights import Weight
 
 
@@ -41,6 +41,12 @@ def _gelu(k: Code, x: Value, approximate: str = "none") -> Value:
     return x * k.fma(k.apply("math.erf", x * math.sqrt(0.5)), 0.5, 0.5)
 
 
+def _round(k: Code, x: Value) -> Value:
+    """To the nearest even number. Not every CPU has an instruction for it, and from 2^23 on all floats are whole."""
+    size = k.apply("math.absf", x)
+    return k.select(k.compare("olt", size, 2**23), k.apply("math.copysign", size + 2**23 - 2**23, x), x)
+
+
 def _leaky_relu(k: Code, x: Value, alpha: Value | float = 0.01) -> Value:
     return k.select(k.compare("olt", x, 0), x * alpha, x)
 
@@ -62,6 +68,12 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "Tanh": lambda k, x: k.apply("math.tanh", x),
     "Erf": lambda k, x: k.apply("math.erf", x),
     "Gelu": _gelu,
+    "Abs": lambda k, x: k.apply("math.absf", x),
+    "Sqrt": lambda k, x: k.apply("math.sqrt", x),
+    "Reciprocal": lambda k, x: 1 / x,
+    "Round": _round,
+    "Narrow": lambda k, x: x,  # a whole number, which the result's element type holds
+    "Widen": lambda k, x, scale, offset: (x - offset) * scale,
     "Where": lambda k, condition, a, b: k.select(k.compare("une", condition, 0), a, b),
 }
 
@@ -82,6 +94,7 @@ class Epilogue:
     scalars: dict[str, float] = field(default_factory=dict)
     channels: dict[str, Array | Weight] = field(default_factory=dict)  # along the last axis
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    element: str = "f32"  # of the result
 
     @property
     def result(self) -> str:
@@ -96,7 +109,10 @@ class Epilogue:
 
 
 class Output:
-    """A result of a kernel, as rows of channels that are stored through an epilogue, whose tensors have its shape."""
+    """A result of a kernel, as rows of channels that are stored through an epilogue, whose tensors have as many axes.
+
+    Those of one element are broadcast.
+    """
 
     def __init__(self, k: Kernel, shape: Sequence[Index], epilogue: Epilogue) -> None:
         self._k, self._epilogue, self._width = k, epilogue, shape[-1]
@@ -104,8 +120,18 @@ class Output:
         self._channels = {name: (weight, weight.bind(k)) for name, weight in weights.items()}
         self._tensors = {name: k.input(tensor) for name, tensor in epilogue.tensors.items()}
         for buffer in self._tensors.values():
-            k.require_equal(buffer.shape, shape)
-        self._pointer = k.output(shape)
+            k.require_equal(buffer.shape, [1 if n == 1 else m for n, m in zip(buffer.shape, shape, strict=True)])
+        self._shape, self._pointer = shape, k.output(shape, epilogue.element)
+
+    def _load(self, buffer: Buffer, row: Value, column: Value, count: "Index | None") -> Value:
+        *outer, width = buffer.shape
+        if any(n == 1 != m for n, m in zip(outer, self._shape, strict=False)):
+            places, row = unravel(row, self._shape[:-1]), self._k.lift(0, "index")
+            for place, size in zip(places, outer, strict=True):
+                row = row if size == 1 else row * size + place
+        if width == 1:
+            return self._k.lift((buffer.pointer + row).floats(lanes=1))
+        return (buffer.pointer + (row * width + column)).floats(count)
 
     def store(
         self, row: Value, column: Value, x: Value, count: "Index | None" = None, others: Mapping[str, Value] = {}
@@ -113,5 +139,5 @@ class Output:
         """Finish and store one vector, or no more than `count` lanes of it. `others` are more inputs of the steps."""
         offset = row * self._width + column
         loaded = {name: weight.vector(pointer, column, count) for name, (weight, pointer) in self._channels.items()}
-        loaded |= {name: (buffer.pointer + offset).load(count) for name, buffer in self._tensors.items()}
+        loaded |= {name: self._load(buffer, row, column, count) for name, buffer in self._tensors.items()}
         (self._pointer + offset).store(self._epilogue.evaluate(self._k, x, {**loaded, **others}), count)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from shortrt.dtypes import Array
+from shortrt.kernels.dots import Dot
 from shortrt.kernels.kernel import Kernel
 from shortrt.kernels.language import Code, Index, Value, ceil_div
 from shortrt.kernels.machine import Machine
-from shortrt.kernels.pointers import Pointer
+from shortrt.kernels.pointers import WIDTHS, Pointer
 
 _UNROLL = 4
-_LINE = 16  # floats in a cache line
+_LINE = 64  # bytes in a cache line
 # A tile's results, by row and column. On a CPU they wait on the stack, so that the epilogue is a short loop with every
 # register to itself.
 Sums = Callable[[Index, Index], Value]
@@ -66,14 +67,23 @@ def accumulate(
     depth: Index,
     stride: Index = 1,
     ahead: tuple[Pointer, int] | None = None,
+    dot: Dot | None = None,
 ) -> None:
     """The inner loop of a product: sums[row, vector] += rows[row][i * stride] * panel[i, vector], for each i.
 
-    With `ahead` = (pointer, n), n * depth elements are meanwhile fetched from there into the cache.
+    With `ahead` = (pointer, n), n * depth elements are meanwhile fetched from there into the cache. With a `dot`, each
+    of the `depth` steps takes a word's terms.
     """
     vectors = len(sums) // len(rows)
 
     def step(i: Index) -> None:
+        if dot:
+            words = [dot.load(panel + (i * vectors + v) * (k.lanes * dot.terms)) for v in range(vectors)]
+            for r, row in enumerate(rows):
+                word = dot.spread(row + i * dot.terms)
+                for at, weight in enumerate(words, r * vectors):
+                    sums[at] = dot.add(word, weight, sums[at])
+            return
         weights = [(panel + (i * vectors + v) * k.lanes).load() for v in range(vectors)]
         for r, row in enumerate(rows):
             factor = (row + i * stride).read()
@@ -83,7 +93,7 @@ def accumulate(
     unrolled = depth - depth % _UNROLL
     for i in k.range(0, unrolled, _UNROLL, carry=sums):
         if ahead is not None:
-            for line in range(0, ahead[1] * _UNROLL, _LINE):
+            for line in range(0, ahead[1] * _UNROLL, _LINE // WIDTHS[panel.element]):
                 (ahead[0] + (i * ahead[1] + line)).prefetch()
         for j in range(_UNROLL):
             step(i + j)
@@ -94,25 +104,30 @@ def accumulate(
 class Panels:
     """Weights of the program, [groups, pieces, depth, columns], packed at compile time."""
 
-    def __init__(self, k: Kernel, weights: Array, element: str, rows: Index) -> None:
-        self._k, (self.groups, self._pieces, self._depth, self.columns) = k, weights.shape
-        self.rows, self._vectors = choose_tile(k.machine, rows, self.columns)
+    def __init__(self, k: Kernel, weights: Array, element: str, rows: Index, dot: Dot | None = None) -> None:
+        self._k, self._dot, (self.groups, self._pieces, self._depth, self.columns) = k, dot, weights.shape
+        self._terms = terms = dot.terms if dot else 1
+        registers = k.machine.registers - (terms == 2)  # a product of pairs is added in a second step
+        self.rows, self._vectors = choose_tile(k.machine._replace(registers=registers), rows, self.columns)
         self.width = self._vectors * k.lanes
         self._size = self._pieces * self._depth * self.width
-        self.work = self._size * self.rows // k.lanes
-        self._packed = k.constant(pack(weights.reshape(self.groups, -1, self.columns), self.width), element)
+        self.work = self._size * self.rows // (k.lanes * terms) + 1
+        words = weights.reshape(self.groups, -1, terms, self.columns).swapaxes(-1, -2)
+        packed = pack(words.reshape(self.groups, -1, self.columns * terms), self.width * terms)
+        self._packed = k.constant(packed, dot.weights if dot else element)
 
     def multiply(self, place: Place) -> Sums:
-        k, depth, width = self._k, self._depth, self.width
+        k, depth, width, steps = self._k, self._depth, self.width, self._depth // self._terms
         # Weights come from memory, too slowly for the first tile that meets them. So each fetches some of the next.
-        share = math.ceil(width / max(place.sharers, 4) / (_LINE // _UNROLL)) * (_LINE // _UNROLL)
-        sums = [k.lift(0)] * (self.rows * self._vectors)
+        least = _LINE // WIDTHS[self._packed.element] // _UNROLL
+        share = math.ceil(width * self._terms / max(place.sharers, 4) / least) * least
+        sums = [k.lift(0, "i32" if self._dot else "f32", k.lanes)] * (self.rows * self._vectors)
         for piece in k.range(0, self._pieces, carry=sums):
             start = self._packed + (place.panel * self._size + piece * (depth * width))
-            ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (depth * share) % self._size
+            ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (steps * share) % self._size
             rows = [row(piece) + place.group * depth for row in place.rows]
-            accumulate(k, sums, rows, start, depth, ahead=(self._packed + ahead, share))
-        finished = k.stack(self.rows * width)
+            accumulate(k, sums, rows, start, steps, ahead=(self._packed + ahead, share), dot=self._dot)
+        finished = k.stack(self.rows * width).view(sums[0].element)
         for i, total in enumerate(sums):
             (finished + i * k.lanes).store(total)
-        return lambda r, column: (finished + (r * width + column)).load()
+        return lambda r, column: (finished + (r * width + column)).floats()

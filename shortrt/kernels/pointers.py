@@ -8,7 +8,8 @@ from typing import Self
 from shortrt.kernels.language import Code, Index, Value, vector_type
 
 ADDRESS = "!llvm.ptr"
-WIDTHS = {"i64": 8, "f32": 4, "i32": 4, "f16": 2, "bf16": 2, "i8": 1, "u8": 1}  # in bytes
+WIDTHS = {"i64": 8, "f32": 4, "i32": 4, "f16": 2, "bf16": 2, "i16": 2, "i8": 1, "u8": 1}  # in bytes
+_SHORT = ("i16", "i8", "u8")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,11 @@ class Pointer(ABC):
 
     @abstractmethod
     def store(self, x: Value, count: "Index | None" = None) -> None: ...
+
+    def floats(self, count: "Index | None" = None, lanes: int = 0) -> Value:
+        """A vector as float32, also of integers."""
+        x = self.load(count, lanes)
+        return x if x.element == "f32" else x.cast("sitofp", "f32")
 
     def read(self) -> Value:
         """One element."""
@@ -73,11 +79,12 @@ class Address(Pointer):
         if self.element == "bf16":
             top = x.cast("extui", "i32") << 16
             return top.cast("bitcast", "f32")
-        casts = {"f16": ("extf", "f32"), "i8": ("extsi", "i32"), "u8": ("extui", "i32")}
+        casts = {"f16": ("extf", "f32"), "u8": ("extui", "i32"), "i8": ("extsi", "i32"), "i16": ("extsi", "i32")}
         return x.cast(*casts[self.element]) if self.element in casts else x
 
     def store(self, x: Value, count: "Index | None" = None) -> None:
-        x = x.cast("trunci", "i8") if WIDTHS[self.element] == 1 else x
+        if self.element in _SHORT:
+            x = (x.cast("fptosi", "i32") if x.element == "f32" else x).cast("trunci", self._stored)
         aligned = f"<{{alignment = {WIDTHS[self.element]} : i64}}>"
         if count is None:
             self.code.lines.append(f"llvm.store {x}, {self.base} {aligned} : {x.type}, {ADDRESS}")

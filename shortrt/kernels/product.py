@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shortrt.dtypes import Array
+from shortrt.kernels.dots import Dot
 from shortrt.kernels.epilogue import Epilogue, Output
 from shortrt.kernels.kernel import Kernel, Tensor
 from shortrt.kernels.language import Index, Value, ceil_div, product, unravel
@@ -77,6 +78,7 @@ def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
     """x[..., depth] times the transpose of each part's weight[columns, depth].
 
     On a CPU, a weight of the program may be [groups, columns, depth] for x[..., groups * depth], each group on its own.
+    There `x` and such a weight may also be the integers of a `Dot`.
     """
     k = Kernel("dense", machine)
     pointer, (*positions, length) = k.input(x)
@@ -86,21 +88,28 @@ def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
         packs = not machine.gpu and all(
             isinstance(each.home, np.ndarray) and each.type.block == 1 for each in weights.values()
         )
-        factors = {name: _panels(k, each, rows) if packs else Rows(k, each, rows) for name, each in weights.items()}
+        factors = {name: _panels(k, each, rows, x) if packs else Rows(k, each, rows) for name, each in weights.items()}
         k.require_equal([length], [factors[epilogue.source].groups * weight.length])
         results.append(_Tiles(k, positions, factors, epilogue))
     return _multiply(k, results, lambda row: lambda _: pointer + row * length)
 
 
-def _panels(k: Kernel, weight: Weight, rows: Index) -> Factor:
+def _dot(x: Tensor, weights: Array) -> Dot | None:
+    return None if x.element == "f32" else Dot.of(x.element, weights)
+
+
+def _panels(k: Kernel, weight: Weight, rows: Index, x: Tensor) -> Factor:
     array = np.asarray(weight.home)
-    return Panels(k, array.reshape(-1, 1, *array.shape[-2:]).swapaxes(-1, -2), weight.type.element, rows)
+    grouped = array.reshape(-1, 1, *array.shape[-2:]).swapaxes(-1, -2)
+    return Panels(k, grouped, weight.type.element, rows, _dot(x, array))
 
 
-def convolution(machine: Machine, x: Tensor, window: Window, weights: Array, epilogue: Epilogue) -> Kernel:
-    """x[batch, *spatial, channels] convolved with weights[*window, channels of a group, columns]."""
+def convolution(
+    machine: Machine, x: Tensor, window: Window, weights: Array, epilogue: Epilogue, fill: Tensor | float = 0.0
+) -> Kernel:
+    """x[batch, *spatial, channels], padded with `fill`, convolved by weights[*window, a group's channels, columns]."""
     k = Kernel("convolution", machine)
-    image = Image(k, x, window)
+    image = Image(k, x, window, fill)
     taps, groups = window.sizes, image.channels // weights.shape[-2]
     if groups == 1 and window.dilations[-1] == 1 and not any(window.before + window.after):
         taps = (*taps[:-1], 1)  # the taps along the last axis are one run of memory
@@ -110,7 +119,7 @@ def convolution(machine: Machine, x: Tensor, window: Window, weights: Array, epi
         return lambda piece: image.pixel(corner, unravel(k.lift(piece, "index"), taps))
 
     grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
-    factor = Panels(k, grouped, "f32", product(image.positions))
+    factor = Panels(k, grouped, "f32", product(image.positions), _dot(x, weights))
     return _multiply(k, [_Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
 
 

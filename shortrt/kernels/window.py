@@ -37,12 +37,14 @@ class Window:
 class Image:
     """An input of shape [batch, *spatial, channels], as seen through a window. Outside it lies `fill`."""
 
-    def __init__(self, k: Kernel, x: Tensor, window: Window, fill: float = 0.0) -> None:
+    def __init__(self, k: Kernel, x: Tensor, window: Window, fill: Tensor | float = 0.0) -> None:
         self._k, self._window = k, window
         self._pointer, (batch, *self.sizes, channels) = k.input(x)
         assert isinstance(channels, int)
         self.channels = channels
-        self._fill = k.constant(np.full(self.channels, fill)) if any(window.before + window.after) else None
+        self._fill = None
+        if any(window.before + window.after):
+            self._fill = k.input(fill).pointer if isinstance(fill, Tensor) else k.constant(np.full(channels, fill))
         self.positions: list[Index] = [batch]  # the result's shape, less its channels
         for axis, size in enumerate(self.sizes):
             if isinstance(slack := window.slack(axis, size), Value):
@@ -67,10 +69,12 @@ class Image:
         return pointer if self._fill is None else choose(inside, pointer, self._fill)
 
 
-def per_channel(machine: Machine, x: Tensor, window: Window, weights: Array | None, epilogue: Epilogue) -> Kernel:
+def per_channel(
+    machine: Machine, x: Tensor, window: Window, weights: Array | None, epilogue: Epilogue, fill: Tensor | float = 0.0
+) -> Kernel:
     """A depthwise convolution with `weights` of shape [*window, channels], or without them a maximum pool."""
     k = Kernel("max_pool" if weights is None else "depthwise", machine)
-    image = Image(k, x, window, fill=-math.inf if weights is None else 0.0)
+    image = Image(k, x, window, fill=-math.inf if weights is None else fill)
     channels = image.channels
     ragged = channels % k.lanes != 0
     factors = None if weights is None else k.constant(weights)
@@ -81,7 +85,7 @@ def per_channel(machine: Machine, x: Tensor, window: Window, weights: Array | No
     pixels = [image.pixel(corner, tap) for tap in itertools.product(*map(range, window.sizes))]
     for column in k.range(0, channels, k.lanes):
         count = channels - column if ragged else None
-        taps = [(pixel + column).load(count) for pixel in pixels]
+        taps = [(pixel + column).floats(count) for pixel in pixels]
         if factors is None:
             result = taps[0]
             for tap in taps[1:]:

@@ -7,7 +7,7 @@ from shortrt.kernels.attention import Transposed, attention, merge
 from shortrt.kernels.epilogue import Epilogue, Step
 from shortrt.kernels.host import Host
 from shortrt.kernels.kernel import Tensor
-from shortrt.kernels.language import Value
+from shortrt.kernels.language import Index, Value
 from shortrt.kernels.lookup import lookup
 from shortrt.kernels.machine import Machine
 from shortrt.kernels.normalization import normalization
@@ -58,7 +58,7 @@ def _entry(
     host.begin(f"public @{name}", [ids, position, cache], [host.tensor((config.vocabulary,)), cache], *notes)
     tokens, room = host.lift(host.size(ids, 0), "index"), host.size(cache, 3)
     # Kernels check no bounds, so these stand between a wrong argument and someone else's memory.
-    limits = [
+    limits: list[tuple[Index, Index, str]] = [
         (tokens - 1, config.context, f"tokens must hold between 1 and {config.context} ids"),
         (position, room, "position must lie inside the cache"),
         (position + tokens, room + 1, "the tokens do not fit in the cache from this position on"),

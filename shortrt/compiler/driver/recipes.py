@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from shortrt.compiler.driver.targets import Target, numpy_cpu_features
+from shortrt.formats.vmfb.cpu import has_feature
 from shortrt.kernels.machine import GPU, Machine
 
 Kind = Literal["onnx", "mlir"]
@@ -31,7 +32,12 @@ _EARLY = "--iree-opt-experimental-early-data-tiling"
 # O2 would also drop the assertions that keep dynamic shapes in bounds.
 _O2 = ("--iree-opt-level=O2", "--iree-opt-strip-assertions=false")
 
-_AVX512 = re.compile(r"x86-64-v4|.*avx512|(cannon|cascade|cooper|ice|rocket|tiger)lake.*|.*rapids.*|znver[4-9]")
+_VNNI_512 = r"(cascade|cooper|ice|rocket|tiger)lake.*|.*rapids.*|znver[4-9]"
+_AVX512 = rf"x86-64-v4|.*avx512|cannonlake|{_VNNI_512}"
+_VNNI = rf"(alder|raptor|meteor|arrow|lunar|panther)lake.*|.*forest|{_VNNI_512}"
+_AVX2 = rf"x86-64-v3|haswell|broadwell|skylake|znver[1-3]|{_AVX512}|{_VNNI}"
+# The x86 chips, by LLVM's names, that are known to have each extension.
+_CHIPS = {"sse2": ".*", "avx": rf"(sandy|ivy)bridge|{_AVX2}", "avx2": _AVX2, "avx512bw": _AVX512, "vnni": _VNNI}
 
 
 def default_recipes(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Recipe]:
@@ -110,13 +116,13 @@ def machine_for(target: Target) -> Machine:
     if target.backend != "cpu":
         return GPU
     if target.chip == "host":
-        features = numpy_cpu_features()
-        x86 = ("x86",) * bool(features.get("SSE2"))
-        arm, wide, narrow = features.get("ASIMD"), features.get("AVX512F"), not features.get("AVX")
+        has = numpy_cpu_features()
+        arm, found = has.get("ASIMD"), {name for name in ("sse2", "avx", "avx2", "avx512bw") if has.get(name.upper())}
+        found |= {"vnni"} if has.get("AVX512VNNI") or has_feature("avxvnni") else set()
     else:
-        x86 = ("x86",)
         arm = any("=aarch64" in flag for flag in target.flags)
-        wide, narrow = bool(_AVX512.fullmatch(target.chip)), target.chip in ("generic", "x86-64", "x86-64-v2")
-    if wide:
-        return Machine(lanes=16, registers=32, features=("x86",))
-    return Machine(lanes=4, registers=32) if arm else Machine(4 if narrow else 8, registers=16, features=x86)
+        found = set() if arm else {name for name, chips in _CHIPS.items() if re.fullmatch(chips, target.chip)}
+    features = (*sorted(found), "x86") if "sse2" in found else ()
+    if "avx512bw" in found:
+        return Machine(lanes=16, registers=32, features=features)
+    return Machine(lanes=4, registers=32) if arm else Machine(8 if "avx" in found else 4, 16, features=features)

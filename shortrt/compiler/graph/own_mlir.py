@@ -248,6 +248,7 @@ _OPERATORS: dict[str, Callable[..., TensorType | None]] = {
     "Expand": _expand,
     "Insert": _insert,
     "Iota": lambda text, count: text.generic([count], lambda: text.position(0)),
+    "Narrow": _convert,
     "Pad": _pad,
     "Product": _product,
     "Remainder": lambda text: text.finish(f"arith.remf %in0, %in1 : {text.result}"),

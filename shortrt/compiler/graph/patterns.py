@@ -135,7 +135,7 @@ def pad_in_convolution(graph: Graph, convolution: Node, pad: Node) -> Value | No
 @_rule("Cast", lambda op, x: op.Cast(op.MatMulInteger(x, **_REST), to=1))
 @_rule("Cast", lambda op, x: op.Cast(op.ConvInteger(x, **_REST), to=1))
 def multiply_as_floats(graph: Graph, cast: Node, product: Node) -> Value | None:
-    """The product of dynamic quantisation. IREE sums in 64 bits, several times slower than floats.
+    """A quantised product, in the one form for which kernels are chosen. IREE's own sums in 64 bits, and is slow.
 
     The terms are whole numbers, so every sum below 2^24 is exact, and the cast would have rounded the larger ones.
     """
@@ -145,8 +145,6 @@ def multiply_as_floats(graph: Graph, cast: Node, product: Node) -> Value | None:
         return None
     if kind(product) == "ConvInteger":
         offset = offset.reshape(-1, *[1] * (values.ndim - 1))
-    x = graph.cast(x, np.float32)
-    if x_zero is not None:
-        x = graph.add("Sub", x, graph.cast(x_zero, np.float32))
+    x = graph.add("DequantizeLinear", x, np.float32(1), x_zero)
     real = values.astype(np.float32) - offset.astype(np.float32)
     return graph.add(product.op_type.removesuffix("Integer"), x, real, **attributes(product))

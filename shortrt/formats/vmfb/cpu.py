@@ -48,6 +48,11 @@ def missing_features(features: Iterable[str]) -> list[str]:
     return [name for name in features if not known.get(_IMPLIED.get(name, name), True)]
 
 
+def has_feature(name: str) -> bool:
+    """Whether this CPU is known to have one of them."""
+    return _host_features().get(name, False)
+
+
 @functools.cache
 def _host_features() -> dict[str, bool]:
     try:

@@ -9,6 +9,7 @@ from onnx_ir import DataType, Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import (
+    OWN,
     Graph,
     Result,
     attributes,
@@ -26,6 +27,7 @@ from shortrt.compiler.graph.operators.ordering import place_of_extreme
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
+from shortrt.compiler.graph.sizes import Size
 
 _LARGEST_DETERMINANT = 32  # rows, each of which is a step of the program
 
@@ -51,13 +53,32 @@ def _normalized(graph: Graph, x: Value, axes: tuple[int, ...], epsilon: float) -
 def _group_normalization(graph: Graph, node: Node) -> Result:
     """IREE divides by -1 for the length of a dynamic axis, and takes a scale for each channel as one for each group."""
     (x, scale, bias), options = operands(node), attributes(node)
-    batch, channels, *rest = dims(x)
+    batch, channels, *_ = dims(x)
     groups, count = options.get("num_groups", channels), dims(scale)[0]
-    grouped = reshape(graph, x, [batch, groups, sizes.quotient(channels, groups) * sizes.product(rest)])
-    y = _normalized(graph, grouped, (2,), options.get("epsilon", 1e-5))[0]
-    y = y if count == groups != channels else reshape(graph, y, dims(x))
-    scale, bias = (reshape(graph, value, [count] + [1] * (rank(y) - 2)) for value in (scale, bias))
-    return reshape(graph, graph.add("Add", graph.add("Mul", y, scale), bias), dims(x))
+    whole = operands(x.producer())[0] if kind(x.producer()) == f"{OWN}.Reshape" else x  # as PyTorch exports it
+    if rank(whole) < 3 or dims(whole)[0] != batch or sizes.remainder(dims(whole)[1], groups) != 0:
+        whole = x
+    y = graph.own("GroupNorm", [whole], (), dtype(x), dims(whole), groups=groups, epsilon=options.get("epsilon", 1e-5))
+    y = reshape(graph, y, [batch, groups, _group_size(x, groups)] if count == groups != channels else dims(x))
+    for operator, given, neutral in (("Mul", scale, 1), ("Add", bias, 0)):
+        if (known := constant(given)) is None or (known != neutral).any():
+            y = graph.add(operator, y, reshape(graph, given, [count] + [1] * (rank(y) - 2)))
+    return reshape(graph, y, dims(x))
+
+
+def _group_size(x: Value, groups: Size) -> Size:
+    return sizes.quotient(dims(x)[1], groups) * sizes.product(dims(x)[2:])
+
+
+def as_groups(graph: Graph, x: Value, groups: Size) -> Value:
+    return reshape(graph, x, [dims(x)[0], groups, _group_size(x, groups)])
+
+
+def normalize_groups(graph: Graph, node: Node) -> Result:
+    (x,), details = operands(node), node.meta["details"]
+    return reshape(
+        graph, _normalized(graph, as_groups(graph, x, details["groups"]), (2,), details["epsilon"])[0], dims(x)
+    )
 
 
 def layer_normalization(graph: Graph, node: Node) -> Result:
@@ -110,15 +131,6 @@ def _log_softmax(graph: Graph, node: Node) -> Result:
     ties = add("Sub", reduce(graph, "ReduceSum", graph.cast(top, dtype(x)), axes), 1)
     others = reduce(graph, "ReduceSum", add("Where", top, 0, add("Exp", shifted)), axes)
     return add("Sub", shifted, log1p(graph, add("Add", others, ties)))
-
-
-def _dynamic_quantization(graph: Graph, node: Node) -> Result:
-    add, (x,) = graph.add, operands(node)
-    low, high = (add(side, reduce(graph, f"Reduce{side}", x, tuple(range(rank(x))), 0), 0) for side in ("Min", "Max"))
-    scale = add("Where", add("Equal", low, high), 1.0, add("Div", add("Sub", high, low), 255))
-    zero = add("Round", add("Clip", add("Div", add("Neg", low), scale), 0, 255))
-    quantised = add("Clip", add("Add", add("Round", add("Div", x, scale)), zero), 0, 255)
-    return graph.cast(quantised, np.uint8), scale, graph.cast(zero, np.uint8)
 
 
 def _cast(graph: Graph, node: Node) -> Result:
@@ -194,7 +206,6 @@ def _where(graph: Graph, node: Node) -> Result:
 OPERATORS: dict[str, Callable[[Graph, Node], Result]] = {
     "Cast": _cast,
     "Det": _determinant,
-    "DynamicQuantizeLinear": _dynamic_quantization,
     "LogSoftmax": _log_softmax,
     "LpNormalization": _lp_normalization,
     "Mean": lambda graph, node: graph.add("Sum", *node.inputs) / len(node.inputs),

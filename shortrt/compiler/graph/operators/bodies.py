@@ -242,7 +242,7 @@ def _loop(graph: Graph, node: Node) -> Result:
             body.inputs.append(grown := graph.variable(dtype(start), ()))
             declare(grown, dtype(start), [graph.unknown(grown, 0), *dims(start)[1:]])
         with graph.at(end):
-            results += appended(graph, *body.inputs[-2:], row)
+            results += appended(graph, body.inputs[-2], body.inputs[-1], row)
     with graph.at(end):  # Handed straight on, the condition is never read back from the device.
         results.insert(0, body.inputs[1] if counted else reshape(graph, goes_on, ()))
     end.resize_inputs(len(results))
@@ -258,7 +258,7 @@ def _loop(graph: Graph, node: Node) -> Result:
         graph.place(sequence := as_sequence(found[at], new.outputs[table], item))
         found[at] = sequence.outputs[0]
     for at, item in places:
-        found.append(new.outputs[at] if item is None else stacked(graph, *new.outputs[at : at + 2], item))
+        found.append(new.outputs[at] if item is None else stacked(graph, new.outputs[at], new.outputs[at + 1], item))
     return found[: len(node.outputs)]
 
 

@@ -113,7 +113,7 @@ def gelu(graph: Graph, node: Node) -> Result:
 
 def _pair(graph: Graph, operator: str, a: Value, b: Value) -> Value:
     if operator == "Sum":
-        return a + b
+        return graph.add("Add", a, b)
     takes_second = graph.add("Less" if operator == "Max" else "Greater", a, b)
     return graph.add(
         "Where", graph.add("Or", takes_second, graph.add("IsNaN", b)) if _is_float(b) else takes_second, b, a
@@ -123,7 +123,7 @@ def _pair(graph: Graph, operator: str, a: Value, b: Value) -> Value:
 def _keep_nans(graph: Graph, node: Node) -> Result:
     inputs = operands(node)
     if len(inputs) > 2:  # IREE gives the result so far the shape of the last
-        return functools.reduce(functools.partial(_pair, graph, kind(node)), inputs)
+        return [functools.reduce(functools.partial(_pair, graph, kind(node)), inputs)]
     if kind(node) == "Sum" or not _is_float(inputs[0]) or (len(inputs) == 1 and kind(node) != "Sign"):
         return None
     (result,) = graph.again(node, *inputs)

@@ -35,8 +35,8 @@ def expand_function(graph: Graph, node: Node) -> Result:
     defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.name}
     _bind(function.node, defaults | {each.name: each for each in call.attribute})
     wanted = [name for name, value in zip(function.output, node.outputs, strict=False) if value.name]
-    ends = ([onnx.ValueInfoProto(name=name) for name in names] for names in (function.input, wanted))
-    body = ir.serde.deserialize_graph(helper.make_graph(function.node, "function", *ends))
+    inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names] for names in (function.input, wanted))
+    body = ir.serde.deserialize_graph(helper.make_graph(function.node, "function", inputs, outputs))
     results = iter(inline(graph, body, [*node.inputs, *[None] * (len(body.inputs) - len(node.inputs))], adopt=True))
     return [next(results) if value.name else None for value in node.outputs]
 

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx_ir import Node, Value
 
-from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, is_tensor, kind, operands
+from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, is_tensor, kind, operands
 from shortrt.dtypes import DType
 
 
@@ -13,9 +13,28 @@ def repair_integers(graph: Graph, node: Node) -> Result:
         return None
     if kind(node) == "Cast":
         return _cast(graph, x, dtype(node.outputs[0]))
+    if kind(node) == "MaxPool" and dtype(x) in (np.int8, np.uint8):
+        values, *places = graph.again(node, as_levels(graph, x))
+        return narrowed(graph, values, dtype(x)), *places
     if dtype(x).kind == "u":
         return _unsigned(graph, node)
     return graph.add("Sub", 0, x) if dtype(x).kind == "i" and kind(node) == "Neg" else None
+
+
+def narrowed(graph: Graph, levels: Value, element: DType | type) -> Value:
+    """Whole float32 numbers as a short integer type that holds them, in a form that a kernel can store."""
+    if not graph.machine or constant(levels) is not None:
+        return graph.cast(levels, element)
+    name = "fptoui" if np.dtype(element).kind == "u" else "fptosi"
+    result = graph.own("Narrow", [levels], (), np.dtype(element), dims(levels), name=name)
+    result.meta["levels"] = levels
+    return result
+
+
+def as_levels(graph: Graph, x: Value) -> Value:
+    """Short integers as float32, which they may have been just before."""
+    levels: Value | None = x.meta.get("levels")
+    return levels or graph.cast(x, np.float32)
 
 
 def _cast(graph: Graph, x: Value, target: DType) -> Result:

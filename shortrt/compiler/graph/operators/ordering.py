@@ -96,7 +96,7 @@ def _keys(graph: Graph, x: Value) -> Value:
     """Signed integers in the same order, with NaN above everything."""
     wide = np.int64 if dtype(x).itemsize == 8 else np.int32
     if dtype(x).kind == "u" and dtype(x).itemsize >= 4:
-        return bitcast(graph, x, wide) + np.iinfo(wide).min
+        return graph.add("Add", bitcast(graph, x, wide), int(np.iinfo(wide).min))
     if dtype(x).kind in "biu":
         return graph.cast(x, wide)
     x = graph.cast(x, np.float32) if is_narrow(x) else x
@@ -132,7 +132,7 @@ def place_of_extreme(graph: Graph, node: Node) -> Result:
     if not last:
         return None
     (place,) = graph.again(node, computed_apart(graph, flip(graph, x, axis)), select_last_index=None)
-    return graph.integers(dims(x)[axis] - 1) - place
+    return graph.add("Sub", graph.integers(dims(x)[axis] - 1), place)
 
 
 def _top_k(graph: Graph, node: Node) -> Result:
@@ -193,7 +193,7 @@ def _tensor_scatter(graph: Graph, node: Node) -> Result:
 
 
 ORDERING: dict[str, Callable[[Graph, Node], Result]] = {
-    "BitCast": lambda graph, node: bitcast(graph, *operands(node), DataType(attributes(node)["to"]).numpy()),
+    "BitCast": lambda graph, node: bitcast(graph, operands(node)[0], DataType(attributes(node)["to"]).numpy()),
     "Compress": _compress,
     "CumProd": _cumulative,
     "CumSum": _cumulative,

@@ -96,14 +96,16 @@ def _fourier(graph: Graph, x: Value, bins: Size, sign: int) -> Value:
         return add("Concat", *(reduce(graph, "ReduceSum", term, (-1,)) for term in terms), axis=-1)
 
     def roots(first: int, second: int) -> np.ndarray:
-        return np.exp(sign * 1j * math.tau / count * (np.outer(np.arange(first), np.arange(second)) % count))
+        return np.asarray(
+            np.exp(sign * 1j * math.tau / count * (np.outer(np.arange(first), np.arange(second)) % count))
+        )
 
     inner = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
     if count > _LARGEST_MATRIX and inner > 1:  # Cooley and Tukey's step
         outer = count // inner
         y = _fourier(graph, move_axis(graph, reshape(graph, x, [*rows, outer, inner, parts]), -2, -3), outer, sign)
-        (a, b), turns = split(graph, y, -1, [1, 1]), roots(inner, outer)[..., None]
-        y = add("Concat", a * turns.real - b * turns.imag, a * turns.imag + b * turns.real, axis=-1)
+        (a, b), twist = split(graph, y, -1, [1, 1]), roots(inner, outer)[..., None]
+        y = add("Concat", a * twist.real - b * twist.imag, a * twist.imag + b * twist.real, axis=-1)
         y = move_axis(graph, _fourier(graph, move_axis(graph, y, -2, -3), inner, sign), -2, -3)
         return take_runs(graph, reshape(graph, y, [*rows, count, 2]), {-2: (0, bins, 1)})
     matrix = roots(count, bins)[:, None] * np.array([[1], [1j]])[:parts]

@@ -9,7 +9,14 @@ from onnx_ir import DataType, Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, rank
+from shortrt.compiler.graph.operators.integers import as_levels, narrowed
+from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
+from shortrt.compiler.graph.operators.tensors import pick, run_kernel
+from shortrt.kernels.dots import has_byte_products
+from shortrt.kernels.elements import quantization_range
+
+_BYTES = (np.int8, np.uint8)
 
 
 def _spread(graph: Graph, value: Value, x: Value, options: dict[str, Any]) -> Value:
@@ -44,7 +51,41 @@ def quantize(graph: Graph, node: Node) -> Result:
     y = graph.add("Round", y)
     y = y if zero is None else y + _spread(graph, graph.cast(zero, np.float32), x, options)
     limits = ml_dtypes.iinfo(wanted)  # type: ignore[no-untyped-call]
-    return graph.cast(graph.add("Clip", y, int(limits.min), int(limits.max)), wanted)
+    y = graph.add("Clip", y, int(limits.min), int(limits.max))
+    return narrowed(graph, y, wanted) if wanted in _BYTES else graph.cast(y, wanted)
+
+
+def _store_for_kernels(graph: Graph, node: Node) -> Result:
+    """Weights become floats at once. Activations take the integer type that this machine's products read."""
+    (x, scale, zero), options = operands(node, 3), attributes(node)
+    plain = dtype(x) in _BYTES and dtype(scale) == np.float32 and options.get("output_dtype", 0) in (0, DataType.FLOAT)
+    if not graph.machine or not plain or constant(x) is not None or sizes.product(dims(scale)) != 1:
+        return dequantize(graph, node)
+    offset = reshape(graph, as_levels(graph, zero), ()) if zero else graph.constant(0, np.float32)
+    if not has_byte_products(graph.machine):
+        x, offset = narrowed(graph, as_levels(graph, x) - offset, np.int16), graph.constant(0, np.float32)
+    elif dtype(x) == np.int8:
+        x, offset = narrowed(graph, as_levels(graph, x) + 128, np.uint8), offset + 128
+    return graph.own("Widen", [x, reshape(graph, scale, ()), offset], (), np.dtype(np.float32), dims(x))
+
+
+def widen_levels(graph: Graph, node: Node) -> Result:
+    x, scale, offset = operands(node)
+    return graph.add("Mul", graph.cast(x, np.float32) - offset, scale)
+
+
+def dynamic_quantization(graph: Graph, node: Node) -> Result:
+    add, (x,) = graph.add, operands(node)
+    if graph.machine and 0 not in dims(x):
+        both = run_kernel(graph, quantization_range, [2], x)
+        scale, zero = (pick(graph, both, 0, at) for at in (0, 1))
+    else:
+        axes = tuple(range(rank(x)))
+        low, high = (add(side, reduce(graph, f"Reduce{side}", x, axes, 0), 0) for side in ("Min", "Max"))
+        scale = add("Where", add("Equal", low, high), 1.0, (high - low) / 255)
+        zero = add("Round", add("Clip", -low / scale, 0, 255))
+    levels = add("Clip", add("Round", x / scale) + zero, 0, 255)
+    return narrowed(graph, levels, np.uint8), scale, narrowed(graph, zero, np.uint8)
 
 
 def integer_product(graph: Graph, node: Node) -> Result:
@@ -61,7 +102,7 @@ def scaled_sums(graph: Graph, sums: Value, first: Value, second: Value, ones: in
     """Integer sums times two scales, the second of which may vary along the axis before the last `ones`."""
     first, second = (graph.cast(each, np.float32) for each in (first, second))
     second = reshape(graph, second, dims(second) + (1,) * ones) if rank(second) == 1 else second
-    return graph.cast(sums, np.float32) * (first * second)
+    return graph.add("Mul", graph.cast(sums, np.float32), first * second)
 
 
 def _linear_product(graph: Graph, node: Node) -> Result:
@@ -80,8 +121,7 @@ def _linear_product(graph: Graph, node: Node) -> Result:
 
 
 QUANTIZATION: dict[str, Callable[[Graph, Node], Result]] = {
-    # Weights become floats at once, and the rest only once kernels are chosen.
-    "DequantizeLinear": lambda graph, node: None if constant(operands(node)[0]) is None else dequantize(graph, node),
+    "DequantizeLinear": _store_for_kernels,
     "QLinearConv": _linear_product,
     "QLinearMatMul": _linear_product,
 }

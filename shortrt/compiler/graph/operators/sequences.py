@@ -71,7 +71,7 @@ def packed(graph: Graph, sequence: Value) -> tuple[Value, Value, Item]:
     """Any sequence as its elements, its table and what is known of its tensors."""
     source = sequence.producer()
     if source is not None and kind(source) == PACKED:
-        return *operands(source), source.meta["item"]  # type: ignore[return-value]
+        return *operands(source), source.meta["item"]
     if (items := items_of(graph, sequence)) is None:
         raise refusal(
             source or graph.cursor, "whose result is passed on as a whole", "Export the model with tensors there."
@@ -101,8 +101,8 @@ def _at(graph: Graph, node: Node) -> Result:
     at, chosen = _position(graph, position, len(items)), items[0]
     if isinstance(at, int):
         return items[at]
-    for index, item in enumerate(items[1:], 1):
-        chosen = graph.add("Where", graph.integers(sizes.equal(at, index), bool), item, chosen)
+    for index, other in enumerate(items[1:], 1):
+        chosen = graph.add("Where", graph.integers(sizes.equal(at, index), bool), other, chosen)
     return chosen
 
 

@@ -6,7 +6,13 @@ from onnx_ir import Node
 
 from shortrt.compiler.graph.core import Graph, Result
 from shortrt.compiler.graph.folding import fold_constant_node
-from shortrt.compiler.graph.operators.assorted import OPERATORS, dropout, global_pool, layer_normalization
+from shortrt.compiler.graph.operators.assorted import (
+    OPERATORS,
+    dropout,
+    global_pool,
+    layer_normalization,
+    normalize_groups,
+)
 from shortrt.compiler.graph.operators.boxes import BOXES
 from shortrt.compiler.graph.operators.elementary import ELEMENTARY, LOGARITHMS, gelu
 from shortrt.compiler.graph.operators.microsoft.attention import ATTENTION
@@ -19,7 +25,13 @@ from shortrt.compiler.graph.operators.ordering import ORDERING
 from shortrt.compiler.graph.operators.padding import pad_operator
 from shortrt.compiler.graph.operators.pools import pad_before_windows, round_pools_down
 from shortrt.compiler.graph.operators.products import PRODUCTS
-from shortrt.compiler.graph.operators.quantization import QUANTIZATION, dequantize, integer_product, quantize
+from shortrt.compiler.graph.operators.quantization import (
+    QUANTIZATION,
+    dynamic_quantization,
+    integer_product,
+    quantize,
+    widen_levels,
+)
 from shortrt.compiler.graph.operators.recurrent import RECURRENT
 from shortrt.compiler.graph.operators.reductions import REDUCTIONS, fix_axes
 from shortrt.compiler.graph.operators.resizing import plan_resize, resize
@@ -58,16 +70,21 @@ REPLACEMENTS: dict[str, Rewrite] = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), round_pools_down),
 }
 # These see the types and sizes of their node's results, and may make their own operator again.
-REPAIRS: dict[str, Rewrite] = OPERATORS | ELEMENTARY
+REPAIRS: dict[str, Rewrite] = {
+    **OPERATORS,
+    **ELEMENTARY,
+    "DynamicQuantizeLinear": dynamic_quantization,
+    "QuantizeLinear": quantize,
+}
 # What a kernel may do by itself, and IREE does not.
 AFTER_SELECTION: dict[str, Rewrite] = {
     "Conv": pad_before_windows,
-    "DequantizeLinear": dequantize,
     "Gelu": gelu,
     "LayerNormalization": layer_normalization,
     "MatMulInteger": integer_product,
-    "QuantizeLinear": quantize,
+    "shortrt.GroupNorm": normalize_groups,
     "shortrt.Resize": resize,
+    "shortrt.Widen": widen_levels,
     "Transpose": SHAPING["Transpose"],
     **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), global_pool),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), pool),

@@ -82,7 +82,9 @@ def result_of(graph: Graph, kernel: Kernel, values: dict[str, Value], shape: Seq
     """The first result of a kernel, which knows its operands by their names in `values`."""
     inputs = [values[x] if isinstance(x, str) else graph.constant(x) for x in kernel.operands]
     kernel.operands.clear()  # the weights are large
-    return graph.own("Kernel", inputs, (), FROM_MLIR[kernel.results[0].element], shape, kernel=kernel)
+    return graph.own(
+        "Kernel", inputs, (), FROM_MLIR[kernel.results[0].element.replace("u", "ui")], shape, kernel=kernel
+    )
 
 
 def run_kernel(graph: Graph, write: Callable[..., Kernel], shape: Sequence[Size], *given: Any) -> Value:

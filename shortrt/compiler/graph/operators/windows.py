@@ -46,7 +46,7 @@ def pool(graph: Graph, node: Node) -> Result:
         return add("Pow", total(add("Pow", add("Abs", x), options.get("p", 2))), 1 / options.get("p", 2))
     if kind(node) == "AveragePool":
         whole = options.get("count_include_pad") or all(width == 0 for width in before + after)
-        return total(x) / (math.prod(taps) if whole else total(full(graph, [1, 1, *image], 1, dtype(x))))
+        return add("Div", total(x), math.prod(taps) if whole else total(full(graph, [1, 1, *image], 1, dtype(x))))
     values = windows(x, np.iinfo(dtype(x)).min if dtype(x).kind == "i" else -np.inf)
     order = list(range(count))[:: -1 if options.get("storage_order") else 1]
     numbers = reshape(graph, arange(graph, sizes.product(dims(x))), [batch, channels, *(image[axis] for axis in order)])

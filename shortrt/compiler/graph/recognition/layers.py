@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from onnx_ir import Node, Value
 
+from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import Array
 from shortrt.kernels.window import Window
 
@@ -55,6 +56,15 @@ class Norm(NamedTuple):
     nodes: Sequence[Node] = ()
 
 
+class GroupNorm(NamedTuple):
+    """Of groups of channels, which are the second axis, over all the later axes."""
+
+    source: Value
+    result: Value
+    groups: Size
+    epsilon: float
+
+
 class Attention(NamedTuple):
     operands: Sequence[tuple[Value, Sequence[int]]]  # Q, the transpose of K, and V, each with the order of its axes
     result: Value
@@ -66,4 +76,4 @@ class Attention(NamedTuple):
     nodes: Sequence[Node]
 
 
-Layer = Dense | Matrices | Conv | Pool | Norm | Attention
+Layer = Dense | Matrices | Conv | Pool | Norm | GroupNorm | Attention

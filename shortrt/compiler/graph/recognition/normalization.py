@@ -4,7 +4,7 @@ from onnx_ir import Node
 
 from shortrt.compiler.graph.core import attributes, constant, dims, kind, only_user, operands, rank, scalar
 from shortrt.compiler.graph.operators.reductions import reduced_axes
-from shortrt.compiler.graph.recognition.layers import Norm, Unsuited
+from shortrt.compiler.graph.recognition.layers import GroupNorm, Norm, Unsuited
 
 
 def layer_normalization(node: Node) -> Norm:
@@ -15,6 +15,10 @@ def layer_normalization(node: Node) -> Norm:
     if len(affine) < len(given):
         raise Unsuited("its gain or its bias is not a constant row")
     return Norm(source, node.outputs[0], options.get("epsilon", 1e-5), True, affine)
+
+
+def group_normalization(node: Node) -> GroupNorm:
+    return GroupNorm(operands(node)[0], node.outputs[0], **node.meta["details"])
 
 
 def spelled_normalization(mean: Node) -> Norm | None:

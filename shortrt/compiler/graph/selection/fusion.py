@@ -2,24 +2,48 @@
 
 import heapq
 from collections.abc import Callable, Iterator
+from itertools import permutations
 
 import numpy as np
 from onnx_ir import Node, Value
 
-from shortrt.compiler.graph.core import Graph, attributes, constant, dims, dtype, is_tensor, kind, operands, scalar
+from shortrt.compiler.graph.core import (
+    OWN,
+    Graph,
+    attributes,
+    constant,
+    dims,
+    dtype,
+    is_tensor,
+    kind,
+    operands,
+    rank,
+    scalar,
+)
+from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import result_of
 from shortrt.compiler.graph.recognition.layers import Unsuited
 from shortrt.compiler.graph.sizes import Dims
-from shortrt.dtypes import Array
+from shortrt.dtypes import TO_MLIR, Array
 from shortrt.kernels.epilogue import OPERATORS, Epilogue, Step
 from shortrt.kernels.kernel import Kernel, Tensor
 
-_MOST_STEPS = 24
+WIDEN = f"{OWN}.Widen"
+_MOST_STEPS = 32
 _MOST_TENSORS = 3  # each is a binding of the dispatch, and a stream of memory for its loop
+
+
+def is_elementwise(node: Node | None) -> bool:
+    """Whether an epilogue has this operator."""
+    return kind(node).removeprefix(f"{OWN}.") in OPERATORS
 
 
 def fixed_sizes(shape: Dims) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _is_scaled_row(factors: tuple[Value, ...]) -> bool:
+    return rank(factors[0]) == 0 and constant(factors[1]) is not None
 
 
 class Fuser:
@@ -50,7 +74,12 @@ class Fuser:
         """A value as a kernel's operand, if it can be one: float32 and not empty."""
         if value is None or not is_tensor(value) or 0 in dims(value) or dtype(value) != np.float32:
             return None
-        return Tensor(self.name(value), fixed_sizes(dims(value)))
+        return self.any_tensor(value)
+
+    def any_tensor(self, value: Value) -> Tensor:
+        return Tensor(
+            self.name(value), fixed_sizes(dims(value)), "u8" if dtype(value) == np.uint8 else TO_MLIR[dtype(value)]
+        )
 
     def operand(self, value: Value) -> Tensor:
         if (tensor := self.tensor(value)) is None:
@@ -80,47 +109,58 @@ class Fuser:
         while waiting and len(nodes) < _MOST_STEPS and (at := heapq.heappop(waiting)) < len(self._nodes):
             node = self._nodes[at]
             outside = [value for value in operands(node) if value not in inside]
-            others.update(value for value in outside if constant(value) is None)
-            if not self._fits(node, outside, shape, channel_axis) or len(others) > _MOST_TENSORS:
+            others.update(value for value in outside if constant(value) is None and rank(value))
+            if not self._fits(node, outside, shape) or len(others) > _MOST_TENSORS:
                 break
             nodes.append(node)
             inside.add(node.outputs[0])
-            if not waiting:
+            if not waiting and kind(node) != WIDEN:  # the next kernel would rather read the integers
                 usable = len(nodes)
             waiting = sorted({*waiting, *self._users(node.outputs[0])})
 
+        self.take(*nodes[:usable])
         for node in nodes[:usable]:
-            self.take(node)
             for value in operands(node):
-                if value in inside:
-                    continue
-                if (number := scalar(value)) is not None:
-                    epilogue.scalars[self.name(value)] = number
-                elif (array := constant(value)) is not None and array.size == shape[channel_axis]:
-                    epilogue.channels[self.name(value)] = array
-                else:
-                    tensor = self.tensor(stored(value))
-                    assert tensor is not None
-                    epilogue.tensors[self.name(value)] = tensor
+                if value not in inside:
+                    self.provide(epilogue, value, shape, channel_axis, stored)
             epilogue.steps.append(self.step(node))
+        epilogue.element = self.any_tensor(self.values[epilogue.result]).element
         return epilogue
+
+    def provide(
+        self, epilogue: Epilogue, value: Value, shape: Dims, channel_axis: int, stored: Callable[[Value], Value]
+    ) -> str:
+        """Give an epilogue a value that broadcasts to its shape, by its name. One that is cheaper to compute is."""
+        name, node, array = self.name(value), value.producer(), constant(value)
+        padded = (1,) * (len(shape) - rank(value)) + dims(value)
+        if (number := scalar(value)) is not None:
+            epilogue.scalars[name] = number
+        elif array is not None and array.size == padded[channel_axis] == shape[channel_axis]:
+            epilogue.channels[name] = array
+        elif node and (
+            kind(node) == WIDEN or (kind(node) == "Mul" and any(map(_is_scaled_row, permutations(operands(node)))))
+        ):
+            for each in operands(node):
+                self.provide(epilogue, each, shape, channel_axis, stored)
+            epilogue.steps.append(self.step(node))
+        else:
+            epilogue.tensors[name] = self.any_tensor(stored(reshape(self.graph, value, padded)))
+        return name
 
     def _users(self, value: Value) -> list[int]:
         """The places of a value's users in the graph's order. A node that is newer than that order comes last."""
         return sorted({self._order.get(user, len(self._nodes)) for user in value.consumers()})
 
-    def _fits(self, node: Node, outside: list[Value], shape: Dims, channel_axis: int) -> bool:
-        if kind(node) not in OPERATORS or node in self._taken or node.graph is not self.graph.cursor.graph:
+    def _fits(self, node: Node, outside: list[Value], shape: Dims) -> bool:
+        if not is_elementwise(node) or node in self._taken or node.graph is not self.graph.cursor.graph:
             return False
-        along_channels = [1] * len(shape)
-        along_channels[channel_axis] = shape[channel_axis]
         for value in outside:
-            if self.tensor(value) is None or len(own := dims(value)) > len(shape):
+            if self.tensor(value) is None or rank(value) > len(shape):
                 return False
-            padded = [1] * (len(shape) - len(own)) + list(own)
-            small = constant(value) is not None and (set(own) <= {1} or padded == along_channels)
             # The kernel checks that the dynamic sizes agree.
-            if not small and fixed_sizes(own) != fixed_sizes(shape):
+            if any(
+                n not in (1, m) for n, m in zip(fixed_sizes(dims(value))[::-1], fixed_sizes(shape)[::-1], strict=False)
+            ):
                 return False
         return True
 

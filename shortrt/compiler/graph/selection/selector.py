@@ -6,12 +6,25 @@ from typing import Any
 import numpy as np
 from onnx_ir import Node
 
+from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import OWN, Choice, Graph, dims, dtype, kind, label, operands, rank, scalar
+from shortrt.compiler.graph.operators.assorted import as_groups
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.recognition import attention, normalization, products
-from shortrt.compiler.graph.recognition.layers import Attention, Conv, Dense, Layer, Matrices, Norm, Pool, Unsuited
+from shortrt.compiler.graph.recognition.layers import (
+    Attention,
+    Conv,
+    Dense,
+    GroupNorm,
+    Layer,
+    Matrices,
+    Norm,
+    Pool,
+    Unsuited,
+)
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
-from shortrt.compiler.graph.selection.images import Images
+from shortrt.compiler.graph.selection.images import Images, is_computed_last
+from shortrt.compiler.graph.selection.integers import choose_operands
 from shortrt.kernels import attention as attention_kernel
 from shortrt.kernels.epilogue import Epilogue, Step
 from shortrt.kernels.machine import Machine
@@ -27,6 +40,7 @@ _ROUNDS: list[Recognisers] = [
     {
         "Conv": products.convolution,
         "LayerNormalization": normalization.layer_normalization,
+        f"{OWN}.GroupNorm": normalization.group_normalization,
         "ReduceMean": normalization.spelled_normalization,
         **dict.fromkeys(("Gemm", "MatMul"), products.dense),
         **dict.fromkeys(("AveragePool", "MaxPool"), products.pool),
@@ -50,6 +64,7 @@ class _Selector(Fuser):
             Attention: self._attention,
             Conv: self._images.convolution,
             Dense: self._dense,
+            GroupNorm: self._group_norm,
             Matrices: self._matrices,
             Norm: self._norm,
             Pool: self._images.pool,
@@ -70,13 +85,15 @@ class _Selector(Fuser):
         self.graph.choices[label(node)] = Choice(self.kernels, why, sorted(set(map(label, self.fused)) - {label(node)}))
 
     def _dense(self, layer: Dense) -> str:
-        x, epilogue = self.operand(layer.source), with_bias(self.name(layer.result), layer.bias)
+        self.operand(layer.source)
+        epilogue = with_bias(self.name(layer.result), layer.bias)
         if layer.scale != 1:
             epilogue.steps.insert(0, Step("Mul", ("\0unscaled", "\0scale"), epilogue.source))
             epilogue.source, epilogue.scalars["\0scale"] = "\0unscaled", layer.scale
         self.grow(epilogue, channel_axis=-1)
-        self.define(epilogue.result, dense(self._machine, x, Part(Weight(layer.weights), epilogue)))
-        return "its weights are constants"
+        chosen = choose_operands(self, layer.source, layer.weights.T, epilogue)
+        self.define(epilogue.result, dense(self._machine, chosen.x, Part(Weight(chosen.weights.T), epilogue)))
+        return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
 
     def _matrices(self, layer: Matrices) -> str:
         shapes = [(1,) * (rank(layer.result) - rank(x)) + dims(x) for x in layer.factors]
@@ -84,6 +101,15 @@ class _Selector(Fuser):
         epilogue = self.grow(Epilogue(self.name(layer.result)), channel_axis=-1)
         self.define(epilogue.result, matrices(self._machine, a, b, epilogue))
         return "it multiplies two tensors"
+
+    def _group_norm(self, layer: GroupNorm) -> str:
+        self.operand(layer.source)
+        if is_computed_last(layer.source) and sizes.is_fixed([dims(layer.source)[1], layer.groups]):
+            return self._images.group_norm(layer)
+        rows = as_groups(self.graph, layer.source, layer.groups)
+        kernel = normalization_kernel(self._machine, self.operand(rows), layer.epsilon, True, Epilogue(""))
+        self.graph.replace(layer.result, reshape(self.graph, self.add(kernel, dims(rows)), dims(layer.result)))
+        return "each group is one run of memory"
 
     def _norm(self, layer: Norm) -> str:
         x, names = self.operand(layer.source), ["\0normalized", "\0scaled"][: len(layer.affine)]

@@ -16,8 +16,8 @@ def _gelu(graph: Graph, node: Node) -> Result:
     x, bias = operands(node, 2)
     x = x + bias if bias else x
     if node.op_type == "FastGelu":
-        return x * graph.add("Sigmoid", x * math.sqrt(8 / math.pi) * (x * x * 0.044715 + 1))
-    return x * (graph.add("Erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+        return graph.add("Mul", x, graph.add("Sigmoid", x * math.sqrt(8 / math.pi) * (x * x * 0.044715 + 1)))
+    return graph.add("Mul", x, (graph.add("Erf", x * math.sqrt(0.5)) * 0.5 + 0.5))
 
 
 def root_mean_square(graph: Graph, given: Value, gain: Value, axis: int, epsilon: float) -> list[Value]:

@@ -52,7 +52,11 @@ def _svm_regressor(graph: Graph, node: Node) -> Result:
     options, x = attributes(node), features(graph, operands(node)[0])
     x = _similarities(graph, x, options, options["n_supports"]) if options.get("n_supports") else x
     y = graph.add("MatMul", x, np.float32(options["coefficients"]).reshape(-1, 1)) + options["rho"][0]
-    return graph.cast(graph.add("Greater", y, 0), np.float32) * 2 - 1 if options.get("one_class") else y
+    return (
+        graph.add("Where", graph.add("Greater", y, 0), graph.constant(1, np.float32), -1)
+        if options.get("one_class")
+        else y
+    )
 
 
 def _svm_classifier(graph: Graph, node: Node) -> Result:

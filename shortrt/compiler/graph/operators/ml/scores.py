@@ -31,11 +31,13 @@ def transformed(graph: Graph, scores: Value, name: str) -> Value:
         x = scores * 2 - 1
         log = add("Log", (1 - x) * (1 + x))
         middle = log * 0.5 + 2 / (3.14159 * 0.147)
-        return add("Sign", x) * add("Sqrt", add("Sqrt", middle * middle - log / 0.147) - middle) * math.sqrt(2)
+        return add(
+            "Mul", add("Sign", x) * math.sqrt(2), add("Sqrt", add("Sqrt", middle * middle - log / 0.147) - middle)
+        )
     if name == "SOFTMAX_ZERO":
         powers = add("Exp", scores - reduce(graph, "ReduceMax", scores, (1,)))
         powers = add("Where", add("Greater", add("Abs", scores), 1e-7), powers, 0)
-        return powers / reduce(graph, "ReduceSum", powers, (1,))
+        return add("Div", powers, reduce(graph, "ReduceSum", powers, (1,)))
     return scores if name == "NONE" else add("Sigmoid" if name == "LOGISTIC" else "Softmax", scores)
 
 

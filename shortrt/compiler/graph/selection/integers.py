@@ -1,0 +1,70 @@
+"""Products and convolutions of quantised models, computed on their integers."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from onnx_ir import Value
+
+from shortrt.compiler.graph.core import dtype, rank, scalar
+from shortrt.compiler.graph.operators.integers import narrowed
+from shortrt.compiler.graph.operators.shaping import expand, reshape
+from shortrt.compiler.graph.recognition.levels import Levels, activation_levels, weight_levels
+from shortrt.compiler.graph.selection.fusion import Fuser
+from shortrt.dtypes import Array
+from shortrt.kernels.dots import MOST_TERMS
+from shortrt.kernels.epilogue import Epilogue, Step
+from shortrt.kernels.kernel import Tensor
+
+
+class Operands(NamedTuple):
+    """What a kernel multiplies. `fill` is the pixel that stands for zeros."""
+
+    x: Tensor
+    weights: Array
+    fill: Tensor | float = 0.0
+
+    @property
+    def are_integers(self) -> bool:
+        return self.x.element != "f32"
+
+
+def choose_operands(fuser: Fuser, x: Value, weights: Array, epilogue: Epilogue, alone: bool = False) -> Operands:
+    """For x[..., channels] and weights[..., depth, columns]. With integers, the epilogue begins by scaling their sums.
+
+    A kernel that takes each channel `alone` reads integers too, but multiplies floats.
+    """
+    graph, floats = fuser.graph, Operands(fuser.operand(x), weights)
+    if (levels := activation_levels(graph, x)) is None or not np.isfinite(weights).all():
+        return floats
+    scales = np.ones(1, np.float32)
+    if not alone:
+        depth, fits = weights.shape[-2], math.prod(weights.shape[:-1]) <= MOST_TERMS
+        if depth % 2 or not fits or (found := weight_levels(weights)) is None:
+            return floats
+        weights, scales = found
+        if dtype(levels.stored) == np.uint8 and (depth % 4 or weights.dtype != np.int8):
+            centered = narrowed(graph, graph.cast(levels.stored, np.float32) - levels.offset, np.int16)
+            levels = Levels(centered, levels.scale, graph.constant(0, np.float32))
+    _scale_sums(fuser, epilogue, levels, weights.sum(tuple(range(weights.ndim - 1)), np.float64), scales)
+    fill = narrowed(graph, expand(graph, levels.offset, [floats.x.shape[-1] or 1]), dtype(levels.stored))
+    return Operands(fuser.any_tensor(levels.stored), weights, fuser.any_tensor(fill))
+
+
+def _scale_sums(fuser: Fuser, epilogue: Epilogue, levels: Levels, totals: Array, scales: Array) -> None:
+    """(sum - offset * totals) * scales * scale"""
+    steps, factors = [], {"\0totals": totals, "\0scales": scales}
+    for name, value, row in (("\0offset", levels.offset, "\0totals"), ("\0step", levels.scale, "\0scales")):
+        array = np.broadcast_to(factors[row], totals.shape)
+        if (number := scalar(value)) is not None:
+            epilogue.channels[name] = array * number
+            continue
+        epilogue.channels[row] = array
+        epilogue.tensors[f"{name} alone"] = fuser.any_tensor(reshape(fuser.graph, value, [1] * rank(levels.stored)))
+        steps.append(Step("Mul", (row, f"{name} alone"), name))
+    if scalar(levels.offset) == 0:
+        del epilogue.channels["\0offset"]
+        steps.append(Step("Mul", ("\0sums", "\0step"), epilogue.source))
+    else:
+        steps.append(Step("Widen", ("\0sums", "\0step", "\0offset"), epilogue.source))
+    epilogue.source, epilogue.steps[:0] = "\0sums", steps

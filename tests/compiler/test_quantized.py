@@ -1,0 +1,83 @@
+"""Quantised models compute in integers, and give ONNX Runtime's values, on each kind of CPU."""
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime import quantization as q
+
+import shortrt as srt
+from shortrt.compiler import build, resolve_target
+from shortrt.compiler.driver.recipes import default_recipes, machine_for
+from shortrt.compiler.frontends.onnx.importing import import_onnx
+from shortrt.compiler.graph.recognition.levels import weight_levels
+from shortrt.kernels.machine import Machine
+
+from onnx_support import Net, made, reference
+
+pytestmark = pytest.mark.needs_compiler
+SIZES = {"b": 2, "h": 9, "w": 6}, {"b": 1, "h": 4, "w": 11}
+# Without "x86" among its features, a machine spells its instructions out, so that this one can run them.
+MACHINES = {
+    "host": machine_for(resolve_target("local-task")),
+    "arm": Machine(4, 32),
+    "vnni": Machine(16, 32, features=("vnni",)),
+}
+FORMS = {
+    "dynamic": {"weight_type": q.QuantType.QInt8, "per_channel": True, "op_types_to_quantize": ["MatMul"]},
+    "dynamic unsigned": {"weight_type": q.QuantType.QUInt8},
+    "QDQ": {"quant_format": q.QuantFormat.QDQ, "per_channel": True},
+    "QOperator": {"quant_format": q.QuantFormat.QOperator, "activation_type": q.QuantType.QUInt8},
+}
+
+
+def quantized(form, folder):
+    """Convolutions, a pool, a residual and two dense layers. Weights have 7 bits, or the peer's sums saturate."""
+    net, same = Net(), {"pads": [1] * 4}
+    x = net.Relu(net.Conv(net.input("b", 3, "h", "w"), net.weights(24, 3, 3, 3), net.weights(24), **same))
+    x = net.MaxPool(x, kernel_shape=[2, 2])
+    y = net.Conv(net.Conv(x, net.weights(24, 1, 3, 3), group=24, **same), net.weights(24, 12, 3, 3), group=2, **same)
+    y = net.Transpose(
+        net.Conv(net.Add(x, y), net.weights(22, 24, 3, 1), net.weights(22), strides=[2, 1], **same), perm=[0, 2, 3, 1]
+    )
+    y = net.MatMul(net.Relu(net.Add(net.MatMul(y, net.weights(22, 36)), net.weights(36))), net.weights(36, 13))
+    feeds, path = [net.feed(sizes) for sizes in SIZES], folder / "quantized.onnx"
+    onnx.save(net.model([y]), exact := folder / "exact.onnx")
+    if form.startswith("dynamic"):
+        q.quantize_dynamic(exact, path, reduce_range=True, **FORMS[form])
+    else:
+        samples = iter(feeds)
+        reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
+        q.quantize_static(exact, path, reader, reduce_range=True, **FORMS[form])
+    return path, exact, feeds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_on_each_machine(form, machine, tmp_path):
+    (path, exact, feeds), target = quantized(form, tmp_path), resolve_target("local-task")
+    choices = import_onnx(path, None, True, MACHINES[machine]).choices
+    assert sum("integers" in each.why for each in choices.values()) == (2 if form == "dynamic" else 4)
+    recipe = default_recipes(target, "onnx")[0]._replace(machine=MACHINES[machine])
+    program = srt.load(build(path, target, recipe=recipe))
+    for feed in feeds:
+        theirs, truth = (reference(each).run(None, feed)[0] for each in (path, exact))
+        assert np.linalg.norm(program(**feed).numpy() - theirs) < 0.3 * np.linalg.norm(theirs - truth)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["x86-64", "alderlake", "skylake-avx512", "znver4", "neoverse-n1"])
+def test_it_compiles_for_other_chips(chip, tmp_path):
+    assert made(srt.compile(quantized("QDQ", tmp_path)[0], f"cpu:{chip}")).recipe == "kernels"
+
+
+def test_whole_numbers_are_found_in_floats_and_in_nothing_else():
+    random = np.random.default_rng(0)
+    levels, scales = random.integers(-128, 128, (300, 5)), random.random(5, np.float32)
+    levels[:, 4] = 0
+    found, steps = weight_levels(floats := levels.astype(np.float32) * scales)
+    assert found.dtype == np.int8 and (found == levels).all()
+    np.testing.assert_allclose(steps[:4], scales[:4], rtol=1e-6)
+    assert weight_levels((levels + 100).astype(np.float32) * scales)[0].dtype == np.int16
+    floats[0, 0] += scales[0] / 300
+    assert weight_levels(floats) is None and weight_levels(random.standard_normal((64, 3), np.float32)) is None
