@@ -59,6 +59,9 @@ class Dot(NamedTuple):
         if self.rows == "u8" and {"vnni", "x86"} <= set(k.machine.features):
             return call(f"avx512.vpdpbusd.{32 * total.lanes}", total, row, weights)
         if self.rows == "i16" and feature in k.machine.features:
-            return total + call(pairs, row, weights)
+            # An empty instruction keeps LLVM from regrouping the additions, for which it has too few registers.
+            total += call(pairs, row, weights)
+            text = f'llvm.inline_asm has_side_effects "", "=v,0" {total} : ({total.type}) -> {total.type}'
+            return k.op(text, "i32", total.lanes)
         products = row.cast("extui" if self.rows == "u8" else "extsi", "i32") * weights.cast("extsi", "i32")
         return total + k.fold([products], most=total.lanes)

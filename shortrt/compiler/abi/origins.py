@@ -34,8 +34,9 @@ def record_origins(module: ir.Operation, choices: Mapping[str, Any]) -> None:
 
 def source_nodes(location: ir.Location) -> Iterator[str]:
     """The names in a location, each of which is a node's."""
-    for text in re.findall(r'("(?:[^"\\]|\\.)*")(?!:)', str(location)):
-        yield ir.Attribute.parse(text).value
+    for text, is_file in re.findall(r'("(?:[^"\\]|\\.)*")(:?)', str(location)):
+        if not is_file:
+            yield ir.Attribute.parse(text).value
 
 
 def _rename(executable: ir.Operation, old: str, new: str) -> None:

@@ -23,6 +23,7 @@ from shortrt.compiler.graph.core import (
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import result_of
 from shortrt.compiler.graph.recognition.layers import Unsuited
+from shortrt.compiler.graph.recognition.levels import activation_levels
 from shortrt.compiler.graph.sizes import Dims
 from shortrt.dtypes import TO_MLIR, Array
 from shortrt.kernels.epilogue import OPERATORS, Epilogue, Step
@@ -137,9 +138,10 @@ class Fuser:
             epilogue.scalars[name] = number
         elif array is not None and array.size == padded[channel_axis] == shape[channel_axis]:
             epilogue.channels[name] = array
-        elif node and (
-            kind(node) == WIDEN or (kind(node) == "Mul" and any(map(_is_scaled_row, permutations(operands(node)))))
-        ):
+        elif levels := activation_levels(self.graph, value):
+            inputs = tuple(self.provide(epilogue, each, shape, channel_axis, stored) for each in levels)
+            epilogue.steps.append(Step("Widen", inputs, name))
+        elif node and kind(node) == "Mul" and any(map(_is_scaled_row, permutations(operands(node)))):
             for each in operands(node):
                 self.provide(epilogue, each, shape, channel_axis, stored)
             epilogue.steps.append(self.step(node))
