@@ -15,6 +15,7 @@ from shortrt.compiler.graph.operators.tensors import arange, number, pick, take
 from shortrt.compiler.graph.sizes import Size
 
 _UNROLLED = 4  # taps
+_ROUNDINGS = {"floor": ("Floor", 0), "ceil": ("Ceil", 0), "round_prefer_ceil": ("Floor", 0.5)}
 
 
 def plan_resize(graph: Graph, node: Node) -> Result:
@@ -88,38 +89,38 @@ def _sources(
     return graph.add("Where", several, place, 0) if mode == "pytorch_half_pixel" else place
 
 
-def _resize_axis(
-    graph: Graph,
-    x: Value,
-    axis: int,
-    length: Size,
-    scale: Value,
-    crop: tuple[Value, Value] | None,
-    options: dict[str, Any],
-) -> Value:
-    add, size, mode = graph.add, dims(x)[axis], options.get("mode", "nearest")
+def resize_taps(graph: Graph, node: Node) -> dict[int, tuple[Value, Value | None]] | None:
+    """For each axis that changes, its places and their weights, unless the Resize crops."""
+    (x, scales), details, shape = operands(node)[:2], node.meta["details"], dims(node.outputs[0])
+    if details["options"].get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    return {
+        axis: _taps(graph, dims(x)[axis], shape[axis], pick(graph, scales, 0, at), None, details["options"])[:2]
+        for at, axis in details["plan"]
+    }
+
+
+def _taps(
+    graph: Graph, size: Size, length: Size, scale: Value, crop: tuple[Value, Value] | None, options: dict[str, Any]
+) -> tuple[Value, Value | None, Value]:
+    """[tap, result] of places and of weights, and whether each result lies within the input."""
+    add, mode, weights = graph.add, options.get("mode", "nearest"), None
     graph.require(sizes.either([sizes.less(0, size), sizes.equal(length, 0)]), "an empty axis is resized")
     place = _sources(graph, size, length, scale, crop, options.get("coordinate_transformation_mode", "half_pixel"))
-    last, ones = number(graph, size - 1, np.float32), [1] * (rank(x) - 1 - axis)
 
     def inside(position: Value) -> Value:
+        last = number(graph, size - 1, np.float32)
         return add("And", add("GreaterOrEqual", position, 0), add("LessOrEqual", position, last))
 
-    def read(position: Value) -> Value:
-        return take(graph, x, add("Clip", graph.cast(position, np.int32), 0, number(graph, size - 1, np.int32)), axis)
-
     if mode == "nearest":
-        rounding, shift = {"floor": ("Floor", 0), "ceil": ("Ceil", 0), "round_prefer_ceil": ("Floor", 0.5)}.get(
-            options.get("nearest_mode", ""), ("Ceil", -0.5)
-        )
-        y = read(add(rounding, place + shift))
+        rounding, shift = _ROUNDINGS.get(options.get("nearest_mode", ""), ("Ceil", -0.5))
+        taps = reshape(graph, add(rounding, place + shift), [1, length])
     else:
         reach: Size = 2 if mode == "cubic" else 1
         narrowing = add("Min", scale, 1) if options.get("antialias") else graph.constant(1, np.float32)
         reach = sizes.greatest(*graph.elements(add("Ceil", reach / narrowing)), 1)
-        taps = add("Floor", place) + (
-            arange(graph, 2 * reach, np.float32, ones=1) + number(graph, 1 - reach, np.float32)
-        )
+        steps = arange(graph, 2 * reach, np.float32, ones=1) + number(graph, 1 - reach, np.float32)
+        taps = add("Floor", place) + steps
         distance = add("Abs", taps - place) * narrowing
         weights = (
             cubic(graph, distance, options.get("cubic_coeff_a", -0.75))
@@ -129,10 +130,30 @@ def _resize_axis(
         weights = add("Where", inside(taps), weights, 0) if options.get("exclude_outside") else weights
         if options.get("exclude_outside") or options.get("antialias"):
             weights = weights / reduce(graph, "ReduceSum", weights, (0,))
-        weights = reshape(graph, graph.cast(weights, dtype(x)), [2 * reach, length, *ones])
-        if isinstance(reach, int) and 2 * reach <= _UNROLLED:
-            y = add("Sum", *(read(pick(graph, taps, 0, at)) * pick(graph, weights, 0, at) for at in range(2 * reach)))
+    return add("Clip", graph.cast(taps, np.int32), 0, number(graph, size - 1, np.int32)), weights, inside(place)
+
+
+def _resize_axis(
+    graph: Graph,
+    x: Value,
+    axis: int,
+    length: Size,
+    scale: Value,
+    crop: tuple[Value, Value] | None,
+    options: dict[str, Any],
+) -> Value:
+    places, weights, within = _taps(graph, dims(x)[axis], length, scale, crop, options)
+    count, ones = dims(places)[0], [1] * (rank(x) - 1 - axis)
+    if weights is None:
+        y = take(graph, x, pick(graph, places, 0, 0), axis)
+    else:
+        weights = reshape(graph, graph.cast(weights, dtype(x)), [count, length, *ones])
+        if isinstance(count, int) and count <= _UNROLLED:
+            terms = (
+                take(graph, x, pick(graph, places, 0, at), axis) * pick(graph, weights, 0, at) for at in range(count)
+            )
+            y = graph.add("Sum", *terms)
         else:
-            y = reduce(graph, "ReduceSum", read(taps) * weights, (axis,), 0)
+            y = reduce(graph, "ReduceSum", take(graph, x, places, axis) * weights, (axis,), 0)
     filler = options.get("extrapolation_value", 0.0)
-    return add("Where", reshape(graph, inside(place), [length, *ones]), y, filler) if crop else y
+    return graph.add("Where", reshape(graph, within, [length, *ones]), y, filler) if crop else y

@@ -65,6 +65,12 @@ class GroupNorm(NamedTuple):
     epsilon: float
 
 
+class Join(NamedTuple):
+    parts: Sequence[Value]
+    result: Value
+    axis: int
+
+
 class Attention(NamedTuple):
     operands: Sequence[tuple[Value, Sequence[int]]]  # Q, the transpose of K, and V, each with the order of its axes
     result: Value
@@ -76,4 +82,4 @@ class Attention(NamedTuple):
     nodes: Sequence[Node]
 
 
-Layer = Dense | Matrices | Conv | Pool | Norm | GroupNorm | Attention
+Layer = Dense | Matrices | Conv | Pool | Norm | GroupNorm | Join | Attention

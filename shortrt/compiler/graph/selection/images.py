@@ -6,20 +6,21 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import OWN, attributes, constant, dims, dtype, is_tensor, kind, operands, rank
-from shortrt.compiler.graph.operators.reductions import reduce
-from shortrt.compiler.graph.operators.resizing import resize
-from shortrt.compiler.graph.operators.shaping import permutation, reshape
-from shortrt.compiler.graph.operators.tensors import pick
+from shortrt.compiler.graph.core import OWN, dims, kind, operands
+from shortrt.compiler.graph.operators.resizing import resize_taps
+from shortrt.compiler.graph.operators.shaping import reshape
+from shortrt.compiler.graph.operators.tensors import arange, indexed, pick
 from shortrt.compiler.graph.recognition.layers import Conv, GroupNorm, Pool, Unsuited
-from shortrt.compiler.graph.selection.fusion import Fuser, is_elementwise, with_bias
+from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.integers import choose_operands
+from shortrt.compiler.graph.selection.layouts import channels_last, replace_by_last
 from shortrt.dtypes import Array
 from shortrt.kernels import normalization, winograd
 from shortrt.kernels.elements import elementwise
 from shortrt.kernels.epilogue import Epilogue, Step
 from shortrt.kernels.kernel import Kernel, Tensor
 from shortrt.kernels.machine import Machine
+from shortrt.kernels.moving import Taps, resample
 from shortrt.kernels.product import Part, convolution, dense
 from shortrt.kernels.weights import Weight
 from shortrt.kernels.window import Window, per_channel
@@ -29,13 +30,6 @@ _FEW_CHANNELS = 8
 _LIKELY_SIDE = 256  # of an input image whose size is dynamic
 
 
-def is_computed_last(value: Value | None) -> bool:
-    source = None if value is None else value.producer()
-    if value is None or source is None or kind(source) != "Transpose" or rank(value) < 3:
-        return False
-    return permutation(source) == [0, rank(value) - 1, *range(1, rank(value) - 1)]
-
-
 class Images:
     """A kernel stands between two transposes. Those of neighbours cancel, so only a network's edges keep theirs."""
 
@@ -43,11 +37,7 @@ class Images:
         self._fuser, self._graph, self._machine = fuser, fuser.graph, machine
 
     def _channels_last(self, value: Value) -> Value:
-        return self._graph.add("Transpose", value, perm=[0, *range(2, rank(value)), 1])
-
-    def _replace(self, value: Value, channels_last: Value) -> None:
-        back = self._graph.add("Transpose", channels_last, perm=[0, rank(value) - 1, *range(1, rank(value) - 1)])
-        self._graph.replace(value, back)
+        return channels_last(self._graph, value)
 
     def _operand(self, layer: Conv | Pool) -> Tensor:
         self._fuser.operand(layer.source)
@@ -60,7 +50,7 @@ class Images:
 
     def _define(self, epilogue: Epilogue, kernel: Kernel) -> None:
         batch, channels, *image = dims(result := self._fuser.values[epilogue.result])
-        self._replace(result, self._fuser.add(kernel, (batch, *image, channels)))
+        replace_by_last(self._graph, result, self._fuser.add(kernel, (batch, *image, channels)))
 
     def convolution(self, layer: Conv) -> str:
         machine, fuser, window, channels = self._machine, self._fuser, layer.window, self._operand(layer).shape[-1]
@@ -137,32 +127,38 @@ class Images:
         self._define(epilogue, per_channel(self._machine, x, window, weights, epilogue))
         return "its window is small"
 
-    def follow(self, node: Node) -> None:
-        """Operators that do not care where the channels are follow their inputs."""
-        if not any(map(is_computed_last, node.inputs)):
-            return
-        graph, result = self._graph, node.outputs[0]
-        if not is_tensor(result) or 0 in dims(result) or (count := rank(result)) < 3:
-            return
-        if kind(node) == f"{OWN}.Resize":
-            graph.replace(result, resize(graph, node))
-        elif kind(node) == "GlobalAveragePool":
-            x = self._channels_last(operands(node)[0])
-            self._replace(result, reduce(graph, "ReduceMean", x, tuple(range(1, count - 1))))
-        elif is_elementwise(node) or kind(node) == "Concat":
-            inputs: list[Value] = []
-            for value in operands(node):
-                if value is None or (sizes.product(dims(value)) == 1 and rank(value) < count):
-                    inputs.append(value)
-                elif constant(value) is not None or rank(value) == count:
-                    inputs.append(
-                        self._channels_last(reshape(graph, value, (1,) * (count - rank(value)) + dims(value)))
-                    )
-                else:
-                    return
-            axis = [0, count - 1, *range(1, count - 1)][attributes(node)["axis"]] if kind(node) == "Concat" else None
-            if node.domain == OWN:
-                shape = dims(inputs[0])
-                self._replace(result, graph.own(node.op_type, inputs, (), dtype(result), shape, **node.meta["details"]))
-            else:
-                self._replace(result, *graph.again(node, *inputs, axis=axis))
+    def resample(self, node: Node) -> bool:
+        """Give a kernel to a Resize, or to a move of pixels such as a reflection, if it leaves the channels alone."""
+        graph, fuser, x, result = self._graph, self._fuser, operands(node)[0], node.outputs[0]
+        if fuser.tensor(x) is None or not sizes.is_fixed(dims(x)[1:2]):
+            return False
+        found = resize_taps(graph, node) if kind(node) == f"{OWN}.Resize" else self._remapped(node)
+        counts = [dims(places)[0] for places, _ in (found or {}).values()]
+        if not found or min(found) < 2 or not sizes.is_fixed(counts) or math.prod(counts) > _MOST_TAPS:
+            return False
+        axes = []
+        for axis, size in list(enumerate(dims(x)))[2:]:
+            places, weights = found.get(axis) or (reshape(graph, arange(graph, size, np.int32), [1, size]), None)
+            axes.append(Taps(fuser.any_tensor(places), fuser.tensor(weights)))
+        epilogue = self._finish(result)
+        self._define(epilogue, resample(self._machine, fuser.operand(channels_last(graph, x)), axes, epilogue))
+        return True
+
+    def _remapped(self, node: Node) -> dict[int, tuple[Value, Value | None]] | None:
+        graph, x, indices, shape = (
+            self._graph,
+            operands(node)[0],
+            node.meta["details"]["indices"],
+            dims(node.outputs[0]),
+        )
+        places, found = node.meta["formulas"][len(indices) :], dict[int, tuple[Value, Value | None]]()
+        if len(places) != len(indices):
+            return None
+        for axis, (index, place) in enumerate(zip(indices, places, strict=True)):
+            if set(sizes.symbols_in([place])) & set(indices) - {index}:
+                return None
+            if place != index or shape[axis] != dims(x)[axis]:
+                numbers = arange(graph, dims(x)[axis], np.int32)
+                table = indexed(graph, numbers, [1, shape[axis]], lambda _, i: [sizes.substitute(place, {index: i})])  # noqa: B023
+                found[axis] = table, None
+        return found

@@ -16,6 +16,7 @@ from shortrt.compiler.graph.recognition.layers import (
     Conv,
     Dense,
     GroupNorm,
+    Join,
     Layer,
     Matrices,
     Norm,
@@ -23,11 +24,13 @@ from shortrt.compiler.graph.recognition.layers import (
     Unsuited,
 )
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
-from shortrt.compiler.graph.selection.images import Images, is_computed_last
+from shortrt.compiler.graph.selection.images import Images
 from shortrt.compiler.graph.selection.integers import choose_operands
+from shortrt.compiler.graph.selection.layouts import follow, is_computed_last
 from shortrt.kernels import attention as attention_kernel
 from shortrt.kernels.epilogue import Epilogue, Step
 from shortrt.kernels.machine import Machine
+from shortrt.kernels.moving import concatenate
 from shortrt.kernels.normalization import normalization as normalization_kernel
 from shortrt.kernels.product import Part, dense, matrices
 from shortrt.kernels.weights import Weight
@@ -45,6 +48,7 @@ _ROUNDS: list[Recognisers] = [
         **dict.fromkeys(("Gemm", "MatMul"), products.dense),
         **dict.fromkeys(("AveragePool", "MaxPool"), products.pool),
     },
+    {"Concat": products.concatenation},
 ]
 
 
@@ -65,6 +69,7 @@ class _Selector(Fuser):
             Conv: self._images.convolution,
             Dense: self._dense,
             GroupNorm: self._group_norm,
+            Join: self._join,
             Matrices: self._matrices,
             Norm: self._norm,
             Pool: self._images.pool,
@@ -75,7 +80,7 @@ class _Selector(Fuser):
         try:
             if (layer := recognisers.get(kind(node), lambda _: None)(node)) is None:
                 if "Conv" in recognisers:
-                    self._images.follow(node)
+                    self._follow(node)
                 return
             self.operand(layer.result)
             why = self._choosers[type(layer)](layer)
@@ -83,6 +88,17 @@ class _Selector(Fuser):
             self.graph.choices.setdefault(label(node), Choice([], str(error)))
             return
         self.graph.choices[label(node)] = Choice(self.kernels, why, sorted(set(map(label, self.fused)) - {label(node)}))
+
+    def _follow(self, node: Node) -> None:
+        moves = kind(node) in (f"{OWN}.Remap", f"{OWN}.Resize") and is_computed_last(node.inputs[0])
+        if moves and self.tensor(node.outputs[0]) and self._images.resample(node):
+            self.graph.choices.setdefault(label(node), Choice(self.kernels, "it moves whole pixels"))
+        else:
+            follow(self.graph, node)
+
+    def _join(self, layer: Join) -> str:
+        self.define(self.name(layer.result), concatenate(self._machine, layer.axis, *map(self.operand, layer.parts)))
+        return "its parts are interleaved"
 
     def _dense(self, layer: Dense) -> str:
         self.operand(layer.source)
