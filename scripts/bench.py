@@ -1,4 +1,7 @@
-"""Measure shortrt beside its peers: `python scripts/bench.py [SUITE ...] [--json FILE]`."""
+"""Measure shortrt beside its peers: `python scripts/bench.py [SUITE ...] [--json FILE]`.
+
+The exit status is 1 if a target is missed.
+"""
 
 import argparse
 import dataclasses
@@ -11,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.harness import Row, settings
 
-SUITES = ["calls", "transfers", "memory", "views", "models", "llm", "cli", "batch"]
+SUITES = ["calls", "transfers", "memory", "views", "models", "zoo", "published", "llm", "cli", "batch"]
 
 
 def quantity(value: float, unit: str) -> str:
@@ -26,8 +29,8 @@ def line(row: Row) -> str:
     if row.peer is not None:
         text += f"  {row.score:5.2f}× {row.peer_name} ({quantity(row.peer, row.unit)})"
     if row.target is not None:
-        text += f"  target {row.target:g}: {'met' if row.score <= row.target else 'MISSED'}"
-    return text
+        text += f"  target {row.target:g}: {'MISSED' if row.missed else 'met'}"
+    return text + f"  [{row.setting}]" * bool(row.setting)
 
 
 def run_here(suite: str) -> list[dict[str, object]]:
@@ -35,7 +38,7 @@ def run_here(suite: str) -> list[dict[str, object]]:
     rows = []
     for row in importlib.import_module(f"benchmarks.{suite}").run():
         print(line(row), flush=True)
-        rows.append({"suite": suite, **dataclasses.asdict(row)})
+        rows.append({"suite": suite, **dataclasses.asdict(row), "missed": row.missed})
     return rows
 
 
@@ -44,25 +47,29 @@ def run_apart(suite: str) -> list[dict[str, object]]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "rows.json")
         flags = [f"--device={uri}" for uri in settings.uris or ()] + ["--once"] * settings.once
-        subprocess.run([sys.executable, __file__, suite, *flags, "--json", report], check=True)
+        flags += [f"--model={name}" for name in settings.models or ()]
+        subprocess.run([sys.executable, __file__, suite, *flags, "--ignore-targets", "--json", report], check=True)
         return list(json.loads(report.read_text()))
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     parser.add_argument("--device", action="append", metavar="URI", help="for calls and transfers; all by default")
     parser.add_argument("--once", action="store_true", help="time a single round, to see that a suite runs")
+    parser.add_argument("--model", action="append", metavar="NAME", help="for zoo; all by default")
+    parser.add_argument("--ignore-targets", action="store_true", help="exit with 0 even if one is missed")
     options = parser.parse_args()
-    settings.uris, settings.once = options.device, options.once
+    settings.uris, settings.models, settings.once = options.device, options.model, options.once
     suites = options.suites or SUITES
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}")
     rows = [row for suite in suites for row in (run_here if len(suites) == 1 else run_apart)(suite)]
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
+    return int(any(row["missed"] for row in rows) and not options.once and not options.ignore_targets)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

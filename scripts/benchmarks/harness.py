@@ -13,6 +13,7 @@ import shortrt as srt
 @dataclass
 class Settings:
     uris: list[str] | None = None
+    models: list[str] | None = None  # of the zoo
     once: bool = False  # run everything, but measure nothing well
 
 
@@ -34,6 +35,11 @@ class Row:
     peer: float | None = None
     unit: str = "s"
     target: float | None = None
+    setting: str = ""  # the precision and the threads of each side
+
+    @property
+    def missed(self) -> bool:
+        return self.target is not None and not self.score <= self.target
 
     @property
     def score(self) -> float:

@@ -21,6 +21,7 @@ from benchmarks.harness import Row, interleave
 ROOT = Path(__file__).resolve().parents[2]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_UNEQUAL = "bf16 weights against eager float32, on the same threads"
 MIB = 2**20
 
 # A child's peak starts at its parent's size, so a small process stands between this one and the script.
@@ -92,7 +93,7 @@ def run() -> Iterator[Row]:
             raise RuntimeError("shortrt and transformers choose different tokens")
 
         ours, theirs = interleave(partial(decode, 10), peer_decode, rounds=11, inner=8)
-        yield Row("SmolLM2-135M, decode step", ours, "transformers", theirs, target=0.5)
+        yield Row("SmolLM2-135M, decode step", ours, "transformers", theirs, target=0.5, setting=_UNEQUAL)
 
         probe = bandwidth_probe(device, weight_bytes)
         # A step that copied its cache would take twice as long in the larger one.
@@ -106,4 +107,4 @@ def run() -> Iterator[Row]:
 
         for count, rounds in ((16, 9), (128, 7), (1000, 3)):
             ours, theirs = interleave(partial(prefill, count), partial(peer_prefill, count), rounds=rounds)
-            yield Row(f"SmolLM2-135M, prefill of {count:,} tokens", ours, "transformers", theirs)
+            yield Row(f"SmolLM2-135M, prefill of {count:,} tokens", ours, "transformers", theirs, setting=_UNEQUAL)

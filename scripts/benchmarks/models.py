@@ -4,7 +4,6 @@ The first run compiles and tunes, which takes minutes.
 """
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -15,16 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from export_resnet import exported
 from huggingface_hub import hf_hub_download
 
 import shortrt as srt
 
 from benchmarks.harness import Row, interleave
+from benchmarks.peers import ONNX_RUNTIME, THREADS, session
 
-THREADS = min(os.cpu_count() or 1, 8)
-PEER = "ONNX Runtime"
+PEER = ONNX_RUNTIME
 Feed = dict[str, Any]
 
 
@@ -38,30 +36,18 @@ def load(path: Path, feed: Feed, tune: bool = False) -> srt.Program:
     return srt.load(path, srt.device(workers=THREADS), shapes=shapes, tune=tune and feed)
 
 
-def session(path: Path) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
 def against_peer(
     name: str,
     path: Path,
     feed: Feed,
     builds: dict[str, tuple[srt.Program, float | None]],
     inner: int,
-    unquantised: Path | None = None,
 ) -> Iterator[Row]:
     """A row for each of `builds`, which maps a label to a program and its target."""
     peer = session(path)
     expected = peer.run(None, feed)[0]
     for program, _ in builds.values():
-        result = program(**feed).numpy()
-        if unquantised is None:
-            np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4)
-        else:  # A value that rounds the other way moves by a whole step, so compare what each loses to quantisation.
-            exact = session(unquantised).run(None, feed)[0]
-            np.testing.assert_array_less(np.linalg.norm(result - exact), 1.2 * np.linalg.norm(expected - exact))
+        np.testing.assert_allclose(program(**feed).numpy(), expected, rtol=0, atol=1e-4)
     *ours, theirs, _ = interleave(
         *(lambda program=program: program(**feed).numpy() for program, _ in builds.values()),
         lambda: peer.run(None, feed),
@@ -70,7 +56,7 @@ def against_peer(
         inner=inner,
     )
     for (label, (_, target)), seconds in zip(builds.items(), ours, strict=True):
-        yield Row(f"{name}, {label}", seconds, PEER, theirs, target=target)
+        yield Row(f"{name}, {label}", seconds, PEER, theirs, target=target, setting=f"float32, {THREADS} threads each")
 
 
 def against_tool(name: str, path: Path, feed: Feed) -> Row:
@@ -93,9 +79,7 @@ def against_tool(name: str, path: Path, feed: Feed) -> Row:
 
 
 def run() -> Iterator[Row]:
-    minilm, quantized = (
-        Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")) for name in ("model", "model_quantized")
-    )
+    minilm = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     image = {"image": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
     for name, path, feed, inner, targets in (
         ("MiniLM 1×128", minilm, tokens(1), 8, (1.25, 1.0)),
@@ -111,7 +95,6 @@ def run() -> Iterator[Row]:
         yield from against_peer(name, path, feed, builds, inner)
 
     feed = tokens(1)
-    yield from against_peer("MiniLM 1×128", quantized, feed, {"quantised": (load(quantized, feed), None)}, 8, minilm)
     yield against_tool("MiniLM 1×128, the same .vmfb", minilm, feed)
     ours, theirs = interleave(lambda: load(minilm, feed), lambda: session(minilm), rounds=7)
     yield Row("MiniLM, second load", ours, f"{PEER} session", theirs, target=1.0)

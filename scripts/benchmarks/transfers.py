@@ -29,7 +29,9 @@ def rows(device: srt.Device, nbytes: int, size: str) -> Iterator[Row]:
     *times, numpy = interleave(*work.values(), host.copy, rounds=9, inner=inner)
     np.testing.assert_array_equal(y.numpy(), host.T)
     for name, seconds in zip(work, times, strict=True):
-        yield Row(f"{device.uri}: {name}, {size}", seconds, "NumPy's copy", numpy)
+        yield Row(
+            f"{device.uri}: {name}, {size}", seconds, "NumPy's copy", numpy, setting="the whole device against one core"
+        )
 
 
 def run() -> Iterator[Row]:

@@ -33,6 +33,9 @@ def run() -> Iterator[Row]:
     yield from scaling()
 
 
+_THREADS = "all cores against one"
+
+
 def sample(shape: tuple[int, ...], dtype: Any = np.float32) -> tuple[srt.DeviceArray, Array]:
     host = np.random.default_rng(0).integers(0, 100, shape, np.uint8).astype(dtype)
     return srt.asarray(host), host
@@ -50,7 +53,7 @@ def gather(name: str, view: srt.DeviceArray, host: Array, target: float) -> Row:
     inner = max(1, (24 << 20) // host.nbytes)
     ours, numpy = interleave(lambda: view.contiguous().wait(), lambda: np.ascontiguousarray(host), inner=inner)
     np.testing.assert_array_equal(view.contiguous().numpy(), host)
-    return Row(name, ours, "NumPy", numpy, target=target)
+    return Row(name, ours, "NumPy", numpy, target=target, setting=_THREADS)
 
 
 def scatter(name: str, view: srt.DeviceArray, host: Array) -> Row:
@@ -61,7 +64,7 @@ def scatter(name: str, view: srt.DeviceArray, host: Array) -> Row:
         view.wait()
 
     ours, numpy = interleave(assign, lambda: host.__setitem__(..., values), inner=max(1, (24 << 20) // host.nbytes))
-    return Row(name, ours, "NumPy", numpy, target=1.2)
+    return Row(name, ours, "NumPy", numpy, target=1.2, setting=_THREADS)
 
 
 def transposes() -> Iterator[Row]:
@@ -92,7 +95,7 @@ def packing() -> Iterator[Row]:
     def row(x: srt.DeviceArray, host: Array) -> Row:
         ours, numpy = interleave(lambda: srt.pack(x, "nChw16c").wait(), lambda: by_numpy(host))
         np.testing.assert_array_equal(srt.pack(x, "nChw16c").numpy(), by_numpy(host))
-        return Row(f"pack {'×'.join(map(str, x.shape))} to nChw16c", ours, "NumPy", numpy, target=1.0)
+        return Row(f"pack {'×'.join(map(str, x.shape))} to nChw16c", ours, "NumPy", numpy, target=1.0, setting=_THREADS)
 
     for shape in (8, 64, 56, 56), (8, 60, 56, 56), (8, 3, 224, 224):
         yield row(*sample(shape))

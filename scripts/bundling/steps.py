@@ -19,7 +19,8 @@ def command(step: str, uri: str, *, rehearsal: bool = False, only: str = "", wor
     if step == "selftest":
         return [sys.executable, "-m", "shortrt", "devices", "--test"]
     if step == "benchmarks":
-        return [sys.executable, "scripts/bench.py", "calls", "transfers", f"--device={uri}", *["--once"] * rehearsal]
+        how = "--once" if rehearsal else "--ignore-targets"  # which are for CPUs
+        return [sys.executable, "scripts/bench.py", "calls", "transfers", f"--device={uri}", how]
     # A test that hangs in native code ends its worker, with a traceback, and pytest-xdist starts another.
     limits = [f"-n{workers}", "--max-worker-restart=50", "-ofaulthandler_exit_on_timeout=true"]
     limits.append(f"-ofaulthandler_timeout={_SECONDS_A_TEST}")

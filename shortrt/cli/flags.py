@@ -109,6 +109,14 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
+def _precision(text: str) -> str:
+    if text.lower() != "bf16":
+        raise argparse.ArgumentTypeError(f"it can only be bf16, not {text!r}")
+    from shortrt.compiler.driver.recipes import BF16
+
+    return BF16
+
+
 def add_compiler_flags(parser: argparse.ArgumentParser, checks: bool = True) -> None:
     group = parser.add_argument_group("compiling a source", "Any --iree-* flag is passed to the compiler.")
     group.add_argument(
@@ -116,6 +124,9 @@ def add_compiler_flags(parser: argparse.ArgumentParser, checks: bool = True) -> 
     )
     group.add_argument(
         "--shape", dest="shapes", type=_shape, action="append", default=[], metavar="NAME=1x128", help="fix an input"
+    )
+    group.add_argument(
+        "--precision", dest="flags", type=_precision, action="append", metavar="bf16", help="let products round to it"
     )
     if checks:
         text = "do not run an ONNX model beside ONNX Runtime first"

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from shortrt.errors import ArgumentError, CompileError, LoadError
 from shortrt.execution.code import Code
@@ -17,6 +17,7 @@ from shortrt.hal.modules import Module, OnTrace
 
 Shapes = Mapping[str, Sequence[int]]
 Samples = bool | Sequence[Any] | Mapping[str, Any]
+Precision = Literal["bf16"] | None
 
 
 def compile(
@@ -28,18 +29,20 @@ def compile(
     shapes: Shapes | None = None,
     tune: Samples = False,
     check: Samples = True,
+    precision: Precision = None,
 ) -> Path:
     """Compile an MLIR or ONNX file. Returns the .vmfb: `output`, or else its place in the cache.
 
     `target` is a device, a URI, or a chip such as `hip:gfx942`. `flags` go to IREE's compiler, and `shapes` fixes
     inputs' shapes by name. `tune` times several builds and keeps the fastest: it is True, or sample inputs.
     An ONNX model that is compiled for a device is run beside ONNX Runtime first, unless `check` is False. Sample
-    inputs as `check` are tried as well as made-up ones.
+    inputs as `check` are tried as well as made-up ones. `precision="bf16"` lets an ONNX model's products and
+    convolutions round their operands to bf16, on a CPU that is faster so.
     """
     source = _as_path(path)
     if output is not None and Path(output).exists() and source.exists() and source.samefile(output):
         raise ArgumentError(f"compile(): the output {output} is the source itself. Give another path.")
-    built = _build(source, target, flags, shapes, tune, check, None)
+    built = _build(source, target, _with_precision(flags, precision), shapes, tune, check, None)
     if output is None:
         return built
     try:
@@ -61,6 +64,7 @@ def load(
     shapes: Shapes | None = None,
     tune: Samples = False,
     check: Samples = True,
+    precision: Precision = None,
 ) -> Program:
     """Load a .vmfb, or an MLIR or ONNX file through the cache. Several paths are linked in order.
 
@@ -70,6 +74,7 @@ def load(
     >>> load("programs/add.mlir")(np.ones(8, np.float32), [2] * 8).numpy().sum()
     np.float32(24.0)
     """
+    flags = _with_precision(flags, precision)
     return load_traced(path, device, None, parameters=parameters, flags=flags, shapes=shapes, tune=tune, check=check)
 
 
@@ -82,12 +87,13 @@ def loads(
     shapes: Shapes | None = None,
     tune: Samples = False,
     check: Samples = True,
+    precision: Precision = None,
 ) -> Program:
     """`load()` for MLIR text, or for the bytes of a .vmfb, MLIR or ONNX file."""
     if not isinstance(source, str | bytes | bytearray | memoryview):
         raise ArgumentError(f"loads() takes text or bytes, but got {type(source).__name__}. For a file, use load().")
     content = source if isinstance(source, str) else bytes(source)
-    return _load([content], device, None, parameters, flags, shapes, tune, check)
+    return _load([content], device, None, parameters, _with_precision(flags, precision), shapes, tune, check)
 
 
 def load_traced(
@@ -122,7 +128,9 @@ def _load(
     flags = flags if isinstance(flags, str) else tuple(flags)
     compiled = [is_compiled(source) for source in sources]
     if (all(compiled) and flags) or (compiled[-1] and (shapes or tune is not False)):
-        raise ArgumentError("flags, shapes and tune apply to a source, but this is a .vmfb.\nLoad its source instead.")
+        raise ArgumentError(
+            "flags, precision, shapes and tune apply to a source, but this is a .vmfb.\nLoad its source instead."
+        )
     if compiled[-1] and not isinstance(check, bool):
         raise ArgumentError("A .vmfb holds no model to check samples against.\nLoad its source instead.")
     modules: list[Module] = []
@@ -135,6 +143,17 @@ def _load(
                 source = _build(source, target, flags, None, False, check is not False, parameters)
         modules.append(Module.from_bytes(source, name) if isinstance(source, bytes) else Module.open(source, name))
     return Program(Code(target, modules, given), on_trace)
+
+
+def _with_precision(flags: Iterable[str], precision: object) -> Iterable[str]:
+    if precision is None:
+        return flags
+    if precision != "bf16":
+        raise ArgumentError(f'precision must be "bf16" or None, but got {precision!r}.\nLeave it out for float32.')
+    from shortrt.compiler.driver.building import checked_flags
+    from shortrt.compiler.driver.recipes import BF16
+
+    return (*checked_flags(flags), BF16)
 
 
 def _as_path(path: Any) -> Path:

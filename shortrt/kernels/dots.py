@@ -1,11 +1,9 @@
-"""The instructions that multiply 8-bit numbers. A word of 32 bits holds several terms, which go into one sum."""
+"""The instructions that multiply short numbers. A word of 32 bits holds several terms, which go into one sum."""
 
 from typing import NamedTuple
 
-import numpy as np
-
-from shortrt.dtypes import Array
-from shortrt.kernels.language import Value, vector_type
+from shortrt.dtypes import TO_MLIR, Array
+from shortrt.kernels.language import Value, listed, vector_type
 from shortrt.kernels.machine import Machine
 from shortrt.kernels.pointers import ADDRESS, WIDTHS, Pointer
 
@@ -19,49 +17,60 @@ def has_byte_products(machine: Machine) -> bool:
 
 
 class Dot(NamedTuple):
-    """Rows of u8 times weights of i8, or rows of i16 times weights of i8 or i16."""
+    """Rows of u8 times weights of i8, rows of i16 times weights of i8 or i16, or both of bf16."""
 
     rows: str
     weights: str
 
     @classmethod
     def of(cls, rows: str, weights: Array) -> "Dot":
-        return cls(rows, "i8" if weights.dtype == np.int8 else "i16")
+        return cls(rows, TO_MLIR[weights.dtype])
 
     @property
     def terms(self) -> int:
         return 4 // WIDTHS[self.rows]
 
-    def _type(self, element: str, lanes: int) -> str:
-        return vector_type(element.replace("u", "i"), lanes * self.terms)
+    @property
+    def sums(self) -> str:
+        return "f32" if self.rows == "bf16" else "i32"
 
     def load(self, weights: Pointer) -> Value:
-        """The terms of one word for each lane."""
-        k, element = weights.code, self.rows.replace("u", "i")
-        text = f"llvm.load {weights.base} <{{alignment = 1 : i64}}> : {ADDRESS} -> {self._type(self.weights, k.lanes)}"
-        loaded = k.op(text, self.weights, k.lanes * self.terms)
-        return loaded if element == self.weights else loaded.cast("extsi", element)
+        """The terms of one word for each lane, as their bits."""
+        k, lanes, stored = weights.code, weights.code.lanes * self.terms, _bits(self.weights)
+        text = f"llvm.load {weights.base} <{{alignment = 1 : i64}}> : {ADDRESS} -> {vector_type(stored, lanes)}"
+        loaded = k.op(text, stored, lanes)
+        return loaded if stored == _bits(self.rows) else loaded.cast("extsi", _bits(self.rows))
 
     def spread(self, row: Pointer) -> Value:
         """One word of a row, in every lane."""
         k, word = row.code, row.code.lift(row.view("i32").read(), "i32", row.code.lanes)
-        text = f"vector.bitcast {word} : {word.type} to {self._type(self.rows, k.lanes)}"
-        return k.op(text, self.rows.replace("u", "i"), k.lanes * self.terms)
+        element, lanes = _bits(self.rows), k.lanes * self.terms
+        return k.op(f"vector.bitcast {word} : {word.type} to {vector_type(element, lanes)}", element, lanes)
 
     def add(self, row: Value, weights: Value, total: Value) -> Value:
-        k, (feature, pairs) = total.code, _PAIRS[total.lanes]
+        k, (feature, pairs), features = total.code, _PAIRS[total.lanes], set(total.code.machine.features)
 
         def call(name: str, *given: Value) -> Value:
-            types = ", ".join(each.type for each in given)
-            text = f'llvm.call_intrinsic "llvm.x86.{name}"({", ".join(map(str, given))}) : ({types}) -> {total.type}'
-            return k.op(text, "i32", total.lanes)
+            operands = f"({listed(given)}) : ({listed(each.type for each in given)})"
+            return k.op(f'llvm.call_intrinsic "llvm.x86.{name}"{operands} -> {total.type}', total.element, total.lanes)
 
-        if self.rows == "u8" and {"vnni", "x86"} <= set(k.machine.features):
+        if self.rows == "u8" and {"vnni", "x86"} <= features:
             return call(f"avx512.vpdpbusd.{32 * total.lanes}", total, row, weights)
-        if self.rows == "i16" and feature in k.machine.features:
+        if self.rows == "bf16" and {"bf16", "x86"} <= features:
+            kind = vector_type("bf16", row.lanes)
+            halves = [k.op(f"llvm.bitcast {x} : {x.type} to {kind}", "bf16", x.lanes) for x in (row, weights)]
+            return call(f"avx512bf16.dpbf16ps.{32 * total.lanes}", total, *halves)
+        if self.rows == "i16" and feature in features:
             # An empty instruction keeps LLVM from regrouping the additions, for which it has too few registers.
             total += call(pairs, row, weights)
             text = f'llvm.inline_asm has_side_effects "", "=v,0" {total} : ({total.type}) -> {total.type}'
             return k.op(text, "i32", total.lanes)
-        products = row.cast("extui" if self.rows == "u8" else "extsi", "i32") * weights.cast("extsi", "i32")
-        return total + k.fold([products], most=total.lanes)
+        if self.rows == "bf16":
+            row, weights = ((x.cast("extui", "i32") << 16).cast("bitcast", "f32") for x in (row, weights))
+        else:
+            row, weights = row.cast("extui" if self.rows == "u8" else "extsi", "i32"), weights.cast("extsi", "i32")
+        return total + k.fold([row * weights], most=total.lanes)
+
+
+def _bits(element: str) -> str:
+    return f"i{8 * WIDTHS[element]}"

@@ -107,7 +107,9 @@ class Panels:
     def __init__(self, k: Kernel, weights: Array, element: str, rows: Index, dot: Dot | None = None) -> None:
         self._k, self._dot, (self.groups, self._pieces, self._depth, self.columns) = k, dot, weights.shape
         self._terms = terms = dot.terms if dot else 1
-        registers = k.machine.registers - (terms == 2)  # a product of pairs is added in a second step
+        registers = k.machine.registers - bool(
+            dot and dot.rows == "i16"
+        )  # a product of pairs is added in a second step
         self.rows, self._vectors = choose_tile(k.machine._replace(registers=registers), rows, self.columns)
         self.width = self._vectors * k.lanes
         self._size = self._pieces * self._depth * self.width
@@ -121,7 +123,7 @@ class Panels:
         # Weights come from memory, too slowly for the first tile that meets them. So each fetches some of the next.
         least = _LINE // WIDTHS[self._packed.element] // _UNROLL
         share = math.ceil(width * self._terms / max(place.sharers, 4) / least) * least
-        sums = [k.lift(0, "i32" if self._dot else "f32", k.lanes)] * (self.rows * self._vectors)
+        sums = [k.lift(0, self._dot.sums if self._dot else "f32", k.lanes)] * (self.rows * self._vectors)
         for piece in k.range(0, self._pieces, carry=sums):
             start = self._packed + (place.panel * self._size + piece * (depth * width))
             ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (steps * share) % self._size

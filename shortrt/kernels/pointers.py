@@ -83,7 +83,11 @@ class Address(Pointer):
         return x.cast(*casts[self.element]) if self.element in casts else x
 
     def store(self, x: Value, count: "Index | None" = None) -> None:
-        if self.element in _SHORT:
+        if self.element == "bf16":  # to the nearest even
+            bits = x.cast("bitcast", "i32")
+            rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            x = self.code.select(self.code.compare("uno", x, x), 0x7FC0, rounded).cast("trunci", "i16")
+        elif self.element in _SHORT:
             x = (x.cast("fptosi", "i32") if x.element == "f32" else x).cast("trunci", self._stored)
         aligned = f"<{{alignment = {WIDTHS[self.element]} : i64}}>"
         if count is None:

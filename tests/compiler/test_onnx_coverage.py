@@ -314,3 +314,17 @@ def test_quantised_operators():
         net.QLinearConcat(np.float32(0.0713), zero, q, scale, zero, q, scale * 2, zero, axis=0, domain=MS),
     ]
     agree(net, outputs, {"n": 5}, {"n": 2})
+
+
+def test_images_stay_channels_last_through_other_operators():
+    net, same = Net(), {"pads": [1] * 4}
+    x = net.Conv(net.input("b", 8, "h", "w"), net.weights(24, 8, 3, 3), net.weights(24) + 30, **same)
+    groups = net.InstanceNormalization(net.Reshape(x, [0, 3, -1]), np.ones(3, np.float32), np.zeros(3, np.float32))
+    y = net.Relu(net.Mul(net.Reshape(groups, net.Shape(x)), net.weights(24, 1, 1)))
+    y = net.Mul(net.InstanceNormalization(y, net.weights(24), net.weights(24)), net.ReduceMean(x, [2, 3]))
+    wide = net.Concat(y, net.Slice(x, [2], [13], [1]), axis=1)
+    outputs = [net.Pad(wide, [0, 0, 1, 2, 0, 0, 2, 1], mode=mode) for mode in ("reflect", "constant")]
+    for mode in ("nearest", "linear", "cubic"):
+        outputs.append(net.Tanh(net.Resize(wide, "", np.float32([1, 1, 1.5, 2]), mode=mode)))
+    outputs += [net.Slice(wide, [0], [99], [3], [2]), net.Transpose(net.Reshape(y, [0, 0, -1]), perm=[0, 2, 1])]
+    agree(net, outputs, {"b": 2, "h": 19, "w": 14}, {"b": 1, "h": 3, "w": 4}, tolerance=2e-3)

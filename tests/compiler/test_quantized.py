@@ -71,6 +71,24 @@ def test_it_compiles_for_other_chips(chip, tmp_path):
     assert made(srt.compile(quantized("QDQ", tmp_path)[0], f"cpu:{chip}")).recipe == "kernels"
 
 
+@pytest.mark.slow
+def test_bf16_is_used_only_when_asked_for_and_stays_close(tmp_path):
+    (_, path, feeds), target = quantized("dynamic", tmp_path), resolve_target("local-task")
+    spelled_out = Machine(16, 32, features=("bf16",), rounds=True)
+    program = srt.load(build(path, target, recipe=default_recipes(target, "onnx")[0]._replace(machine=spelled_out)))
+    asked = srt.load(vmfb := srt.compile(path, precision="bf16"))
+    assert made(vmfb).verdict == "unchecked" and "bf16" in made(vmfb).reason
+    for feed in feeds:
+        truth = reference(path).run(None, feed)[0]
+        errors = [np.linalg.norm(each(**feed).numpy() - truth) / np.linalg.norm(truth) for each in (program, asked)]
+        assert errors[0] > 1e-4 and max(errors) < 0.02
+    for precision, count in ((None, None), ("bf16", 4)):
+        built = made(srt.compile(path, "cpu:znver4", precision=precision))
+        assert (built.recipe, built.kernels.get("elementwise")) == ("kernels", count)
+    with pytest.raises(srt.ArgumentError, match='precision must be "bf16" or None'):
+        srt.load(path, precision="fp16")
+
+
 def test_whole_numbers_are_found_in_floats_and_in_nothing_else():
     random = np.random.default_rng(0)
     levels, scales = random.integers(-128, 128, (300, 5)), random.random(5, np.float32)

@@ -20,6 +20,9 @@ class Recipe(NamedTuple):
     machine: Machine | None = None
 
 
+# `precision` travels as a flag of shortrt's own, and so reaches every key, record and child process that flags do.
+BF16 = "--shortrt-precision=bf16"
+
 _PLAIN = Recipe("plain")
 _SIMPLIFIED = Recipe("simplified", simplify=True)
 
@@ -37,7 +40,14 @@ _AVX512 = rf"x86-64-v4|.*avx512|cannonlake|{_VNNI_512}"
 _VNNI = rf"(alder|raptor|meteor|arrow|lunar|panther)lake.*|.*forest|{_VNNI_512}"
 _AVX2 = rf"x86-64-v3|haswell|broadwell|skylake|znver[1-3]|{_AVX512}|{_VNNI}"
 # The x86 chips, by LLVM's names, that are known to have each extension.
-_CHIPS = {"sse2": ".*", "avx": rf"(sandy|ivy)bridge|{_AVX2}", "avx2": _AVX2, "avx512bw": _AVX512, "vnni": _VNNI}
+_CHIPS = {
+    "sse2": ".*",
+    "avx": rf"(sandy|ivy)bridge|{_AVX2}",
+    "avx2": _AVX2,
+    "avx512bw": _AVX512,
+    "vnni": _VNNI,
+    "bf16": r"cooperlake|.*rapids.*|znver[4-9]",
+}
 
 
 def default_recipes(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Recipe]:
@@ -52,7 +62,7 @@ def default_recipes(target: Target, kind: Kind, flags: Sequence[str] = ()) -> li
     if any("demote-f32" in flag for flag in flags):  # the kernels' pointers would still step by four bytes
         return fallbacks
     # Without data tiling, which gives wrong values where it fuses its packing into a reduction.
-    return [Recipe("kernels", (_STACK,), True, machine_for(target)), *fallbacks]
+    return [Recipe("kernels", (_STACK,), True, machine_for(target)._replace(rounds=BF16 in flags)), *fallbacks]
 
 
 def plain_recipes(target: Target) -> list[Recipe]:
@@ -119,6 +129,7 @@ def machine_for(target: Target) -> Machine:
         has = numpy_cpu_features()
         arm, found = has.get("ASIMD"), {name for name in ("sse2", "avx", "avx2", "avx512bw") if has.get(name.upper())}
         found |= {"vnni"} if has.get("AVX512VNNI") or has_feature("avxvnni") else set()
+        found |= {"bf16"} if has_feature("avx512bf16") else set()
     else:
         arm = any("=aarch64" in flag for flag in target.flags)
         found = set() if arm else {name for name, chips in _CHIPS.items() if re.fullmatch(chips, target.chip)}

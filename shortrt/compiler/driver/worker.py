@@ -16,6 +16,7 @@ from shortrt.compiler.driver.jobs import STAGE, Built, Job
 from shortrt.compiler.driver.lowering import lower
 from shortrt.compiler.driver.pipeline import Failed, Pipeline, set_flags
 from shortrt.compiler.driver.process import follow_parent
+from shortrt.compiler.driver.recipes import BF16
 from shortrt.compiler.frontends.sources import plain_text
 from shortrt.errors import CompileError, Error
 
@@ -51,7 +52,7 @@ def _announce(stage: str) -> None:
 
 def _compile(job: Job) -> Built:
     _announce("reading flags")
-    set_flags(job.flags)
+    set_flags(tuple(flag for flag in job.flags if flag != BF16))
     pipeline = Pipeline()
     with pipeline.context, ir.Location.unknown():
         module, declared, kernels, choices = (_read_onnx if job.source.form == "onnx" else _read_mlir)(job, pipeline)

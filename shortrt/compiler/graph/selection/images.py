@@ -11,8 +11,8 @@ from shortrt.compiler.graph.operators.resizing import resize_taps
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import arange, indexed, pick
 from shortrt.compiler.graph.recognition.layers import Conv, GroupNorm, Pool, Unsuited
+from shortrt.compiler.graph.selection.factors import Operands, choose_operands, rounded
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
-from shortrt.compiler.graph.selection.integers import choose_operands
 from shortrt.compiler.graph.selection.layouts import channels_last, replace_by_last
 from shortrt.dtypes import Array
 from shortrt.kernels import normalization, winograd
@@ -67,6 +67,7 @@ class Images:
                 return "Winograd's algorithm is faster at this size"
             if depth < _FEW_CHANNELS and any(window.before + window.after):
                 x, window = self._padded(x, window)
+        x, weights, fill = rounded(fuser, machine, Operands(x, weights, fill))
         self._define(epilogue, convolution(machine, x, window, weights, epilogue, fill))
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
 

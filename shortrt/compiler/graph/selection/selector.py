@@ -23,9 +23,9 @@ from shortrt.compiler.graph.recognition.layers import (
     Pool,
     Unsuited,
 )
+from shortrt.compiler.graph.selection.factors import choose_operands, rounded
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.images import Images
-from shortrt.compiler.graph.selection.integers import choose_operands
 from shortrt.compiler.graph.selection.layouts import follow, is_computed_last
 from shortrt.kernels import attention as attention_kernel
 from shortrt.kernels.epilogue import Epilogue, Step
@@ -107,7 +107,7 @@ class _Selector(Fuser):
             epilogue.steps.insert(0, Step("Mul", ("\0unscaled", "\0scale"), epilogue.source))
             epilogue.source, epilogue.scalars["\0scale"] = "\0unscaled", layer.scale
         self.grow(epilogue, channel_axis=-1)
-        chosen = choose_operands(self, layer.source, layer.weights.T, epilogue)
+        chosen = rounded(self, self._machine, choose_operands(self, layer.source, layer.weights.T, epilogue))
         self.define(epilogue.result, dense(self._machine, chosen.x, Part(Weight(chosen.weights.T), epilogue)))
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
 

@@ -1,20 +1,23 @@
-"""Products and convolutions of quantised models, computed on their integers."""
+"""The types in which a product or a convolution multiplies: a quantised model's integers, bf16, or float32."""
 
 import math
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 from onnx_ir import Value
 
-from shortrt.compiler.graph.core import dtype, rank, scalar
+from shortrt.compiler.graph.core import dims, dtype, rank, scalar
 from shortrt.compiler.graph.operators.integers import narrowed
 from shortrt.compiler.graph.operators.shaping import expand, reshape
 from shortrt.compiler.graph.recognition.levels import Levels, activation_levels, weight_levels
 from shortrt.compiler.graph.selection.fusion import Fuser
 from shortrt.dtypes import Array
 from shortrt.kernels.dots import MOST_TERMS
+from shortrt.kernels.elements import elementwise
 from shortrt.kernels.epilogue import Epilogue, Step
 from shortrt.kernels.kernel import Tensor
+from shortrt.kernels.machine import Machine
 
 
 class Operands(NamedTuple):
@@ -26,7 +29,7 @@ class Operands(NamedTuple):
 
     @property
     def are_integers(self) -> bool:
-        return self.x.element != "f32"
+        return self.x.element in ("u8", "i16")
 
 
 def choose_operands(fuser: Fuser, x: Value, weights: Array, epilogue: Epilogue, alone: bool = False) -> Operands:
@@ -49,6 +52,14 @@ def choose_operands(fuser: Fuser, x: Value, weights: Array, epilogue: Epilogue, 
     _scale_sums(fuser, epilogue, levels, weights.sum(tuple(range(weights.ndim - 1)), np.float64), scales)
     fill = narrowed(graph, expand(graph, levels.offset, [floats.x.shape[-1] or 1]), dtype(levels.stored))
     return Operands(fuser.any_tensor(levels.stored), weights, fuser.any_tensor(fill))
+
+
+def rounded(fuser: Fuser, machine: Machine, given: Operands) -> Operands:
+    """Operands of float32 as bf16, if the user allows that and the machine gains by it."""
+    if given.are_integers or not machine.rounds or "bf16" not in machine.features or given.weights.shape[-2] % 2:
+        return given
+    x = fuser.add(elementwise(machine, given.x, Epilogue("", element="bf16")), dims(fuser.values[given.x.name]))
+    return Operands(fuser.any_tensor(x), given.weights.astype(ml_dtypes.bfloat16))
 
 
 def _scale_sums(fuser: Fuser, epilogue: Epilogue, levels: Levels, totals: Array, scales: Array) -> None:
