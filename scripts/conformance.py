@@ -114,7 +114,10 @@ def excuse(case: Case, results: Sequence[Any]) -> str | None:
     from onnx.reference import ReferenceEvaluator
 
     model = onnx.load_from_string(case.model)
-    if any(node.op_type.startswith(("Bernoulli", "Random")) for node in model.graph.node):
+    if (
+        any(node.op_type.startswith(("Bernoulli", "Random")) for node in model.graph.node)
+        or "training_dropout" in case.name
+    ):
         return "random"
     onnxruntime.set_default_logger_severity(4)
     feed = {value.name: x for value, x in zip(model.graph.input, case.inputs, strict=True)}

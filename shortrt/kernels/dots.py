@@ -42,10 +42,10 @@ class Dot(NamedTuple):
         return loaded if stored == _bits(self.rows) else loaded.cast("extsi", _bits(self.rows))
 
     def spread(self, row: Pointer) -> Value:
-        """One word of a row, in every lane."""
+        """One word of a row, in every lane. IREE would move a `vector.bitcast` past the broadcast, wrongly."""
         k, word = row.code, row.code.lift(row.view("i32").read(), "i32", row.code.lanes)
         element, lanes = _bits(self.rows), k.lanes * self.terms
-        return k.op(f"vector.bitcast {word} : {word.type} to {vector_type(element, lanes)}", element, lanes)
+        return k.op(f"llvm.bitcast {word} : {word.type} to {vector_type(element, lanes)}", element, lanes)
 
     def add(self, row: Value, weights: Value, total: Value) -> Value:
         k, (feature, pairs), features = total.code, _PAIRS[total.lanes], set(total.code.machine.features)

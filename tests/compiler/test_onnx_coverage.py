@@ -37,7 +37,8 @@ def agree(net, outputs, *sizes, device=None, tolerance=1e-4, opset=20, **given):
     program, faults = srt.loads(model.SerializeToString(), device, check=False), []
     nodes = {name: node for node in net.nodes for name in node.output}
     for feed, wanted in zip(feeds, expected, strict=True):
-        for name, ours, theirs in zip(outputs, program(**feed), wanted, strict=True):
+        results = program(**feed) if len(outputs) > 1 else [program(**feed)]
+        for name, ours, theirs in zip(outputs, results, wanted, strict=True):
             near = tolerance * (theirs.dtype.kind == "f")
             if ours.dtype != theirs.dtype or not (found := srt.compare(ours, theirs, rtol=near, atol=near)):
                 faults.append(f"{onnx.printer.to_text(nodes[name])}: {ours.dtype != theirs.dtype or found}")
@@ -140,6 +141,19 @@ def test_negated_columns_are_not_taken_for_a_rotation(on):
     net = Net()
     first = net.Slice(net.input("n", 2), np.int64([0]), np.int64([1]), np.int64([1]))
     agree(net, [net.Concat(net.Neg(first), first, axis=1)], {"n": 3}, {"n": 1}, device=on)
+
+
+def test_two_writes_into_one_computed_tensor(on):
+    net = Net()
+    x, y = net.input("n"), net.input("n")
+    start = net.Range(0.0, net.Cast(net.Size(x), to=1), 1.0)
+    first, second = (net.ScatterElements(start, np.int64([at]), net.ReduceMax(each)) for at, each in enumerate((x, y)))
+    agree(
+        net,
+        [net.Mul(first, second), net.Add(start, x), net.NonZero(net.Relu(x)), net.NonZero(net.Relu(y))],
+        {"n": 9},
+        device=on,
+    )
 
 
 def test_walks_along_dynamic_axes(on):

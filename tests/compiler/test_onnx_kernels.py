@@ -59,7 +59,7 @@ def product_that_is_also_used_elsewhere(net):
     return net.Add(net.Relu(x), net.Softmax(x))
 
 
-@case("dense", left=["Add"])
+@case("dense")
 def bias_along_the_rows(net):
     return net.Add(net.MatMul(net.input(5, 4), net.weights(4, 5)), net.weights(5, 1))
 
@@ -108,7 +108,7 @@ def attention_with_a_block_of_keys_all_masked(net):
     return net.MatMul(net.Softmax(net.Mul(scores, 30.0)), net.input(140, 2))
 
 
-@case(left=["MatMul", "Softmax"])
+@case("attention")
 def attention_that_broadcasts_its_keys(net):
     return net.MatMul(net.Softmax(net.MatMul(net.input(2, 5, 4), net.input(1, 4, 6))), net.input(1, 6, 3))
 
@@ -147,7 +147,7 @@ def one_and_three_dimensions(net):
     return line, net.Conv(net.input(1, 2, 4, 5, 6), net.weights(3, 2, 2, 3, 2))
 
 
-@case("depthwise", "convolution", left=["Transpose", "ReduceMean", "Mul", "Concat"])
+@case("depthwise", "convolution", "concatenate", left=["Transpose", "ReduceMean", "Mul"])
 def squeeze_and_excite(net):
     x = net.Clip(net.Conv(net.input(2, 20, 6, 5), net.weights(20, 1, 3, 3), group=20, pads=[1] * 4), 0.0, 0.6)
     gate = net.Sigmoid(net.Conv(net.GlobalAveragePool(x), net.weights(20, 20, 1, 1)))
@@ -160,7 +160,7 @@ def pools(net):
     return net.AveragePool(x, kernel_shape=[2, 3], pads=[1] * 4, count_include_pad=1)
 
 
-@case("convolution", left=["Transpose", "Mul"])
+@case("convolution", left=["Transpose"])
 def scale_along_the_width(net):
     """It has as many factors as the image has channels."""
     return net.Mul(net.Conv(net.input(1, 4, 3, 4), net.weights(4, 4, 1, 1)), net.weights(4))

@@ -42,7 +42,7 @@ def test_config_is_refused(make_llama, changes, message):
         ("config.json", b"{", "Cannot read .*config.json: Expecting"),
         ("config.json", b"[]", "must hold a JSON object"),
         ("model.safetensors.index.json", None, "has neither model.safetensors nor"),
-        ("model-1.safetensors", None, "model-1.safetensors is not a"),
+        ("model-1.safetensors", None, "Cannot read .*model-1.safetensors: No such file"),
         ("model-1.safetensors", b"\0" * 100, "model-1.safetensors is not a"),
     ],
 )

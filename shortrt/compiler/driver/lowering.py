@@ -12,6 +12,7 @@ from shortrt.compiler.abi.repairs.divisions import repair_divisions
 from shortrt.compiler.abi.repairs.gpu_launches import skip_empty_launches
 from shortrt.compiler.abi.repairs.negations import repair_negations
 from shortrt.compiler.abi.repairs.powers import repair_powers
+from shortrt.compiler.abi.repairs.sharing import copy_before_writing
 from shortrt.compiler.abi.repairs.vulkan.fusions import has_outer_softmax, keep_softmax_scalar, unfuse
 from shortrt.compiler.abi.repairs.vulkan.loops import order_loops_as_results
 from shortrt.compiler.abi.repairs.vulkan.matrices import withhold_cooperative_matrices
@@ -45,6 +46,7 @@ def lower(
             pipeline.run("util.func(iree-codegen-decompose-softmax)")
         unfuse(module)
     pipeline.advance("flow")
+    copy_before_writing(module)
     if offsets.is_exposed(module):
         pipeline.run(offsets.BEFORE)
         offsets.bound_sizes(module)

@@ -5,19 +5,11 @@ from onnx_ir import Value
 from shortrt.compiler.graph.core import OWN, Graph, bodies, dims, dtype, is_tensor, kind, only_user, operands, scalar
 
 _MOST_LEAVES = 12  # of one operand. Two such, and several results, still fit.
-_VARIADIC = {"Max": "Max", "Mean": "Add", "Min": "Min", "Sum": "Add"}
 _NEVER_FUSED = ("Concat", f"{OWN}.Barrier", f"{OWN}.Kernel", f"{OWN}.Results")
 
 
 def limit_bindings(graph: Graph) -> None:
     """Cut each tree of operators, wherever it has come to read many tensors."""
-    for node in graph.nodes():
-        if kind(node) in _VARIADIC and len(node.inputs) > _MOST_LEAVES:
-            total, *others = operands(node)
-            for x in others:
-                total = graph.add(_VARIADIC[kind(node)], total, x)
-            graph.replace(node.outputs[0], total / len(node.inputs) if kind(node) == "Mean" else total)
-            graph.remove(node)
     leaves: dict[Value, set[Value]] = {}
     for node in graph.nodes():
         if kind(node) in _NEVER_FUSED or bodies(node):

@@ -137,11 +137,23 @@ def _require(text: _Text, condition: Size, fault: str) -> None:
 
 
 def _sizes(text: _Text, *formulas: Size) -> TensorType:
-    """IREE cannot make booleans in this way, and with several axes it writes the elements to the wrong places."""
-    flat, wide = TensorType((len(formulas),), "i64"), text.result._replace(element="i64")
-    made = f"tensor.from_elements {', '.join(map(text.integer, formulas))} : {flat if len(wide.shape) > 1 else wide}"
-    made = f"flow.tensor.reshape {text.op(made)} : {flat} -> {wide}" if len(wide.shape) > 1 else made
-    return text.finish(made if wide == text.result else f"arith.trunci {text.op(made)} : {wide} to {text.result}")
+    """Each element picks its value. IREE would store them one by one, and with several axes at wrong places."""
+    values, shape, element = list(map(text.integer, formulas)), text.result.shape, text.result.element
+    if len(values) == 1:
+        wide = text.result._replace(element="i64")  # IREE cannot make booleans in this way
+        made = f"tensor.from_elements {values[0]} : {wide}"
+        return text.finish(made if wide == text.result else f"arith.trunci {text.op(made)} : {wide} to {text.result}")
+
+    def body() -> str:
+        axes = [sizes.symbol() for _ in shape]
+        text.known.update({symbol: text.position(axis) for axis, symbol in enumerate(axes)})
+        place = text.integer(functools.reduce(lambda total, at: total * shape[at] + axes[at], range(len(shape)), 0))
+        chosen = values[0]
+        for at, value in enumerate(values[1:], 1):
+            chosen = text.op(f"arith.select {text.test('eq', place, text.integer(at))}, {value}, {chosen} : i64")
+        return chosen if element == "i64" else text.op(f"arith.trunci {chosen} : i64 to {element}")
+
+    return text.generic(shape, body)
 
 
 def _reshape(text: _Text, *shape: Size) -> TensorType:

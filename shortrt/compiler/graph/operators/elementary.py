@@ -111,23 +111,14 @@ def gelu(graph: Graph, node: Node) -> Result:
     return add("Mul", x, add("Sigmoid", inner))
 
 
-def _pair(graph: Graph, operator: str, a: Value, b: Value) -> Value:
-    if operator == "Sum":
-        return graph.add("Add", a, b)
-    takes_second = graph.add("Less" if operator == "Max" else "Greater", a, b)
-    return graph.add(
-        "Where", graph.add("Or", takes_second, graph.add("IsNaN", b)) if _is_float(b) else takes_second, b, a
-    )
-
-
 def _keep_nans(graph: Graph, node: Node) -> Result:
+    """Several operands are also taken in pairs, since IREE gives the result so far the shape of the last."""
     inputs = operands(node)
-    if len(inputs) > 2:  # IREE gives the result so far the shape of the last
-        return [functools.reduce(functools.partial(_pair, graph, kind(node)), inputs)]
-    if kind(node) == "Sum" or not _is_float(inputs[0]) or (len(inputs) == 1 and kind(node) != "Sign"):
-        return None
-    (result,) = graph.again(node, *inputs)
-    for value in inputs:
+    if kind(node) == "Sign":
+        (result,) = graph.again(node, *inputs)
+    else:
+        result = functools.reduce(lambda a, b: graph.again(node, a, b)[0], inputs)
+    for value in inputs if _is_float(result) and result is not inputs[0] else ():
         result = graph.add("Where", graph.add("IsNaN", value), value, result)
     return [result]
 
@@ -166,7 +157,8 @@ ELEMENTARY: dict[str, Callable[[Graph, Node], Result]] = {
     **dict.fromkeys(("Acosh", "Asinh"), _inverse_hyperbolic),
     **dict.fromkeys(("Cosh", "Sinh"), _hyperbolic),
     **dict.fromkeys(("Cos", "Sin", "Tan"), _periodic),
-    **dict.fromkeys(("Max", "Min", "Sign", "Sum"), _keep_nans),
+    **dict.fromkeys(("Max", "Min", "Sign"), _keep_nans),
+    "Sum": lambda graph, node: [functools.reduce(functools.partial(graph.add, "Add"), operands(node))],
     "Pow": _power,
     "Mod": _modulo,
     "BitShift": _shift,

@@ -7,7 +7,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands, rank, refusal
+from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, rank, refusal
 from shortrt.compiler.graph.inference import broadcast
 from shortrt.compiler.graph.operators.functions import expand_function
 from shortrt.compiler.graph.operators.padding import pad
@@ -24,7 +24,9 @@ def _vector_product(graph: Graph, node: Node) -> Result:
     a, b = operands(node)
     if rank(b) == 1:
         return pick(graph, graph.add("MatMul", a, new_axis(graph, b, 1)), -1, 0)
-    return pick(graph, graph.add("MatMul", new_axis(graph, a, 0), b), -2, 0) if rank(a) == 1 else None
+    if rank(a) > 1 or (graph.machine and rank(b) == 2 and constant(b) is not None and dtype(a) == np.float32):
+        return None  # the kernel takes a vector as it is
+    return pick(graph, graph.add("MatMul", new_axis(graph, a, 0), b), -2, 0)
 
 
 def _arranged(graph: Graph, term: Term, *groups: Sequence[str]) -> Value:
