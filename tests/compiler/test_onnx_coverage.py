@@ -143,9 +143,10 @@ def test_negated_columns_are_not_taken_for_a_rotation(on):
     agree(net, [net.Concat(net.Neg(first), first, axis=1)], {"n": 3}, {"n": 1}, device=on)
 
 
-def test_two_writes_into_one_computed_tensor(on):
+@pytest.mark.parametrize("length", ["n", 5000])
+def test_two_writes_into_one_computed_tensor(on, length):
     net = Net()
-    x, y = net.input("n"), net.input("n")
+    x, y = net.input(length), net.input(length)
     start = net.Range(0.0, net.Cast(net.Size(x), to=1), 1.0)
     first, second = (net.ScatterElements(start, np.int64([at]), net.ReduceMax(each)) for at, each in enumerate((x, y)))
     agree(

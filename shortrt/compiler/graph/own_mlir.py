@@ -138,7 +138,8 @@ def _require(text: _Text, condition: Size, fault: str) -> None:
 
 def _sizes(text: _Text, *formulas: Size) -> TensorType:
     """Each element picks its value. IREE would store them one by one, and with several axes at wrong places."""
-    values, shape, element = list(map(text.integer, formulas)), text.result.shape, text.result.element
+    values, element = list(map(text.integer, formulas)), text.result.element
+    shape: tuple[Size, ...] = text.result.shape
     if len(values) == 1:
         wide = text.result._replace(element="i64")  # IREE cannot make booleans in this way
         made = f"tensor.from_elements {values[0]} : {wide}"

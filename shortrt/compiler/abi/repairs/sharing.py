@@ -1,7 +1,7 @@
 """Tensors that a kernel makes from numbers alone, such as a range or a 64-bit fill, and that several operations use.
 
 IREE makes no copy before it writes into one, since it means to compute it again for each user. Then it merges those
-computations, and the users overwrite one another. Behind a barrier, such a tensor is copied like any other.
+computations, and the users overwrite one another. So each writer gets its own, which a barrier sets apart.
 """
 
 from collections.abc import Iterator
@@ -14,20 +14,30 @@ _VIEWS = ("flow.tensor.reshape", "flow.tensor.bitcast", "flow.tensor.tie_shape")
 _WRITERS = ("flow.tensor.update", "flow.tensor.store", "util.call", "scf.", "cf.")
 
 
+Path = list[ir.OpResult]  # a result of a dispatch, and then each view of it
+
+
 def copy_before_writing(module: ir.Operation) -> None:
     """For a module in the `flow` dialect."""
     for op in list(irtools.descendants(module, skip=("flow.executable", "stream.executable", "hal.executable"))):
-        if op.name != "flow.dispatch" or irtools.of_type(op.operands, "tensor<"):
-            continue
-        for result in op.results:
-            if len(users := list(_users(result))) > 1 and any(map(_may_write, users)):
-                _hide(op, result)
+        if op.name == "flow.dispatch" and not irtools.of_type(op.operands, "tensor<"):
+            uses = [use for result in op.results for use in _uses([result])]
+            writes = [use for use in uses if len(uses) > 1 and _may_write(use[1])]
+            if len(op.operands):
+                for path, user, at in writes:
+                    user.operands[at] = _again(path, user)
+            elif writes:  # Behind a barrier, it is copied like any other tensor.
+                for result in op.results:
+                    direct = [(use.owner, use.operand_number) for use in result.uses]
+                    hidden = _hidden(result, ir.InsertionPoint.after(op))
+                    for user, at in direct:
+                        user.operands[at] = hidden
 
 
-def _users(value: ir.Value) -> Iterator[ir.Operation]:
-    for use in value.uses:
+def _uses(path: Path) -> Iterator[tuple[Path, ir.Operation, int]]:
+    for use in path[-1].uses:
         user = use.owner.operation
-        yield from _users(user.results[0]) if user.name in _VIEWS else [user]
+        yield from _uses([*path, user.results[0]]) if user.name in _VIEWS else [(path, user, use.operand_number)]
 
 
 def _may_write(op: ir.Operation) -> bool:
@@ -35,9 +45,14 @@ def _may_write(op: ir.Operation) -> bool:
     return op.name.startswith(_WRITERS) or any(tie.value >= 0 for tie in ties)
 
 
-def _hide(op: ir.Operation, value: ir.Value) -> None:
-    uses = [(use.owner, use.operand_number) for use in value.uses]
-    with ir.InsertionPoint.after(op), op.location:
-        hidden = ir.Operation.create("util.optimization_barrier", [value.type], [value]).result
-    for user, at in uses:
-        user.operands[at] = hidden
+def _hidden(value: ir.Value, place: ir.InsertionPoint) -> ir.Value:
+    return ir.Operation.create("util.optimization_barrier", [value.type], [value], ip=place).result
+
+
+def _again(path: Path, user: ir.Operation) -> ir.Value:
+    first, *views = (value.owner.clone(ir.InsertionPoint(user)) for value in path)
+    first.operands[0] = _hidden(first.operands[0], ir.InsertionPoint(first))
+    value = first.results[path[0].result_number]
+    for view in views:
+        view.operands[0], value = value, view.results[0]
+    return value

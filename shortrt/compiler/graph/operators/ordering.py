@@ -122,17 +122,22 @@ def sort_places(graph: Graph, x: Value, count: Size, descending: bool) -> Value:
 
 
 def place_of_extreme(graph: Graph, node: Node) -> Result:
-    """IREE counts the last of equal elements from the end of a dynamic axis as if its length were -1."""
+    """With dynamic sizes IREE miscounts the last of equal elements, and runs out of a GPU's shared memory."""
     (x,), options = operands(node), attributes(node)
     axis, last = options.get("axis", 0) % rank(x), bool(options.get("select_last_index"))
     if _can_walk(graph, x):
         shape = dims(x)[:axis] + dims(x)[axis + 1 :]
         places = run_kernel(graph, running.extreme, shape, x, axis, kind(node) == "ArgMax", last)
         return reshape(graph, places, dims(node.outputs[0]))
-    if not last:
+    if not last and sizes.is_fixed(dims(x)):
         return None
-    (place,) = graph.again(node, computed_apart(graph, flip(graph, x, axis)), select_last_index=None)
-    return graph.add("Sub", graph.integers(dims(x)[axis] - 1), place)
+    add, x, length, largest = graph.add, computed_apart(graph, x), dims(x)[axis], kind(node) == "ArgMax"
+    loses = add("Less" if largest else "Greater", x, reduce(graph, "ReduceMax" if largest else "ReduceMin", x, (axis,)))
+    places = arange(graph, length, np.int32, ones=rank(x) - 1 - axis)
+    places = add("Where", loses, graph.integers(0 if last else length - 1, np.int32), places)
+    return graph.cast(
+        reduce(graph, "ReduceMax" if last else "ReduceMin", places, (axis,), options.get("keepdims", 1)), np.int64
+    )
 
 
 def _top_k(graph: Graph, node: Node) -> Result:
