@@ -121,9 +121,17 @@ def excuse(case: Case, results: Sequence[Any]) -> str | None:
         return "random"
     onnxruntime.set_default_logger_severity(4)
     feed = {value.name: x for value, x in zip(model.graph.input, case.inputs, strict=True)}
-    for runtime in (onnxruntime.InferenceSession, ReferenceEvaluator):
+    # Some expected values hold more of float32's rounding than their tolerance allows.
+    wide = {name: x.astype(np.float64) if is_tensor(x) and x.dtype == np.float32 else x for name, x in feed.items()}
+    for runtime, given in (
+        (onnxruntime.InferenceSession, feed),
+        (ReferenceEvaluator, feed),
+        (ReferenceEvaluator, wide),
+    ):
         with suppress(Exception):  # either may lack an operator, and their errors have no common base
-            theirs = list(runtime(case.model).run(None, feed))
+            theirs = list(runtime(case.model).run(None, given))
+            if given is wide:
+                theirs = [y.astype(like.dtype) for y, like in zip(theirs, case.outputs, strict=True)]
             if judge(case, theirs)[0] == "wrong" and judge(case._replace(outputs=theirs), results)[0] == "passed":
                 return "disputed"
     return None

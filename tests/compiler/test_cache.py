@@ -134,8 +134,9 @@ def test_every_file_that_shapes_a_program_outdates_the_cache(kind, tmp_path, run
     """)
     outdates = dict(map(str.split, done.stdout.splitlines()))
     assert len(outdates) > 25, done.stderr
-    # A machine reaches MLIR's key as part of the recipe.
-    idle = {"shortrt.files", "shortrt.version"} | (
+    # A machine, and the features of the CPU, reach the key as part of the recipe.
+    features = {"shortrt.formats", "shortrt.formats.vmfb", "shortrt.formats.vmfb.cpu"}
+    idle = {"shortrt.files", "shortrt.version", *features} | (
         {"shortrt.kernels", "shortrt.kernels.machine"} if kind == "mlir" else set()
     )
     assert {name for name, changes in outdates.items() if changes == "False"} == idle
@@ -188,7 +189,7 @@ def test_a_source_that_is_saved_while_it_compiles_poisons_nothing(tmp_path, monk
     path, run = tmp_path / "f.mlir", process.run
     path.write_text(SOURCE)
     with monkeypatch.context() as patch:
-        patch.setattr(attempts, "run", lambda job: path.write_text(SOURCE.replace("@f", "@g")) and run(job))
+        patch.setattr(attempts, "run", lambda *job: path.write_text(SOURCE.replace("@f", "@g")) and run(*job))
         assert list(srt.load(path, "local-sync").functions) == ["g"]
     with pytest.raises(CompilerMissing):
         build(SOURCE, TARGET, cached_only=True)

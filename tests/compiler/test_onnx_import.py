@@ -127,47 +127,36 @@ def test_a_split_of_dynamic_sizes():
     assert (a.numpy().tolist(), b.numpy().tolist()) == ([1], [2, 3, 4])
 
 
-@pytest.mark.parametrize(
-    "graph",
-    [
-        "(float[n, 3] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }",
-        "(float[3, 5] x, int64[3] labels, float[5] w) => (float y) { y = SoftmaxCrossEntropyLoss(x, labels, w) }",
-        "(int8[2, 4, 4] a, float s, int8 z) => (int8[2, 4, 4] y) { y = QLinearMatMul(a, s, z, a, s, z, s, z) }",
-    ],
-)
-def test_what_iree_would_get_wrong_is_refused(graph):
-    with pytest.raises(srt.CompileError, match=r"IREE computes wrong values for .*, in the node '\w+ y'"):
-        import_onnx(make(f"g {graph}").SerializeToString(), None, True, None)
+def test_axes_that_are_known_only_at_run_time_are_refused():
+    graph = "g (float[n, 3] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }"
+    with pytest.raises(srt.CompileError, match="only at run time is not supported, in the node 'ReduceSum y'"):
+        import_onnx(make(graph).SerializeToString(), None, True, None)
 
 
-def recurrence(operator, options="", more="", given="", **constants):
+def recurrence(operator, options="", more="", **constants):
     """Four steps of a batch of two, with a state of three."""
     rows = 3 * {"LSTM": 4, "GRU": 3, "RNN": 1}[operator]
-    graph = f"""g (float[4, 2, 2] x {given}) => (float[4, 1, 2, 3] y, float[1, 2, 3] last) {{
+    graph = f"""g (float[4, 2, 2] x) => (float[4, 1, 2, 3] y, float[1, 2, 3] last) {{
         y, last = {operator}<hidden_size = 3 {options}>(x, w, r, b {more})
     }}"""
     weights = {"w": WEIGHTS[None, :rows, :2], "r": TABLE[None, :rows, :3], "b": TABLE[:1, : 2 * rows]}
     return make(graph, **weights, **constants).SerializeToString()
 
 
-@pytest.mark.parametrize("operator", ["LSTM", "GRU", "RNN"])
-def test_a_recurrence_takes_only_whole_sequences(operator):
-    short = recurrence(operator, more=", lengths", lengths=np.int32([2, 4]))
-    unknown = recurrence(operator, more=", lengths", given=", int32[2] lengths")
-    for model in (short, unknown):
-        with pytest.raises(srt.CompileError, match=f"{operator} with sequence_lens"):
-            srt.loads(model)
-    whole, x = recurrence(operator, more=", lengths", lengths=np.int32([4, 4])), TABLE[0, :16].reshape(4, 2, 2)
-    expected = onnxruntime.InferenceSession(whole).run(None, {"x": x})
-    for result, wanted in zip(srt.loads(whole)(x), expected, strict=True):
+@pytest.mark.parametrize(
+    "model",
+    [
+        recurrence("GRU", more=", lengths", lengths=np.int32([2, 4])),
+        recurrence("LSTM", more=', "", "", "", p', p=TABLE[:1, :9]),
+        recurrence("RNN", options=", clip = 0.3"),
+    ],
+    ids=["lengths", "peepholes", "clip"],
+)
+def test_no_option_of_a_recurrence_is_dropped(model):
+    x = TABLE[0, :16].reshape(4, 2, 2)
+    expected = onnxruntime.InferenceSession(model).run(None, {"x": x})
+    for result, wanted in zip(srt.loads(model, check=False)(x), expected, strict=True):
         np.testing.assert_allclose(result.numpy(), wanted, atol=1e-5)
-
-
-def test_peepholes_and_clipping_are_not_dropped():
-    with pytest.raises(srt.CompileError, match="LSTM with peepholes"):
-        srt.loads(recurrence("LSTM", more=', "", "", "", p', p=TABLE[:1, :9]))
-    with pytest.raises(srt.CompileError, match="RNN with clip"):
-        srt.loads(recurrence("RNN", options=", clip = 0.3"))
 
 
 def test_an_operator_that_iree_lacks_is_named():
@@ -257,7 +246,7 @@ def test_shapes_that_do_not_fit_the_graph():
 )
 def test_models_that_cannot_be_imported(graph, message):
     with pytest.raises(srt.CompileError, match=message):
-        import_onnx(make(graph).SerializeToString(), None, Recipe("plain"))
+        import_onnx(make(graph).SerializeToString(), None, False, None)
 
 
 def test_damaged_files(tmp_path):

@@ -96,7 +96,7 @@ NATIVE = frozenset(
     GatherElements GatherND Greater GreaterOrEqual HardSigmoid HardSwish Hardmax IsInf IsNaN LeakyRelu Less
     LessOrEqual Log MelWeightMatrix Mish Mul Multinomial Neg Not OneHot Optional Or PRelu RandomNormal
     RandomNormalLike RandomUniform RandomUniformLike Reciprocal Relu Round ScatterElements ScatterND Selu
-    SequenceConstruct SequenceEmpty Shrink Sigmoid Softmax SplitToSequence Sqrt Sub Tanh ThresholdedRelu
+    SequenceConstruct SequenceEmpty Shrink Sigmoid Softmax SplitToSequence Sqrt Sub Tanh TfIdfVectorizer ThresholdedRelu
     Trilu Xor""".split()  # noqa: SIM905
 )
 
