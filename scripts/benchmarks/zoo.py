@@ -16,7 +16,7 @@ _TARGETS = {"fixed": (0.9, 1.15, 6), "dynamic": (1.0, 1.25, 8)}
 
 
 def _export(name: str) -> Export:
-    for exporter in EXPORTERS:
+    for exporter in ("torchscript",) if name in ("gru", "lstm") else EXPORTERS:  # dynamo traces each of their steps
         export_missing([export := Export(name, exporter, "dynamic", "realistic")])
         if not export.problem():
             return export
