@@ -33,9 +33,9 @@ def gpt2(torch):
 @pytest.mark.parametrize(
     ("build", "kernels"),
     [
-        (group_norm, {"convolution": 1, "normalization": 1}),
+        (group_norm, {"convolution": 1, "moments": 1, "group_statistics": 1, "elementwise": 1}),
         (encoder_layer, {"dense": 4, "attention": 1, "normalization": 2}),
-        (gpt2, {"dense": 4, "attention": 1, "normalization": 3}),
+        (gpt2, {"dense": 4, "attention": 1, "normalization": 3, "running": 1}),
     ],
 )
 def test_it_runs_right_on_the_kernels(build, kernels, tmp_path):

@@ -68,7 +68,7 @@ def test_quantisation_costs_about_as_much_as_in_onnx_runtime(peer):
     ours = srt.load(download(name), shapes={"input_ids": (1, 32)})(**feed).numpy()
     theirs, exact = (each.run(None, feed)[0] for each in (onnxruntime.InferenceSession(download(name)), peer))
     assert np.linalg.norm(ours - exact) < 1.2 * np.linalg.norm(theirs - exact)
-    assert_built_well(name, srt.device(), KERNELS, shapes={"input_ids": (1, 32)})
+    assert_built_well(name, srt.device(), KERNELS | {"quantization_range": 24}, shapes={"input_ids": (1, 32)})
 
 
 def test_dynamic_shapes(peer):
