@@ -110,7 +110,7 @@ class Fuser:
         while waiting and len(nodes) < _MOST_STEPS and (at := heapq.heappop(waiting)) < len(self._nodes):
             node = self._nodes[at]
             outside = [value for value in operands(node) if value not in inside]
-            others.update(value for value in outside if constant(value) is None and rank(value))
+            others.update(value for value in outside if value and constant(value) is None and rank(value))
             if not self._fits(node, outside, shape) or len(others) > _MOST_TENSORS:
                 break
             nodes.append(node)
