@@ -131,7 +131,7 @@ def excuse(case: Case, results: Sequence[Any]) -> str | None:
         with suppress(Exception):  # either may lack an operator, and their errors have no common base
             theirs = list(runtime(case.model).run(None, given))
             if given is wide:
-                theirs = [y.astype(like.dtype) for y, like in zip(theirs, case.outputs, strict=True)]
+                theirs = [np.asarray(y, like.dtype) for y, like in zip(theirs, case.outputs, strict=True)]
             if judge(case, theirs)[0] == "wrong" and judge(case._replace(outputs=theirs), results)[0] == "passed":
                 return "disputed"
     return None
