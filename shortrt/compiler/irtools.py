@@ -6,6 +6,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler._mlir_libs._mlirDialectsLinalg import get_indexing_maps  # Its public home takes 0.1 s to import.
 
+EXECUTABLES = ("flow.executable", "stream.executable", "hal.executable")
 FUNCTIONS = ("func.func", "util.func")
 
 

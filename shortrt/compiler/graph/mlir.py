@@ -85,7 +85,7 @@ class _Writer:
         new = Value(type=like.type, shape=like.shape)
         cast = Node(OWN, "Retype", [])
         cast.meta.update(formulas=(), symbols=(), details={})
-        if is_tensor(value) and _static(value) != _static(like):
+        if is_tensor(value) and sizes.where_fixed(dims(value)) != sizes.where_fixed(dims(like)):
             self._add(into, _OWN, [value], [new], label(node), index=len(self.own))
             self.own.append(cast)
         else:
@@ -134,10 +134,6 @@ class _Writer:
                         self._write(attribute.value, inner, node)
                     else:
                         proto.attribute.append(serde.serialize_attribute(attribute))
-
-
-def _static(value: Value) -> list[int | None]:
-    return [size if isinstance(size, int) else None for size in dims(value)]
 
 
 def _create(name: str, type: ir.Type, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:

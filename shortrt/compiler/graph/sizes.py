@@ -39,6 +39,11 @@ def is_fixed(sizes: Iterable[Size]) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
+def where_fixed(shape: Dims) -> tuple[int | None, ...]:
+    """With None for each size that is known only at run time."""
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
 def never_negative(size: Size) -> bool:
     return bool(sympy.sympify(size).is_nonnegative)
 

@@ -19,7 +19,7 @@ Path = list[ir.OpResult]  # a result of a dispatch, and then each view of it
 
 def copy_before_writing(module: ir.Operation) -> None:
     """For a module in the `flow` dialect."""
-    for op in list(irtools.descendants(module, skip=("flow.executable", "stream.executable", "hal.executable"))):
+    for op in list(irtools.descendants(module, skip=irtools.EXECUTABLES)):
         if op.name == "flow.dispatch" and not irtools.of_type(op.operands, "tensor<"):
             uses = [use for result in op.results for use in _uses([result])]
             writes = [use for use in uses if len(uses) > 1 and _may_write(use[1])]

@@ -75,7 +75,7 @@ def bitcast(graph: Graph, x: Value, element: DType | type) -> Value:
 
 
 def as_operand(name: str, value: Value) -> Tensor:
-    return Tensor(name, tuple(size if isinstance(size, int) else None for size in dims(value)), TO_MLIR[dtype(value)])
+    return Tensor(name, sizes.where_fixed(dims(value)), TO_MLIR[dtype(value)])
 
 
 def result_of(graph: Graph, kernel: Kernel, values: dict[str, Value], shape: Sequence[Size]) -> Value:

@@ -7,6 +7,7 @@ from itertools import permutations
 import numpy as np
 from onnx_ir import Node, Value
 
+from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import (
     OWN,
     Graph,
@@ -37,10 +38,6 @@ _MOST_TENSORS = 3  # each is a binding of the dispatch, and a stream of memory f
 def is_elementwise(node: Node | None) -> bool:
     """Whether an epilogue has this operator."""
     return kind(node).removeprefix(f"{OWN}.") in OPERATORS
-
-
-def fixed_sizes(shape: Dims) -> tuple[int | None, ...]:
-    return tuple(size if isinstance(size, int) else None for size in shape)
 
 
 def _is_scaled_row(factors: tuple[Value, ...]) -> bool:
@@ -79,7 +76,9 @@ class Fuser:
 
     def any_tensor(self, value: Value) -> Tensor:
         return Tensor(
-            self.name(value), fixed_sizes(dims(value)), "u8" if dtype(value) == np.uint8 else TO_MLIR[dtype(value)]
+            self.name(value),
+            sizes.where_fixed(dims(value)),
+            "u8" if dtype(value) == np.uint8 else TO_MLIR[dtype(value)],
         )
 
     def operand(self, value: Value) -> Tensor:
@@ -161,7 +160,8 @@ class Fuser:
                 return False
             # The kernel checks that the dynamic sizes agree.
             if any(
-                n not in (1, m) for n, m in zip(fixed_sizes(dims(value))[::-1], fixed_sizes(shape)[::-1], strict=False)
+                n not in (1, m)
+                for n, m in zip(sizes.where_fixed(dims(value))[::-1], sizes.where_fixed(shape)[::-1], strict=False)
             ):
                 return False
         return True
