@@ -178,8 +178,13 @@ class Kernel(Code):
         bindings = [f"{b.pointer.base}_binding: !stream.binding" for b in self._buffers()]
         threads = f" workgroup_size = [{_THREADS}, 1, 1]" * self.machine.gpu
 
+        padded = {b: text for b in given if self.machine.gpu and (text := _in_whole_words(b))}
+        passed = [f"{b.pointer.base}{'_padded' * (b in padded)}" for b in given]
+
         def sized(buffer: Buffer, tied: bool = False) -> str:
             dynamic = listed(size for size in buffer.shape if isinstance(size, Value))
+            if buffer in padded:
+                return padded[buffer].rpartition(" as ")[2]
             return (str(buffer.pointer.base) if tied else buffer.tensor().type) + (dynamic and f"{{{dynamic}}}")
 
         names = [each if isinstance(each, Value) else each.pointer.base for each in self._arguments]
@@ -192,7 +197,7 @@ class Kernel(Code):
           %known, %answer = hal.device.query<%device : !hal.device> key("hal.dispatch" :: "concurrency")
               : i1, i32 = 1 : i32
           %workers = arith.index_cast %answer : i32 to index"""
-        host = "\n".join([workers * (not self.machine.gpu), *measures, *self._prologue, *self._checks])
+        host = "\n".join([workers * (not self.machine.gpu), *measures, *self._prologue, *self._checks, *padded.values()])
         body, types = "\n".join(self._stack + self.lines), listed(each.type for each in self.results)
         results = listed(f"%result{at}" for at in range(len(self._results)))
         return f"""
@@ -214,11 +219,23 @@ class Kernel(Code):
         util.func private @{symbol}({listed(map("{}: {}".format, names, self.operand_types))}) -> ({types}) {{
           {host}
           {results} = flow.dispatch @{symbol}_executable::@{symbol}[{self._grid}]
-              ({listed([*indices, *(b.pointer.base for b in given)])})
+              ({listed([*indices, *passed])})
               : ({listed([*["index"] * len(indices), *map(sized, given)])})
               -> ({listed(sized(b, b in given) for b in self._results)})
           util.return {results} : {types}
         }}"""
+
+
+def _in_whole_words(buffer: Buffer) -> str:
+    """Code for a longer copy of an operand that ends inside a word, of which Vulkan would give a kernel nothing."""
+    name, tensor, count = buffer.pointer.base, buffer.tensor(), product(buffer.shape)
+    if not isinstance(count, int) or not (lacking := -count % max(4 // WIDTHS[tensor.element], 1)):
+        return ""
+    flat, whole = (tensor._replace(shape=(size,)).type for size in (count, count + lacking))
+    return f"""{name}_flat = flow.tensor.reshape {name} : {tensor.type} -> {flat}
+        {name}_room = flow.tensor.empty : {whole}
+        {name}_start = arith.constant 0 : index
+        {name}_padded = flow.tensor.update {name}_flat, {name}_room[{name}_start] : {flat} -> {name}_room as {whole}"""
 
 
 class Library:

@@ -39,6 +39,10 @@ class Bench:
         self.arguments[tensor := self.host.tensor(shape, TO_MLIR[array.dtype])] = array
         return tensor
 
+    def index(self, number):
+        """One that the compiler cannot see, as a program's argument is."""
+        return self.host.op(f"util.optimization_barrier {self.host.lift(number, 'index')} : index", "index").name
+
     def weight(self, kind, home, *shape):
         """A weight, and the numbers that it holds."""
         values = self.floats(*shape) / np.float32(shape[-1] ** 0.5)
@@ -129,7 +133,7 @@ def test_attention(bench):
 
 
 def test_rotation(bench):
-    speeds, (layer, position) = bench.floats(5), (bench.host.lift(n, "index").name for n in (1, 4))
+    speeds, layer, position = bench.floats(5), bench.index(1), bench.index(4)
     (table,) = bench.host.call(rotations(bench.machine, speeds.tolist(), position, 3))
     (q, k, v), cache = (bench.floats(3, heads * 10) for heads in (6, 2, 2)), bench.floats(2, 2, 2, 9, 10)
 

@@ -107,6 +107,9 @@ def insert(function: ir.Operation, needs: list[Need]) -> None:
             util.status.check_ok %status, {message}"""
         numbers = {name: compute(getattr(need, name), ir.IndexType.get()) for name in need._fields[1:]}
         irtools.splice(first, text, **numbers)
+    # IREE submits the work on each side of an assertion apart, and can fail on what the two sides share.
+    for op in {need.op for need in needs if isinstance(need, Asserted) and need.op.parent == function}:
+        op.erase()
 
 
 def _dimension(before: ir.Operation, argument: ir.Value, axis: int) -> ir.Value:
