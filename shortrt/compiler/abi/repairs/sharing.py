@@ -1,7 +1,8 @@
 """Tensors that a kernel makes from numbers alone, such as a range or a 64-bit fill, and that several operations use.
 
 IREE makes no copy before it writes into one, since it means to compute it again for each user. Then it merges those
-computations, and the users overwrite one another. So each writer gets its own, which a barrier sets apart.
+computations, and the users overwrite one another. So each writer gets its own, which a barrier sets apart. So does a
+user inside a loop, for which IREE would leave the computation outside every submission and then fail to compile.
 """
 
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ def copy_before_writing(module: ir.Operation) -> None:
     for op in list(irtools.descendants(module, skip=irtools.EXECUTABLES)):
         if op.name == "flow.dispatch" and not irtools.of_type(op.operands, "tensor<"):
             uses = [use for result in op.results for use in _uses([result])]
-            writes = [use for use in uses if len(uses) > 1 and _may_write(use[1])]
+            writes = [use for use in uses if len(uses) > 1 and (_may_write(use[1]) or use[1].parent != op.parent)]
             if len(op.operands):
                 for path, user, at in writes:
                     user.operands[at] = _again(path, user)
