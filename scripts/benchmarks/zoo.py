@@ -15,7 +15,7 @@ from benchmarks.peers import ONNX_RUNTIME, distance, first_load, onnx_runtime, o
 _TARGETS = {"fixed": (0.9, 1.15, 6), "dynamic": (1.0, 1.25, 8)}
 
 
-def _export(name: str) -> Export:
+def exported(name: str) -> Export:
     for exporter in ("torchscript",) if name in ("gru", "lstm") else EXPORTERS:  # dynamo traces each of their steps
         export_missing([export := Export(name, exporter, "dynamic", "realistic")])
         if not export.problem():
@@ -24,7 +24,7 @@ def _export(name: str) -> Export:
 
 
 def run() -> Iterator[Row]:
-    exports = [_export(name) for name in settings.models or ARCHITECTURES]
+    exports = [exported(name) for name in settings.models or ARCHITECTURES]
     for axes, (mean, worst, patience) in _TARGETS.items():
         scores, loads = [], []
         for export in exports:

@@ -12,9 +12,12 @@ from shortrt.errors import ArgumentError, Error
 
 def as_ndarray(value: Any) -> Array:
     """As `np.asarray`, but also for tensors that NumPy cannot ask for, such as PyTorch's bf16 or those on a GPU."""
+    value = value.detach() if getattr(value, "requires_grad", False) else value
     try:
         return np.asarray(value.to_host() if hasattr(value, "to_host") else value)
     except TypeError:
+        if str(getattr(value, "dtype", "")).startswith("key<"):  # a program takes JAX's key as its numbers
+            return np.asarray(sys.modules["jax"].random.key_data(value))
         if not hasattr(value, "__dlpack__"):
             raise
     return host_tensor(value)

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading, outputs
     from shortrt.cli.values import read_values
-    from shortrt.execution.function import caller_of
+    from shortrt.execution.function import caller_of, flat_call
 
     with ExitStack() as cleanup:
         given = read_values("--input", args.input, cleanup)
@@ -47,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
         arguments = inputs.arguments(args, given, caller_of(function).signature, program.device)
         if not args.json:
             print(f"EXEC @{function.name}", flush=True)
-        results = outputs.results_of(caller_of(function).signature, function(*arguments))
+        results = outputs.results_of(caller_of(function).signature, flat_call(function)(*arguments))
         program.device.synchronize()  # a failure counts even if no result is read
 
         verdicts = outputs.check(args, expected, results) if args.expected_output else []

@@ -5,6 +5,8 @@ from typing import Any
 
 from shortrt.errors import CompileError
 
+ELSEWHERE = "Compute that step in JAX or NumPy, before or after the program."
+
 
 class RecipeFailed(CompileError):
     """The compiler gave up on a well-formed source, so another recipe may do better."""
@@ -26,3 +28,9 @@ class Refusal(CompileError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompileError, self.args
+
+
+def foreign_call(name: str, target: str) -> CompileError:
+    """For a `stablehlo.custom_call`. JAX spells most of LAPACK's routines out when shortrt does the export."""
+    remedy = "Load the jitted function itself, with example=." if "lapack" in target else ELSEWHERE
+    return CompileError(f"{name} needs the library routine {target!r}, which is not supported.\n{remedy}")

@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     results: Sequence[Any] = ()
     problem: str = ""
     crashed: bool = False
+    names: Sequence[str] = ()  # of the results
 
 
 class Verdict(NamedTuple):
@@ -36,6 +37,11 @@ class Check(NamedTuple):
     name: str
     judge: Callable[[Any, bytes], Verdict]
     locate: Callable[[Any, Verdict], str | None] = lambda job, verdict: None
+    framework: str = ""  # the reference, if it is not ONNX Runtime
+
+    @property
+    def reference(self) -> str:
+        return self.framework or "ONNX Runtime"
 
 
 def unchecked(name: str, reason: str) -> Check:
@@ -45,4 +51,4 @@ def unchecked(name: str, reason: str) -> Check:
 CHECKED = "checked"  # the name of the check on made-up inputs
 OFF = unchecked("off", "the check was turned off")
 ELSEWHERE = unchecked("elsewhere", "it was compiled for a chip by name, not for a device that is here")
-NO_REFERENCE = unchecked("", "only an ONNX model has a reference")
+NO_REFERENCE = unchecked("", "MLIR has no reference")

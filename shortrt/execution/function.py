@@ -15,14 +15,18 @@ class Function:
     """
 
     # `__call__` is a slot so that each function can have its own, with no method in between.
-    __slots__ = ("__call__", "__weakref__", "_caller", "_restore")
+    __slots__ = ("__call__", "__weakref__", "_caller", "_flat", "_restore")
     __call__: Callable[..., Any]
 
     def __init__(self, caller: Caller, restore: Callable[..., "Function"] | None = None) -> None:
         """`restore` makes the function again from its program's code and its name, for a pickle."""
         self._caller = caller
         self._restore = restore
-        self.__call__ = fast_call(caller) or caller.call
+        self.__call__ = self._flat = fast_call(caller) or caller.call
+        if caller.signature.structure:
+            from shortrt.execution.structure import Structure
+
+            self.__call__ = Structure(caller.signature.structure, caller.entry.label).around(self._flat)
 
     @property
     def name(self) -> str:
@@ -34,7 +38,7 @@ class Function:
         return self._caller.signature.public()
 
     def _close(self) -> None:
-        self.__call__ = self._caller.call
+        self.__call__ = self._flat = self._caller.call
         self._caller.code = self._caller.context = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,6 +47,11 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<Function {self.signature} on {self._caller.device}>"
+
+
+def flat_call(function: Function) -> Callable[..., Any]:
+    """The call that takes and gives what the signature lists, however a framework nested it."""
+    return function._flat
 
 
 def caller_of(function: Function) -> Caller:

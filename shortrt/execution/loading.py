@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from shortrt.compiler.frontends.frameworks import recognise
+from shortrt.compiler.frontends.sources import Exported
 from shortrt.errors import ArgumentError, CompileError, LoadError
 from shortrt.execution.code import Code
 from shortrt.execution.parameters import Parameters, StrPath, normalise
@@ -21,7 +23,7 @@ Precision = Literal["bf16"] | None
 
 
 def compile(
-    path: StrPath,
+    path: StrPath | Any,
     target: Device | str = "local-task",
     *,
     output: StrPath | None = None,
@@ -30,18 +32,24 @@ def compile(
     tune: Samples = False,
     check: Samples = True,
     precision: Precision = None,
+    example: Any = None,
+    dynamic_shapes: Any = None,
 ) -> Path:
-    """Compile an MLIR or ONNX file. Returns the .vmfb: `output`, or else its place in the cache.
+    """Compile whatever `load()` takes as a source. Returns the .vmfb: `output`, or else its place in the cache.
 
     `target` is a device, a URI, or a chip such as `hip:gfx942`. `flags` go to IREE's compiler, and `shapes` fixes
     inputs' shapes by name. `tune` times several builds and keeps the fastest: it is True, or sample inputs.
-    An ONNX model that is compiled for a device is run beside ONNX Runtime first, unless `check` is False. Sample
-    inputs as `check` are tried as well as made-up ones. `precision="bf16"` lets an ONNX model's products and
+    A model that is compiled for a device is first run beside ONNX Runtime, PyTorch or JAX, unless `check` is False.
+    Sample inputs as `check` are tried as well as made-up ones. `precision="bf16"` lets a model's products and
     convolutions round their operands to bf16, on a CPU that is faster so.
+
+    >>> compile("programs/add.mlir").suffix
+    '.vmfb'
     """
-    source = _as_path(path)
-    if output is not None and Path(output).exists() and source.exists() and source.samefile(output):
+    path = _as_path(path)
+    if isinstance(path, Path) and output and Path(output).exists() and path.exists() and path.samefile(output):
         raise ArgumentError(f"compile(): the output {output} is the source itself. Give another path.")
+    source = recognise(path, example, dynamic_shapes)
     built = _build(source, target, _with_precision(flags, precision), shapes, tune, check, None)
     if output is None:
         return built
@@ -56,7 +64,7 @@ def compile(
 
 
 def load(
-    path: StrPath | Sequence[StrPath],
+    path: StrPath | Sequence[StrPath] | Any,
     device: Device | str | None = None,
     *,
     parameters: Parameters | None = None,
@@ -65,8 +73,14 @@ def load(
     tune: Samples = False,
     check: Samples = True,
     precision: Precision = None,
+    example: Any = None,
+    dynamic_shapes: Any = None,
 ) -> Program:
-    """Load a .vmfb, or an MLIR or ONNX file through the cache. Several paths are linked in order.
+    """Load a .vmfb, or a source through the cache. Several paths are linked in order.
+
+    A source is an MLIR, ONNX or .pt2 file, an `onnx.ModelProto`, an `ExportedProgram` or a `jax.export.Exported`. With
+    `example`, a tuple or a dict of arguments, it is an `nn.Module` or a jitted JAX function. `dynamic_shapes` is as for
+    `torch.export.export`.
 
     `parameters` is a path, paths, or a dict from scope to those or to a dict of arrays. The rest is as for
     `compile()`. A .vmfb is native code: load it only from a source that you trust.
@@ -75,7 +89,7 @@ def load(
     np.float32(24.0)
     """
     flags = _with_precision(flags, precision)
-    return load_traced(path, device, None, parameters=parameters, flags=flags, shapes=shapes, tune=tune, check=check)
+    return _load(_sources(path, example, dynamic_shapes), device, None, parameters, flags, shapes, tune, check)
 
 
 def loads(
@@ -89,10 +103,14 @@ def loads(
     check: Samples = True,
     precision: Precision = None,
 ) -> Program:
-    """`load()` for MLIR text, or for the bytes of a .vmfb, MLIR or ONNX file."""
+    """`load()` for MLIR text, or for the bytes of any file that it takes.
+
+    >>> loads("func.func @twice(%x: i32) -> i32 { %y = arith.addi %x, %x : i32  return %y : i32 }")(21)
+    42
+    """
     if not isinstance(source, str | bytes | bytearray | memoryview):
         raise ArgumentError(f"loads() takes text or bytes, but got {type(source).__name__}. For a file, use load().")
-    content = source if isinstance(source, str) else bytes(source)
+    content = recognise(source if isinstance(source, str) else bytes(source))
     return _load([content], device, None, parameters, _with_precision(flags, precision), shapes, tune, check)
 
 
@@ -108,14 +126,17 @@ def load_traced(
     check: Samples = True,
 ) -> Program:
     """`load()`, with `on_trace` called for every set of tensors that the program traces."""
-    paths = [_as_path(each) for each in (path if isinstance(path, list | tuple) else [path])]
-    if not paths:
+    return _load(_sources(path), device, on_trace, parameters, flags, shapes, tune, check)
+
+
+def _sources(given: Any, *options: Any) -> list[Path | str | bytes | Exported]:
+    if not (paths := [_as_path(each) for each in (given if isinstance(given, list | tuple) else [given])]):
         raise ArgumentError("load() needs at least one file.")
-    return _load(paths, device, on_trace, parameters, flags, shapes, tune, check)
+    return [*map(recognise, paths[:-1]), recognise(paths[-1], *options)]
 
 
 def _load(
-    sources: Sequence[Path | str | bytes],
+    sources: Sequence[Path | str | bytes | Exported],
     device: Device | str | None,
     on_trace: OnTrace | None,
     parameters: Parameters | None,
@@ -135,12 +156,13 @@ def _load(
         raise ArgumentError("A .vmfb holds no model to check samples against.\nLoad its source instead.")
     modules: list[Module] = []
     for source, is_ready in zip(sources, compiled, strict=True):
-        name = str(source) if isinstance(source, Path) else "<source>"
+        name = source.name if isinstance(source, Exported) else str(source) if isinstance(source, Path) else "<source>"
         if not is_ready:
             if len(modules) == len(sources) - 1:
                 source = _build(source, target, flags, shapes, tune, check, parameters)
             else:  # a library's inputs are not the program's
                 source = _build(source, target, flags, None, False, check is not False, parameters)
+        assert not isinstance(source, Exported)
         modules.append(Module.from_bytes(source, name) if isinstance(source, bytes) else Module.open(source, name))
     return Program(Code(target, modules, given), on_trace)
 
@@ -156,13 +178,16 @@ def _with_precision(flags: Iterable[str], precision: object) -> Iterable[str]:
     return (*checked_flags(flags), BF16)
 
 
-def _as_path(path: Any) -> Path:
+def _as_path(path: Any) -> Any:
+    """A Path, or else a framework's object as it is."""
+    if not isinstance(path, str | os.PathLike | bytes | bytearray | memoryview):
+        return path
     if not isinstance(path, str | os.PathLike) or "\n" in str(path) or "\0" in str(path):
         raise ArgumentError(f"Expected the path of a file, but got {path!r:.60}.\nFor text or bytes, use loads().")
     return Path(path)
 
 
-def is_compiled(source: Path | str | bytes) -> bool:
+def is_compiled(source: Path | str | bytes | Exported) -> bool:
     if isinstance(source, Path):
         if source.suffix.lower() == ".vmfb":
             return True
@@ -175,7 +200,7 @@ def is_compiled(source: Path | str | bytes) -> bool:
 
 
 def _build(
-    source: Path | str | bytes,
+    source: Path | str | bytes | Exported,
     target: Device | str,
     flags: Iterable[str],
     shapes: Shapes | None,
@@ -185,7 +210,7 @@ def _build(
 ) -> Path:
     from shortrt.compiler import build, resolve_target
     from shortrt.compiler.driver.targets import is_chip
-    from shortrt.execution.checking import checks_for
+    from shortrt.execution.checking import checks_for, host_samples
 
     flags = flags if isinstance(flags, str) or not isinstance(flags, Iterable) else tuple(flags)
     checks = checks_for(check, source, target)
@@ -195,7 +220,10 @@ def _build(
 
     if is_chip(target):
         raise ArgumentError(f"Tuning runs the program, so it needs a device, but {target!r} is a chip.")
-    samples = None if tune is True else tune
+    samples, content = None if tune is True else tune, source
+    if isinstance(content, Exported):
+        samples = next(content.feeds(shapes or {})) if tune is True else host_samples(tune, "tune", content)
+        content = next(content.conversions(shapes or {})).content
     return tuned(
-        source, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples, checks=checks
+        content, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples, checks=checks
     )

@@ -61,6 +61,7 @@ class Signature(NamedTuple):
     small: bool = False  # cheaper to run than to queue
     described: bool = True  # by shortrt's compiler, which sees to it that results alias nothing undeclared
     equal_axes: tuple[tuple[tuple[int, int], ...], ...] = ()  # groups of (input, axis) that must have one size
+    structure: str | None = None  # how a framework's arguments and results nest
 
     def __str__(self) -> str:
         results = ", ".join(map(str, self.outputs))
@@ -125,6 +126,7 @@ def parse_signature(export: ExportedFunction) -> Signature:
         facts.get("small", False),
         "version" in facts,
         tuple(tuple((at, axis) for at, axis in group) for group in facts.get("equal_axes", ())),
+        reflection.get("shortrt.structure"),
     )
 
 

@@ -19,7 +19,7 @@ from shortrt.compiler.driver.recipes import Recipe
 from shortrt.dtypes import BITS, kind
 from shortrt.errors import ArgumentError, CompileError, Error
 from shortrt.execution.code import Code
-from shortrt.execution.function import Function, caller_of
+from shortrt.execution.function import Function, caller_of, flat_call
 from shortrt.execution.parameters import Parameters, normalise
 from shortrt.execution.program import Program
 from shortrt.execution.tuning_inputs import Samples, fit, make_up
@@ -152,7 +152,7 @@ def _results(program: Program, name: str, arguments: Sequence[Any]) -> list[Any]
     found = []
     for _ in range(1 + caller_of(function).signature.stateful):
         copies = _upload(function, arguments)
-        found += _flatten(function(*copies))
+        found += _flatten(flat_call(function)(*copies))
         found += _flatten(
             [
                 x

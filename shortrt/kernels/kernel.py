@@ -197,7 +197,9 @@ class Kernel(Code):
           %known, %answer = hal.device.query<%device : !hal.device> key("hal.dispatch" :: "concurrency")
               : i1, i32 = 1 : i32
           %workers = arith.index_cast %answer : i32 to index"""
-        host = "\n".join([workers * (not self.machine.gpu), *measures, *self._prologue, *self._checks, *padded.values()])
+        host = "\n".join(
+            [workers * (not self.machine.gpu), *measures, *self._prologue, *self._checks, *padded.values()]
+        )
         body, types = "\n".join(self._stack + self.lines), listed(each.type for each in self.results)
         results = listed(f"%result{at}" for at in range(len(self._results)))
         return f"""

@@ -8,8 +8,8 @@ import numpy as np
 
 from shortrt.dtypes import Array
 from shortrt.kernels.dots import Dot
-from shortrt.kernels.kernel import Kernel
-from shortrt.kernels.language import Code, Index, Value, ceil_div
+from shortrt.kernels.kernel import Kernel, Tensor
+from shortrt.kernels.language import Code, Index, Value, ceil_div, static
 from shortrt.kernels.machine import Machine
 from shortrt.kernels.pointers import WIDTHS, Pointer
 
@@ -133,3 +133,37 @@ class Panels:
         for i, total in enumerate(sums):
             (finished + i * k.lanes).store(total)
         return lambda r, column: (finished + (r * width + column)).floats()
+
+
+class Unpacked:
+    """Weights that are an operand, [..., columns] in row-major order. A panel is some columns of each of their rows."""
+
+    groups = 1
+
+    def __init__(self, k: Kernel, weights: Tensor, pieces: int, rows: Index) -> None:
+        *outer, self.columns = map(static, weights.shape)
+        self._k, self._pointer, self._pieces, self._depth = (
+            k,
+            k.input(weights).pointer,
+            pieces,
+            math.prod(outer) // pieces,
+        )
+        self.rows, self._vectors = choose_tile(k.machine, rows, self.columns)
+        self.width = self._vectors * k.lanes
+        self.work = pieces * self._depth * self.rows * self._vectors + 1
+
+    def multiply(self, place: Place) -> Sums:
+        k, left, sums = self._k, place.panel * self.width, [self._k.lift(0)] * (self.rows * self._vectors)
+        for piece in k.range(0, self._pieces, carry=sums):
+            rows = [row(piece) for row in place.rows]
+            for i in k.range(0, self._depth, carry=sums):
+                line = self._pointer + ((piece * self._depth + i) * self.columns + left)
+                counts = {at: self.columns - left - at for at in range(0, self.width, k.lanes)}
+                weights = [(line + at).load(n if self.columns % self.width else None) for at, n in counts.items()]
+                for r, x in enumerate((row + i).read() for row in rows):
+                    for at, weight in enumerate(weights, r * self._vectors):
+                        sums[at] = k.fma(x, weight, sums[at])
+        finished = k.stack(self.rows * self.width)
+        for i, total in enumerate(sums):
+            (finished + i * k.lanes).store(total)
+        return lambda r, column: (finished + (r * self.width + column)).load()

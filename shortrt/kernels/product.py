@@ -13,13 +13,13 @@ from shortrt.kernels.epilogue import Epilogue, Output
 from shortrt.kernels.kernel import Kernel, Tensor
 from shortrt.kernels.language import Index, Value, ceil_div, product, unravel
 from shortrt.kernels.machine import Machine
-from shortrt.kernels.panels import Panels, Place, choose_tile
+from shortrt.kernels.panels import Panels, Place, Unpacked, choose_tile
 from shortrt.kernels.pointers import Pointer
 from shortrt.kernels.rows import Rows
 from shortrt.kernels.weights import Weight
 from shortrt.kernels.window import Image, Window
 
-Factor = Panels | Rows
+Factor = Panels | Rows | Unpacked
 Locate = Callable[[Value], Callable[[Index], Pointer]]  # `locate(row)(piece)` points at `groups * depth` elements
 
 
@@ -105,12 +105,12 @@ def _panels(k: Kernel, weight: Weight, rows: Index, x: Tensor) -> Factor:
 
 
 def convolution(
-    machine: Machine, x: Tensor, window: Window, weights: Array, epilogue: Epilogue, fill: Tensor | float = 0.0
+    machine: Machine, x: Tensor, window: Window, weights: Array | Tensor, epilogue: Epilogue, fill: Tensor | float = 0.0
 ) -> Kernel:
     """x[batch, *spatial, channels], padded with `fill`, convolved by weights[*window, a group's channels, columns]."""
     k = Kernel("convolution", machine)
     image = Image(k, x, window, fill)
-    taps, groups = window.sizes, image.channels // weights.shape[-2]
+    taps, groups = window.sizes, image.channels // (weights.shape[-2] or 1)
     if groups == 1 and window.dilations[-1] == 1 and not any(window.before + window.after):
         taps = (*taps[:-1], 1)  # the taps along the last axis are one run of memory
 
@@ -118,8 +118,12 @@ def convolution(
         corner = image.corner(row)
         return lambda piece: image.pixel(corner, unravel(k.lift(piece, "index"), taps))
 
-    grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
-    factor = Panels(k, grouped, "f32", product(image.positions), _dot(x, weights))
+    factor: Factor
+    if isinstance(weights, Tensor):
+        factor = Unpacked(k, weights, math.prod(taps), product(image.positions))
+    else:
+        grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
+        factor = Panels(k, grouped, "f32", product(image.positions), _dot(x, weights))
     return _multiply(k, [_Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
 
 

@@ -1,4 +1,4 @@
-"""Whether a model gives what ONNX Runtime gives, as a report."""
+"""Whether a model gives what its reference gives, as a report."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from shortrt.compiler import CompilerMissing, build, resolve_target
-from shortrt.compiler.driver.attempts import first_sound_build
+from shortrt.compiler.driver.attempts import first_sound_conversion
 from shortrt.compiler.driver.building import checked_flags, checked_shapes
 from shortrt.compiler.driver.jobs import Job
-from shortrt.compiler.driver.recipes import default_recipes
-from shortrt.compiler.frontends.sources import open_source
+from shortrt.compiler.frontends.frameworks import recognise
+from shortrt.compiler.frontends.sources import Exported, open_source
 from shortrt.compiler.verdicts import Check, OutputCheck, Verdict
 from shortrt.errors import ArgumentError, CompileError
-from shortrt.execution import checking_runs
-from shortrt.execution.checking import host_samples
+from shortrt.execution import checking, checking_runs
 from shortrt.hal.device import Device, as_device
 
 
@@ -35,14 +34,15 @@ class CheckReport:
     outputs: tuple[OutputCheck, ...]
     node: str | None
     rejected: Mapping[str, str | None]
+    reference: str = "ONNX Runtime"
 
     def __bool__(self) -> bool:
         return self.verdict == "match"
 
     def __str__(self) -> str:
         headlines = {
-            "match": "matches ONNX Runtime",
-            "differs": "differs from ONNX Runtime",
+            "match": f"matches {self.reference}",
+            "differs": f"differs from {self.reference}",
             "unchecked": "is unchecked",
         }
         lines = [
@@ -62,13 +62,13 @@ class CheckReport:
 
 
 def check(
-    source: str | os.PathLike[str] | bytes,
+    source: str | os.PathLike[str] | bytes | Any,
     inputs: Sequence[Any] | Mapping[str, Any] | None = None,
     *,
     device: Device | str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> CheckReport:
-    """Compile an ONNX model, given as a path or as bytes, and run it beside ONNX Runtime.
+    """Compile a model and run it beside its reference: ONNX Runtime, or the framework that exported it.
 
     It runs on made-up inputs of two sets of sizes, and on `inputs`, a list or a dict of arguments, if there are any.
     The check is made anew, also of a build that is in the cache.
@@ -83,32 +83,37 @@ def check_with_flags(
     shapes: Mapping[str, Sequence[int]] | None,
     flags: Iterable[str],
 ) -> CheckReport:
-    opened, on = open_source(Path(source) if isinstance(source, str) else source), as_device(device)
+    given, on = recognise(Path(source) if isinstance(source, str | os.PathLike) else source), as_device(device)
+    exported, opened = (given, given) if isinstance(given, Exported) else (None, open_source(given))
     if opened.form != "onnx":
-        raise ArgumentError(
-            f"{opened.name} is not an ONNX model, and nothing else has a reference to be checked against."
-        )
-    samples = None if inputs is None else host_samples(inputs, "inputs")
+        raise ArgumentError(f"{opened.name} is not an ONNX model or a framework's export, so it has no reference.")
+    samples = None if inputs is None else checking.host_samples(inputs, "inputs", exported)
     found: dict[str, tuple[Job, Verdict]] = {}
 
     def judge(job: Job, program: bytes) -> Verdict:
-        verdict = checking_runs.judge(on, samples, job, program)
+        verdict = checking.judge(exported, on, samples, job, program)
         if samples is not None and verdict.state != "differs":
-            other = checking_runs.judge(on, None, job, program)
+            other = checking.judge(exported, on, None, job, program)
             verdict = other if other.state == "differs" else verdict
         found[job.recipe.name] = job, verdict
         return verdict
 
     target, flags = resolve_target(on), checked_flags(flags)
-    recipes = default_recipes(target, "onnx", flags)
-    earlier = None
+    fixed, earlier, how = (
+        checked_shapes(shapes),
+        None,
+        Check("", judge, framework=exported.framework if exported else ""),
+    )
     with suppress(CompilerMissing):
-        earlier = build(opened.content, target, flags=flags, shapes=shapes, cached_only=True)
+        content = opened if isinstance(opened, Exported) else opened.content
+        earlier = build(content, target, flags=flags, shapes=shapes, cached_only=True)
     try:
-        first_sound_build(opened, target, flags, checked_shapes(shapes), recipes, Check("", judge), earlier)
+        forms = opened.conversions(fixed) if isinstance(opened, Exported) else [opened]
+        first_sound_conversion(forms, target, flags, fixed, how, earlier)
     except CompileError:
         if not found:  # nothing compiles, as opposed to nothing matching
             raise
     nodes = {name: checking_runs.locate(on, *pair) for name, pair in found.items() if pair[1].state == "differs"}
     recipe, (_, verdict) = found.popitem()
-    return CheckReport(verdict.state, verdict.reason, recipe, verdict.outputs, nodes.pop(recipe, None), nodes)
+    node = nodes.pop(recipe, None)
+    return CheckReport(verdict.state, verdict.reason, recipe, verdict.outputs, node, nodes, how.reference)

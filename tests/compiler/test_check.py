@@ -135,7 +135,7 @@ def test_samples_are_checked_once_each(path, monkeypatch):
 def test_what_cannot_be_checked_says_why(path, programs):
     assert "chip by name" in made(srt.compile(path, "cpu:x86-64-v3")).reason
     assert "changes the precision" in made(srt.compile(path, flags=["--iree-input-demote-f32-to-f16"])).reason
-    assert made(srt.compile(programs / "add.mlir")) == ("plain", {}, "unchecked", "only an ONNX model has a reference")
+    assert made(srt.compile(programs / "add.mlir")) == ("plain", {}, "unchecked", "MLIR has no reference")
     for call in (lambda: srt.check(programs / "add.mlir"), lambda: srt.load(programs / "add.mlir", check=[1, 2])):
         with pytest.raises(srt.ArgumentError, match="ONNX model"):
             call()

@@ -127,7 +127,7 @@ def test_shapes_fixes_dynamic_inputs(source, name):
     [
         ({"z": (1,)}, "Its tensor inputs are: the input, input1"),
         ({"the input": (2, 5)}, r"is declared tensor<\?x4xf32>, but shapes gives it \(2, 5\)"),
-        ({"the input": (-1, 4)}, "not negative"),
+        ({"the input": (-1, 4)}, "from 0 to below"),
         ({"the input": 3}, "For example"),
     ],
 )

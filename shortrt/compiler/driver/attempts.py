@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from shortrt.compiler.driver import provenance
 from shortrt.compiler.driver.jobs import Built, Job, Killed
 from shortrt.compiler.driver.process import run
-from shortrt.compiler.driver.recipes import Recipe, merge_flags
+from shortrt.compiler.driver.recipes import Recipe, default_recipes, merge_flags
 from shortrt.compiler.driver.targets import Target
 from shortrt.compiler.failures import RecipeFailed
 from shortrt.compiler.frontends.sources import Source
@@ -19,6 +19,26 @@ from shortrt.errors import CompileError
 _EXACT = ("--iree-input-demote-f64-to-f32=false", "--iree-input-demote-i64-to-i32=false")
 
 log = logging.getLogger("shortrt")
+
+
+def first_sound_conversion(
+    sources: Iterable[Source],
+    target: Target,
+    flags: tuple[str, ...],
+    shapes: dict[str, tuple[int, ...]],
+    check: Check,
+    earlier: Path | None,
+) -> tuple[bytes, bool]:
+    """The same for the forms of a framework's program, each with its default recipes."""
+    errors = []
+    for source in sources:
+        recipes = default_recipes(target, "onnx" if source.form == "onnx" else "mlir", flags)
+        try:
+            return first_sound_build(source, target, flags, shapes, recipes, check, earlier)
+        except CompileError as error:
+            log.debug("In the form %r: %s", source.form, error)
+            errors.append(error)
+    raise errors[0]
 
 
 def first_sound_build(
@@ -60,8 +80,8 @@ def first_sound_build(
             failed = " or ".join(map(repr, failures))
             log.warning("%s does not compile with the recipe %s, so it uses %r.", source.name, failed, recipe.name)
         for other, found in differences:
-            message = "With the recipe %r, %s differs from ONNX Runtime (%s), so it uses %r."
-            log.warning(message, other.recipe.name, source.name, found.reason, recipe.name)
+            message = "With the recipe %r, %s differs from %s (%s), so it uses %r."
+            log.warning(message, other.recipe.name, source.name, check.reference, found.reason, recipe.name)
         log.info("Compiled %s with the recipe %r.", source.name, recipe.name)
         if target is None:
             return built.program, False
@@ -73,7 +93,7 @@ def first_sound_build(
     job, verdict = differences[-1]  # the plainest build, whose difference has the fewest possible causes
     node = check.locate(job, verdict)
     raise CompileError(
-        f"{source.name} does not give what ONNX Runtime gives, with any recipe: {verdict.reason}.\n"
+        f"{source.name} does not give what {check.reference} gives, with any recipe: {verdict.reason}.\n"
         + (f"The first node that differs is {node!r}. " if node else "")
         + "Export the model without that operator, or try other shapes or another device. "
         "To load it as it is, pass check=False or --no-check."

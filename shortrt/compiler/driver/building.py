@@ -12,13 +12,14 @@ from shortrt.compiler.driver import cache
 from shortrt.compiler.driver.fingerprints import digest
 from shortrt.compiler.driver.recipes import Kind, Recipe, default_recipes, flag_name
 from shortrt.compiler.driver.targets import Target, host_cpu
-from shortrt.compiler.frontends.sources import Source, open_source
+from shortrt.compiler.frontends.sources import Exported, Source, open_source
 from shortrt.compiler.verdicts import CHECKED, ELSEWHERE, NO_REFERENCE, OFF, Check
 from shortrt.errors import ArgumentError, CompileError
 
 Shapes = dict[str, tuple[int, ...]]
 
-_ONLY_FOR_GRAPHS = ("compiler/frontends/onnx", "compiler/graph", "kernels")  # which MLIR does not go through
+# What MLIR does not go through.
+_ONLY_FOR_GRAPHS = ("compiler/frontends/frameworks", "compiler/frontends/onnx", "compiler/graph", "kernels")
 
 
 class CompilerMissing(CompileError):
@@ -26,7 +27,7 @@ class CompilerMissing(CompileError):
 
 
 def build(
-    source: os.PathLike[str] | str | bytes,
+    source: os.PathLike[str] | str | bytes | Exported,
     target: Target,
     *,
     flags: Iterable[str] = (),
@@ -40,9 +41,9 @@ def build(
     Without a `recipe`, the target's default ones are tried in order until one compiles and passes `check`. With
     `cached_only`, behave as if there were no compiler.
     """
-    opened, flags = open_source(source), checked_flags(flags)
+    opened, flags = source if isinstance(source, Exported) else open_source(source), checked_flags(flags)
     recipes = [recipe] if recipe else default_recipes(target, _kind(opened), flags)
-    check = check if opened.form == "onnx" else NO_REFERENCE
+    check = check if opened.form == "onnx" or check.framework else NO_REFERENCE
     return _cached(opened, target, flags, checked_shapes(shapes), recipes, cached_only, check)
 
 
@@ -62,7 +63,7 @@ def build_vm(text: str) -> Path:
     return _cached(open_source(text), None, (), {}, [Recipe("vm")], False, NO_REFERENCE)
 
 
-def _request(source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes) -> str:
+def _request(source: Source | Exported, target: Target | None, flags: tuple[str, ...], shapes: Shapes) -> str:
     try:
         contents = _source_digests(source), _flag_digests(flags)
     except OSError as error:
@@ -70,13 +71,15 @@ def _request(source: Source, target: Target | None, flags: tuple[str, ...], shap
     return digest(repr((contents, target, flags, sorted(shapes.items()))).encode())
 
 
-def _key(source: Source, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]) -> str:
+def _key(
+    source: Source | Exported, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]
+) -> str:
     tools = _compiler_version(), _own_code(_kind(source))
     return digest(repr((tools, _request(source, target, flags, shapes), recipes)).encode())
 
 
 def _cached(
-    source: Source,
+    source: Source | Exported,
     target: Target | None,
     flags: tuple[str, ...],
     shapes: Shapes,
@@ -103,12 +106,17 @@ def _cached(
             )
         if target and target.host not in ("", host_cpu()):
             raise ArgumentError("This target is the CPU of another machine.\nName the chip, as in cpu:x86-64-v3.")
-        from shortrt.compiler.driver.attempts import first_sound_build
+        from shortrt.compiler.driver.attempts import first_sound_build, first_sound_conversion
 
         with cache.claim(key + check.name):
             if entry := find(check.name):
                 return entry
-            program, by_chance = first_sound_build(source, target, flags, shapes, recipes, check, find(*others))
+            if isinstance(source, Exported):
+                assert target is not None
+                forms = source.conversions(shapes)
+                program, by_chance = first_sound_conversion(forms, target, flags, shapes, check, find(*others))
+            else:
+                program, by_chance = first_sound_build(source, target, flags, shapes, recipes, check, find(*others))
             # If a file was saved meanwhile, there is no telling which version was compiled.
             if _key(source, target, flags, shapes, recipes) == key:
                 return cache.keep_for_now(program) if by_chance else cache.store(key + check.name, program)
@@ -117,7 +125,7 @@ def _cached(
     )
 
 
-def _kind(source: Source) -> Kind:
+def _kind(source: Source | Exported) -> Kind:
     return "onnx" if source.form == "onnx" else "mlir"
 
 
@@ -134,17 +142,19 @@ def checked_flags(flags: Iterable[str]) -> tuple[str, ...]:
 def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
     try:
         checked = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
-        if all(isinstance(name, str) and min(shape, default=0) >= 0 for name, shape in checked.items()):
+        if all(isinstance(name, str) and all(0 <= n < 2**48 for n in shape) for name, shape in checked.items()):
             return checked
     except (AttributeError, TypeError):
         pass
     raise ArgumentError(
-        f"shapes must map input names to sizes that are integers and not negative, but got {shapes!r}.\n"
+        f"shapes must map input names to sizes that are integers from 0 to below 2**48, but got {shapes!r}.\n"
         'For example: shapes={"input_ids": (1, 128)}'
     )
 
 
-def _source_digests(source: Source) -> list[str]:
+def _source_digests(source: Source | Exported) -> list[str]:
+    if isinstance(source, Exported):
+        return [cache.file_digest(part) if isinstance(part, Path) else digest(part) for part in source.identity()]
     if isinstance(source.content, bytes):
         return [digest(source.content)]
     own = cache.file_digest(source.content)

@@ -13,7 +13,7 @@ _LARGE = 256 << 10
 _DIGITS = 32
 
 
-def digest(data: bytes) -> str:
+def digest(data: bytes | memoryview) -> str:
     """A 128-bit cryptographic hash."""
     # SHA-256 is the fastest on current CPUs, but hashlib loads OpenSSL, which takes longer than a whole cache hit.
     if len(data) < _LARGE:

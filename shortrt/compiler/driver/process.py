@@ -19,7 +19,7 @@ from typing import IO
 
 from shortrt.compiler.driver.diagnostics import UNKNOWN_CHIP, by_node, condense, unknown_chip
 from shortrt.compiler.driver.jobs import STAGE, Built, Job, Killed
-from shortrt.compiler.failures import RecipeFailed
+from shortrt.compiler.failures import RecipeFailed, foreign_call
 from shortrt.errors import ArgumentError, CompileError, Error
 
 DEFAULT_SECONDS = 1800
@@ -172,6 +172,8 @@ def _failure(job: Job, status: int, stage: str, messages: str) -> CompileError:
         return CompileError(f"The compiler refused a flag.\n{details}")
     if stage == "parsing" and status == 0:
         return CompileError(f"{name} is not valid MLIR.\n{details}")
+    if target := re.search(r'legalize operation .stablehlo.custom_call.*?call_target_name = "([^"]+)', messages):
+        return foreign_call(name, target[1])
     if job.source.form == "onnx" and "Traceback" not in messages:
         logging.getLogger("shortrt").debug("IREE's messages:\n%s", details)
         details = by_node(messages) + _REMEDY

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from shortrt.compiler import irtools
+from shortrt.compiler import contracts, irtools
 from shortrt.compiler.abi import interface
 from shortrt.compiler.abi.repairs.branches import pass_one_width
 from shortrt.compiler.driver.jobs import STAGE, Built, Job
@@ -69,6 +69,7 @@ def _read_mlir(job: Job, pipeline: Pipeline) -> _Read:
     name, form, content = job.source
     data = content.read_bytes() if isinstance(content, Path) else content
     text = plain_text(data) if form == "text" else b""
+    ir.Module.parse("func.func private @f()")  # loads the dialect, which IREE forgets for a versioned StableHLO module
     module = pipeline.parse(text if form == "text" else data, name, text=form == "text")
     declared = interface.read_source(module, text, name)
     if not declared and all(op.name in irtools.FUNCTIONS for op in irtools.children(module)):
@@ -83,6 +84,12 @@ def _read_onnx(job: Job, pipeline: Pipeline) -> _Read:
     _announce("importing")
     imported = import_onnx(job.source.content, job.shapes or None, job.recipe.simplify, job.recipe.machine)
     module = pipeline.parse(imported.mlir, job.source.name, text=False)
+    if contract := imported.contract:
+        from shortrt.compiler.abi.mutation import declare_writes
+
+        declare_writes(module, contract.written, imported.state)
+        structure = {contracts.STRUCTURE: ir.StringAttr.get(contract.structure)}
+        irtools.exports(module)["main"].attributes["iree.reflection"] = ir.DictAttr.get(structure)
     declared = interface.read_source(module, b"", job.source.name)
     main = declared["main"]
     for value, name in zip(main.inputs + main.outputs, imported.input_names + imported.output_names, strict=True):

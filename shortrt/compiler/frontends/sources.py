@@ -3,8 +3,11 @@
 import codecs
 import os
 import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shortrt.errors import ArgumentError, CompileError
 
@@ -18,7 +21,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-_EXPECTED = "shortrt compiles MLIR (text or bytecode) and ONNX."
+_EXPECTED = "shortrt compiles MLIR (text or bytecode), ONNX, PyTorch's .pt2 files and JAX's serialized exports."
 
 
 class Source(NamedTuple):
@@ -27,6 +30,50 @@ class Source(NamedTuple):
     name: str
     form: Form
     content: Path | bytes
+
+
+class Exported(ABC):
+    """A framework's program. It is converted only if it is not in the cache, and is its own reference."""
+
+    framework: str
+    form: Form = "onnx"  # of its best conversion
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @cached_property
+    def folder(self) -> Path:
+        """For its conversions. It goes when this object does."""
+        import tempfile
+
+        self._keeper = tempfile.TemporaryDirectory(prefix="shortrt-export-")
+        return Path(self._keeper.name)
+
+    @property
+    def mutated(self) -> tuple[list[int], list[str]]:
+        """The inputs that it writes, and the names of its state."""
+        return [], []
+
+    @property
+    @abstractmethod
+    def structure(self) -> str:
+        """As in a `Contract`."""
+
+    @abstractmethod
+    def identity(self) -> Iterator[Path | bytes | memoryview]:
+        """All that its results depend on."""
+
+    @abstractmethod
+    def conversions(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[Source]:
+        """The sources to try, best first."""
+
+    @abstractmethod
+    def feeds(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[list[Any]]:
+        """Inputs for a check: first like the example, then of other sizes."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The framework's results, then the inputs that it wrote. With state, those of a second call."""
 
 
 def open_source(source: os.PathLike[str] | str | bytes) -> Source:

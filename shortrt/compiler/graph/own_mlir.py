@@ -132,7 +132,8 @@ def _require(text: _Text, condition: Size, fault: str) -> None:
         holds = text.test("eq", *map(text.integer, condition.args))
     else:
         holds = text.test("ne", text.integer(condition), text.integer(0))
-    message = ir.StringAttr.get(f"with these arguments, {fault} in {label(text.node)}")
+    place = "" if label(text.node).startswith("Assert ") else f" in {label(text.node)}"
+    message = ir.StringAttr.get(f"with these arguments, {fault}{place}")
     text.lines.append(f"cf.assert {holds}, {message}")
 
 

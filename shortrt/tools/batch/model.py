@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from shortrt.compiler.frontends.frameworks import recognise
 from shortrt.compiler.frontends.onnx.external import source_files
 from shortrt.compiler.frontends.onnx.inputs import graph_inputs
 from shortrt.compiler.frontends.sources import open_source
@@ -39,7 +40,8 @@ class Model:
         self._checks = check
 
         self._code = [Tracked(each) for each in self._paths]
-        self._onnx = [each for each in self._paths if not is_compiled(each) and open_source(each).form == "onnx"]
+        sources = [each for each in self._paths if not is_compiled(each) and recognise(each) is each]
+        self._onnx = [each for each in sources if open_source(each).form == "onnx"]
         self._code += [Tracked(data) for each in self._onnx for data in source_files(each)[1:]]
         self._parameters: Any = {}
         self._weights: list[tuple[str | None, Tracked]] = []

@@ -15,7 +15,7 @@ from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.creation import empty
 from shortrt.dtypes import Array, describe
 from shortrt.errors import ArgumentError, DeviceError, Error
-from shortrt.execution.function import caller_of
+from shortrt.execution.function import caller_of, flat_call
 from shortrt.execution.program import Program
 from shortrt.execution.signature import Signature
 from shortrt.hal.device import Device, backend_of
@@ -132,7 +132,7 @@ class Lane:
         program: Program = self._program.instance() if keeps_state(self.signature) else self._program
         # A GPU has the next call queued while it works. On a CPU, two calls at once would only share its caches.
         with self._computing:
-            returned = program[self._name](*arguments)
+            returned = flat_call(program[self._name])(*arguments)
             results: Sequence[Any] = returned if isinstance(returned, tuple) else [returned]
             for name, result in zip(plan.result_names, results, strict=True):
                 if not isinstance(result, DeviceArray):

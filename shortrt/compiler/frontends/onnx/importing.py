@@ -1,9 +1,11 @@
 """From an ONNX file to MLIR bytecode. Importing this module imports neither onnx nor the compiler."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shortrt.compiler import contracts
 from shortrt.compiler.failures import RecipeFailed
 from shortrt.errors import ArgumentError, CompileError, Error, require
 from shortrt.kernels.machine import Machine
@@ -17,6 +19,8 @@ class Imported(NamedTuple):
     output_names: list[str]
     kernels: dict[str, int]  # how many of each
     choices: Mapping[str, Any]  # by source node
+    contract: contracts.Contract | None  # of a framework's program
+    state: list[Any]  # its first values
 
 
 def import_onnx(
@@ -39,6 +43,7 @@ def _import(
 ) -> Imported:
     import numpy as np
     import onnx_ir as ir
+    from onnx import numpy_helper
 
     from shortrt.compiler.frontends.onnx.reading import fix_shapes, has_fixed_inputs, read_model
     from shortrt.compiler.frontends.onnx.screening import screen
@@ -52,10 +57,16 @@ def _import(
     screen(proto)
     trusts_stated = has_fixed_inputs(proto)
     names = [[value.name for value in side] for side in (proto.graph.input, proto.graph.output)]
+    contract = next(
+        (contracts.Contract(*json.loads(p.value)) for p in proto.metadata_props if p.key == contracts.KEY), None
+    )
+    weights = {tensor.name: tensor for tensor in proto.graph.initializer}
+    state = [numpy_helper.to_array(weights[name]) for name in contract.state] if contract else []
+    names = [names[0][: len(names[0]) - len(state)], contract.outputs] if contract else names
     fix_shapes(proto, shapes)
     upgrade(proto)
     model = ir.from_proto(proto)
-    del proto  # each weight is copied as it becomes a constant
+    del proto, weights  # each weight is copied as it becomes a constant
     try:
         with np.errstate(all="ignore"):
             graph = prepare(model, simplify, machine, trusts_stated)
@@ -64,4 +75,4 @@ def _import(
             raise ArgumentError(f"shapes: the model cannot take {dict(shapes)}.\nWith those, {conflict}.") from None
         raise CompileError(f"The model cannot run: {conflict}.\nCheck it with onnx.checker.check_model.") from None
     mlir, kernels = to_mlir(graph)
-    return Imported(mlir, names[0], names[1], kernels, graph.choices)
+    return Imported(mlir, names[0], names[1], kernels, graph.choices, contract, state)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 
 from onnx_ir import Node
 
-from shortrt.compiler.graph.core import Graph, Result
+from shortrt.compiler import contracts
+from shortrt.compiler.graph.core import Graph, Result, attributes, operands
 from shortrt.compiler.graph.folding import fold_constant_node
 from shortrt.compiler.graph.operators.assorted import (
     OPERATORS,
@@ -47,6 +48,11 @@ def _domain(name: str, rewrites: Mapping[str, Rewrite]) -> dict[str, Rewrite]:
     return {f"{name}.{operator}": rewrite for operator, rewrite in rewrites.items()}
 
 
+def _assertion(graph: Graph, node: Node) -> Result:
+    graph.require(*graph.elements(holds := operands(node)[0]), attributes(node)["message"])  # type: ignore[call-arg]
+    return [holds]
+
+
 # These come first, and their results have whatever sizes they give them. One that gives None leaves its node.
 REPLACEMENTS: dict[str, Rewrite] = {
     **BOXES,
@@ -60,6 +66,7 @@ REPLACEMENTS: dict[str, Rewrite] = {
     **WINDOWS,
     **_domain("ai.onnx.ml", FEATURES | LINEAR | TREES),
     **_domain("com.microsoft", ATTENTION | FUSED | QUANTIZED),
+    f"{contracts.DOMAIN}.Assert": _assertion,
     "Constant": fold_constant_node,
     "Dropout": dropout,
     "GridSample": grid_sample,

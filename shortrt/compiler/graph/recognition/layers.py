@@ -37,6 +37,16 @@ class Conv(NamedTuple):
     bias: Array | None
 
 
+class Filter(NamedTuple):
+    """A convolution whose weights are known only at run time."""
+
+    source: Value
+    result: Value
+    window: Window
+    weights: Value  # [columns, channels, *window]
+    bias: Value | None
+
+
 class Pool(NamedTuple):
     source: Value
     result: Value
@@ -82,4 +92,4 @@ class Attention(NamedTuple):
     nodes: Sequence[Node]
 
 
-Layer = Dense | Matrices | Conv | Pool | Norm | GroupNorm | Join | Attention
+Layer = Filter | Dense | Matrices | Conv | Pool | Norm | GroupNorm | Join | Attention

@@ -6,7 +6,7 @@ from onnx_ir import Node
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import attributes, constant, dims, dtype, kind, operands, rank
 from shortrt.compiler.graph.operators.pools import read_window
-from shortrt.compiler.graph.recognition.layers import Conv, Dense, Join, Matrices, Pool, Unsuited
+from shortrt.compiler.graph.recognition.layers import Conv, Dense, Filter, Join, Matrices, Pool, Unsuited
 from shortrt.kernels.window import Window
 
 _MOST_PARTS = 16  # each is a binding
@@ -38,9 +38,11 @@ def _window(node: Node, taps: tuple[int, ...]) -> Window:
     return window
 
 
-def convolution(node: Node) -> Conv:
+def convolution(node: Node) -> Conv | Filter:
     source, given, added = operands(node, 3)
     weights, bias = constant(given), constant(added)
+    if weights is None and attributes(node).get("group", 1) == 1 and sizes.is_fixed(dims(given)):
+        return Filter(source, node.outputs[0], _window(node, dims(given)[2:]), given, added)
     if weights is None or (added is not None and (bias is None or bias.shape != weights.shape[:1])):
         raise Unsuited("its weights are not constants")
     if len(weights) % attributes(node).get("group", 1):

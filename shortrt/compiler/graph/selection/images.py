@@ -10,7 +10,7 @@ from shortrt.compiler.graph.core import OWN, dims, kind, operands
 from shortrt.compiler.graph.operators.resizing import resize_taps
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import arange, indexed, pick
-from shortrt.compiler.graph.recognition.layers import Conv, GroupNorm, Pool, Unsuited
+from shortrt.compiler.graph.recognition.layers import Conv, Filter, GroupNorm, Pool, Unsuited
 from shortrt.compiler.graph.selection.factors import Operands, choose_operands, rounded
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.layouts import channels_last, replace_by_last
@@ -39,7 +39,7 @@ class Images:
     def _channels_last(self, value: Value) -> Value:
         return channels_last(self._graph, value)
 
-    def _operand(self, layer: Conv | Pool) -> Tensor:
+    def _operand(self, layer: Conv | Filter | Pool) -> Tensor:
         self._fuser.operand(layer.source)
         if not sizes.is_fixed([dims(layer.source)[1], dims(layer.result)[1]]):
             raise Unsuited("its number of channels is dynamic")
@@ -70,6 +70,20 @@ class Images:
         x, weights, fill = rounded(fuser, machine, Operands(x, weights, fill))
         self._define(epilogue, convolution(machine, x, window, weights, epilogue, fill))
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
+
+    def filter(self, layer: Filter) -> str:
+        graph, fuser, window, x = self._graph, self._fuser, layer.window, self._operand(layer)
+        (columns, depth, *_), axes = dims(layer.weights), len(window.sizes) + 2
+        weights = fuser.operand(graph.add("Transpose", layer.weights, perm=[*range(2, axes), 1, 0]))
+        epilogue = Epilogue(fuser.name(layer.result))
+        if layer.bias is not None:
+            row = fuser.operand(reshape(graph, layer.bias, [*[1] * (axes - 1), columns]))
+            epilogue = Epilogue("\0sums", [Step("Add", ("\0sums", "\0bias"), epilogue.source)], tensors={"\0bias": row})
+        fuser.grow(epilogue, channel_axis=1, stored=self._channels_last)
+        if depth < _FEW_CHANNELS and any(window.before + window.after):
+            x, window = self._padded(x, window)
+        self._define(epilogue, convolution(self._machine, x, window, weights, epilogue))
+        return "it has one group, and reads its weights where they lie"
 
     def _winograd(self, x: Tensor, window: Window, weights: Array, epilogue: Epilogue) -> bool:
         """Use Winograd's algorithm if it applies and is faster, which depends on the size of the image."""

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from shortrt.compiler import contracts
 from shortrt.compiler.frontends.onnx.reading import all_nodes, fix_shapes, read_model, subgraphs
 from shortrt.compiler.frontends.onnx.reference.comparing import difference
 from shortrt.compiler.frontends.onnx.reference.inputs import Trial, bind, describe_feed, made_up
@@ -24,6 +25,8 @@ def load(source: Path | bytes, shapes: Shapes) -> ModelProto:
     fix_shapes(model, shapes)
     # ONNX Runtime trusts the sizes that exporters leave of their example inputs, and refuses a version that is new.
     model.graph.ClearField("value_info")
+    for at in reversed([at for at, node in enumerate(model.graph.node) if node.domain == contracts.DOMAIN]):
+        del model.graph.node[at]
     model.ir_version = min(model.ir_version, 10)
     return model
 

@@ -1,0 +1,42 @@
+"""What a framework's program promises beyond its graph. It travels as JSON in the ONNX model's metadata."""
+
+from typing import Any, NamedTuple
+
+KEY = "shortrt.contract"
+STRUCTURE = "shortrt.structure"  # in a function's reflection
+DOMAIN = "ai.shortrt"  # of the operator Assert, which fails a call with its `message` unless its input holds
+VERSION = 1
+
+# How values nest: ["leaf"], ["constant", value], ["tuple" or "list", trees], ["dict" or "namedtuple", keys, trees],
+# or ["opaque", count] for a class that only its framework can take apart.
+Tree = list[Any]
+
+
+class Contract(NamedTuple):
+    """The graph's last inputs are the state. Its last outputs are the new values of `written`, then of the state."""
+
+    structure: str  # JSON: the version, the `names` and trees of the `arguments`, and the tree of the `result`
+    outputs: list[str]
+    written: list[int] = []  # noqa: RUF012
+    state: list[str] = []  # the initializers that hold its first values  # noqa: RUF012
+
+
+def leaf_names(tree: Tree, prefix: str) -> list[str]:
+    """A path for each array, such as `cache.keys.0`."""
+    match tree:
+        case ["leaf"]:
+            return [prefix]
+        case ["constant", _]:
+            return []
+        case ["opaque", count]:
+            keys, parts = range(count), [["leaf"]] * count
+        case [_, parts]:
+            keys = range(len(parts))
+        case _:
+            _, keys, parts = tree
+    paths = (f"{prefix}.{key}" if prefix else str(key) for key in keys)
+    return [name for path, part in zip(paths, parts, strict=True) for name in leaf_names(part, path)]
+
+
+def result_names(tree: Tree) -> list[str]:
+    return [f"output{name}" if name[:1].isdigit() or not name else name for name in leaf_names(tree, "")]

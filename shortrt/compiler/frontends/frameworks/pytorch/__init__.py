@@ -1,0 +1,1 @@
+"""PyTorch: a module is exported, and then converted by its own ONNX exporter."""

@@ -1,0 +1,196 @@
+"""Modules, exported programs and torch.compile, against eager PyTorch."""
+
+import collections
+import copy
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import shortrt as srt
+from shortrt.compiler.driver import attempts, provenance
+
+torch = pytest.importorskip("torch")
+nn, AUTO = torch.nn, torch.export.Dim.AUTO
+pytestmark = pytest.mark.needs_compiler
+Pair = collections.namedtuple("Pair", "low high")
+
+
+def same(ours, theirs, tolerance=1e-4):
+    np.testing.assert_allclose(np.asarray(ours), theirs.detach().numpy(), tolerance, tolerance, strict=True)
+
+
+def made(vmfb):
+    return provenance.read(vmfb.read_bytes())
+
+
+def module(forward, **members):
+    """An nn.Module of a function, whose tensors are its buffers."""
+    result = type("Net", (nn.Module,), {"forward": forward})()
+    for name, member in members.items():
+        result.register_buffer(name, member) if torch.is_tensor(member) else setattr(result, name, member)
+    return result.eval()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def test_a_module_gets_kernels_and_is_compiled_once_for_its_weights(monkeypatch):
+    net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.Flatten(), nn.Linear(288, 5)).eval()
+    x, before = torch.randn(2, 3, 8, 8), copy.deepcopy(net.state_dict())
+    record = made(srt.compile(net, example=(x,)))
+    assert (record.verdict, record.kernels) == ("match", {"convolution": 1, "dense": 1})
+    assert all(torch.equal(value, before[name]) for name, value in net.state_dict().items())
+    with monkeypatch.context() as patch:
+        patch.setattr(attempts, "run", lambda *_: pytest.fail("it compiled again"))
+        program = srt.load(copy.deepcopy(net), example=x * 2)
+    same(program(input=x.requires_grad_()), net(x))
+    net[4].weight.data[3, 200] += 1
+    same(srt.load(net, example=(x,))(x), net(x))
+
+
+def test_nested_values_writes_and_state(device):
+    if device.uri == "local-sync":
+        pytest.skip("it has the programs of local-task")
+
+    def forward(self, x, cache, extra, scale=2):
+        cache[1] = x[0]
+        self.total += x.sum(0)
+        return {"y": self.layer(x) * scale + extra["k"][0], "pair": Pair(self.total + 0, None), "rows": x.shape[0]}
+
+    net = module(forward, layer=nn.Linear(4, 4), total=torch.ones(4))
+    example = torch.randn(3, 4), torch.zeros(2, 4), {"k": [torch.randn(3, 4)]}, 2
+    options = {"example": example, "dynamic_shapes": ({0: AUTO}, None, {"k": [{0: AUTO}]}, None)}
+    assert made(path := srt.compile(net, device, **options)).verdict == "match"
+    assert net.total.tolist() == [1] * 4 and not example[1].any()
+    program, caches, wanted = (
+        srt.load(path, device),
+        srt.zeros((3, 2, 4), np.float32, device=device),
+        torch.zeros(3, 2, 4),
+    )
+    assert [(port.name, port.written) for port in program.main.signature.inputs] == [
+        ("x", False),
+        ("cache", True),
+        ("extra.k.0", False),
+    ]
+    for slot, rows in enumerate((5, 1)):
+        x, extra = torch.randn(rows, 4), {"k": [torch.randn(rows, 4)]}
+        ours, theirs = program(x, caches[slot], extra=extra), net(x, wanted[slot], extra)
+        same(ours["y"], theirs["y"])
+        same(ours.pair.low, theirs["pair"].low)
+        assert (ours.pair.high, ours.rows.item(), ours[0]) == (None, rows, ours.y)
+    same(caches, wanted)
+    same(pickle.loads(pickle.dumps(program))(x, caches[2], extra["k"][0]).pair[0], 1 + x[0])
+    with pytest.raises(srt.ArgumentError, match="'scale' must be 2, which the program was built for, but got 3"):
+        program(x, caches[0], extra, 3)
+    with pytest.raises(srt.ArgumentError, match=r"'extra' must be a dict with the keys \['k'\]"):
+        program(x, caches[0], {"q": 1})
+
+
+def test_sizes_that_would_take_another_branch_are_refused():
+    net = module(lambda self, x: x * 2 if x.shape[0] > 3 and x.shape[0] % 2 == 0 else x - 1)
+    program = srt.load(net, example=(torch.ones(6),), dynamic_shapes=({0: AUTO},))
+    same(program(torch.ones(10)), torch.full((10,), 2.0))
+    for size in (2, 7):
+        with pytest.raises(srt.ArgumentError, match=r"the export's condition x.shape\[0\] .* does not hold"):
+            program(torch.ones(size))
+
+
+def test_a_model_of_transformers_as_it_comes():
+    import transformers
+
+    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=1, n_head=4, vocab_size=99)).eval()
+    example = {"input_ids": torch.randint(99, (2, 7)), "attention_mask": torch.ones(2, 7, dtype=torch.long)}
+    path = srt.compile(net, example=example, dynamic_shapes={name: {0: AUTO, 1: AUTO} for name in example})
+    assert made(path).verdict == "match" and made(path).kernels["attention"] == 1 and net.config.use_cache
+    other = {"input_ids": torch.randint(99, (1, 12)), "attention_mask": torch.ones(1, 12, dtype=torch.long)}
+    same(srt.load(path)(**other).logits, net(**other).logits)
+
+
+def test_recurrent_layers_take_any_length():
+    layers = {"a": nn.LSTM(5, 6, 2, batch_first=True, bidirectional=True), "b": nn.GRU(12, 4, bias=False)}
+    net = module(lambda self, x: (self.a(x), self.b(self.a(x)[0])), **layers)
+    program = srt.load(net, example=(torch.randn(2, 7, 5),), dynamic_shapes=({0: AUTO, 1: AUTO},))
+    x, flat = torch.randn(3, 11, 5), torch.utils._pytree.tree_leaves
+    for ours, theirs in zip(flat(program(x)), flat(net(x)), strict=True):
+        same(ours, theirs)
+
+
+def test_a_saved_program_on_the_command_line_and_without_torch(tmp_path, run_python):
+    net, x = module(lambda self, x: {"y": self.layer(x)}, layer=nn.Linear(4, 3)), torch.randn(5, 4)
+    exported = torch.export.export(net, (torch.ones(2, 4),), dynamic_shapes=({0: torch.export.Dim("n")},))
+    torch.export.save(exported, path := tmp_path / "net.pt2")
+    np.save(tmp_path / "x.npy", x.numpy())
+    np.save(tmp_path / "y.npy", net(x)["y"].detach().numpy())
+    same(srt.load(exported, shapes={"x": (5, 4)})(x).y, net(x)["y"])
+    assert str(srt.check(path)).startswith("The build by the recipe 'kernels' matches PyTorch")
+    words = ["run", str(path), f"--input=@{tmp_path}/x.npy", f"--expected_output=@{tmp_path}/y.npy"]
+    for start in ("", "sys.modules['torch'] = None"):
+        done = run_python(f"import sys; from shortrt.cli import main\n{start}\nsys.exit(main({json.dumps(words)}))")
+        assert done.returncode == 0, done.stderr
+    path.write_bytes(path.read_bytes()[:-99])
+    with pytest.raises(srt.CompileError, match=r"is not a whole \.pt2 file"):
+        srt.load(path)
+
+
+def test_an_export_that_computes_something_else_is_refused():
+    net = module(lambda self, x: x + (1 if torch.compiler.is_exporting() else 2))
+    with pytest.raises(srt.CompileError, match="does not give what PyTorch gives"):
+        srt.load(net, example=(torch.ones(3),))
+
+
+def test_a_random_module_is_unchecked_and_leaves_the_generator_alone():
+    state = torch.get_rng_state()
+    record = made(srt.compile(module(lambda self, x: x + torch.randn_like(x)), example=(torch.ones(30),)))
+    assert record[2:] == ("unchecked", "the model draws random numbers") and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("net", "options", "message"),
+    [
+        (nn.Dropout(), {}, r"Dropout is in training mode.*\nCall \.eval\(\)"),
+        (nn.ReLU().eval(), {"example": None}, r"example=\(x,\)"),
+        (module(lambda self, x: x if x.sum() > 0 else -x), {}, "branches or loops on a tensor's values"),
+        (nn.Linear(3, 2).eval(), {"dynamic_shapes": ({0: torch.export.Dim("n")},)}, "fixes or limits an axis"),
+        (nn.Linear(4, 2).eval(), {}, r"Check that module\(\*example\) runs"),
+        (len, {}, "A plain builtin_function_or_method cannot be loaded"),
+    ],
+)
+def test_errors_are_short_and_have_a_remedy(net, options, message, capfd):
+    with pytest.raises(srt.Error, match=message) as caught:
+        srt.load(net, **{"example": (torch.ones(3),)} | options)
+    assert len(str(caught.value)) < 520 and capfd.readouterr() == ("", "")
+
+
+def test_torch_compile(run_python):
+    done = run_python(
+        """
+        import torch
+
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(4, 4)
+                self.register_buffer("calls", torch.zeros(()))
+
+            def forward(self, x):
+                self.calls += 1
+                y = self.layer(x).reshape(x.shape[0] * 2, 2)
+                return y.relu() if y.sum().item() > -1e9 else y
+
+        net = Net().eval()
+        fast = torch.compile(net, backend="shortrt")
+        with torch.no_grad():
+            for rows in (3, 5, 8):
+                torch.testing.assert_close(fast(x := torch.randn(rows, 4)), net(x))
+            net.layer.weight.data.mul_(2)
+            torch.testing.assert_close(fast(x), net(x))
+        assert net.calls == 8
+        torch.compile(net.layer, backend="shortrt")(x).sum().backward()
+        """,
+        600,
+    )
+    assert "is for inference, and computes no gradients" in done.stderr.splitlines()[-2], done.stderr
