@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from shortrt.hal.device import Device, device, devices
     from shortrt.hal.storage import Storage
     from shortrt.layout import BlockedLayout, Layout, OffsetCalculator
+    from shortrt.llm.model import LanguageModel
     from shortrt.tools.batch import batch
     from shortrt.tools.check import check
     from shortrt.tools.compare import compare
@@ -40,6 +41,7 @@ _HOMES = {
     "hal.device": "Device device devices",
     "hal.storage": "Storage",
     "layout": "BlockedLayout Layout OffsetCalculator",
+    "llm.model": "LanguageModel",
     "tools.batch": "batch",
     "tools.check": "check",
     "tools.compare": "compare",
@@ -47,8 +49,8 @@ _HOMES = {
 
 __all__ = [
     "ArgumentError", "BlockedLayout", "Command", "CompileError", "Device", "DeviceArray", "DeviceError", "Error",
-    "Function", "Layout", "LoadError", "OffsetCalculator", "Program", "Storage", "asarray", "batch", "check",
-    "compare", "compile", "device", "devices", "empty", "from_dlpack", "full", "load", "loads", "no_barrier",
+    "Function", "LanguageModel", "Layout", "LoadError", "OffsetCalculator", "Program", "Storage", "asarray", "batch",
+    "check", "compare", "compile", "device", "devices", "empty", "from_dlpack", "full", "load", "loads", "no_barrier",
     "pack", "read_barrier", "record", "tiles", "unpack", "write_barrier", "zeros",
 ]  # fmt: skip
 

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from shortrt.errors import ArgumentError
 from shortrt.formats import irpa, npy, safetensors
@@ -58,6 +59,23 @@ def read_entries(path: str | os.PathLike[str]) -> list[Entry]:
     for entry in entries:
         entry.check(size)
     return entries
+
+
+def read_metadata(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
+    """A GGUF file's keys and values, and its tensors by name."""
+    from shortrt.formats import gguf
+
+    with _reading(path), open(path, "rb") as file:
+        if (kind := format_of(head := file.read(64))) != "gguf":
+            problem = (
+                _not_an_array_file(head) if kind is None and head[:7] in (b"", b"version") else "is not a .gguf file"
+            )
+            raise ArgumentError(f"{path} {problem}.\nGive a .gguf file, or the folder of a Hugging Face model.")
+        data, metadata = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dict[str, Any]()
+        entries = gguf.read_header(path, data, metadata)
+    for entry in entries:
+        entry.check(len(data))
+    return metadata, {entry.name: entry for entry in entries}
 
 
 def read_weights(path: Path, kind: str, file: mmap.mmap) -> list[Entry]:

@@ -28,10 +28,15 @@ class _Header(gguf.GGUFReader):
         self.places = [(field.name, *(part.tolist() for part in field.parts[3:])) for field in fields]
 
 
-def read_header(path: Path, file: mmap) -> list[Entry]:
+def read_header(path: Path, file: mmap, metadata: dict[str, Any] | None = None) -> list[Entry]:
+    """The tensors. `metadata` is filled with the file's keys and values."""
+    if file[4:8] in (b"\0\0\0\2", b"\0\0\0\3"):
+        raise ArgumentError(f"{path} is a big-endian GGUF file.\nConvert it with gguf-convert-endian.")
     if (version := int.from_bytes(file[4:8], "little")) not in (2, 3) and len(file) >= 8:
         raise ArgumentError(f"{path} is GGUF version {version}, and only little-endian versions 2 and 3 are known.")
     header, entries = _Header(path, file), []
+    if metadata is not None:
+        metadata |= {name: field.contents() for name, field in header.fields.items()}
     for name, lengths, (code,), (offset,) in header.places:
         if code not in gguf.GGML_QUANT_SIZES:
             raise ArgumentError(f"{path}:{name} has GGUF type {code}, which is not known.")

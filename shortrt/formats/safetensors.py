@@ -43,10 +43,19 @@ def read_header(path: Path, file: mmap) -> list[Entry]:
 
 def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
     """Write arrays with the widest types first, so that every one is aligned."""
-    codes = {name: code for code, name in _TYPES.items()}
-    ordered = sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize)
-    header, at = {}, 0
-    for name, array in ordered:
+    ordered = dict(sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize))
+    write_header(file, ordered)
+    for array in ordered.values():
+        for chunk in flat_chunks(array):
+            file.write(chunk.tobytes())
+
+
+def write_header(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    """What comes before the bytes of arrays like these, which must follow in this order."""
+    codes, header, at = {name: code for code, name in _TYPES.items()}, {}, 0
+    for name, array in arrays.items():
+        if name == "__metadata__":
+            raise ArgumentError("A .safetensors file keeps the name '__metadata__' for itself.\nUse .npz.")
         if array.dtype.name not in codes:
             raise ArgumentError(f"A .safetensors file cannot hold {name!r}, which is {array.dtype}.\nUse .npz.")
         header[name] = {"dtype": codes[array.dtype.name], "shape": array.shape, "data_offsets": (at, at + array.nbytes)}
@@ -54,6 +63,3 @@ def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % 64)
     file.write(struct.pack("<Q", len(text)) + text)
-    for _, array in ordered:
-        for chunk in flat_chunks(array):
-            file.write(chunk.tobytes())

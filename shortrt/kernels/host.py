@@ -38,8 +38,11 @@ class Host(Code):
         return self.op(f"tensor.dim {x.name}, {self.lift(axis, 'index')} : {x.type}", "index") if size is None else size
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
-        """Only the first axis may be dynamic."""
-        result, sizes = self.tensor(shape), f"{{{self.size(x, 0)}}}" * (None in shape)
+        """One axis may be dynamic, and keeps its size."""
+        result, sizes = (
+            self.tensor(shape, x.element),
+            f"{{{self.size(x, x.shape.index(None))}}}" if None in shape else "",
+        )
         self.lines.append(f"{result.name} = flow.tensor.reshape {x.name} : {x.type}{sizes} -> {result.type}{sizes}")
         return result
 

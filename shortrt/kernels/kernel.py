@@ -1,6 +1,6 @@
 """A kernel: its operands, its grid, and the MLIR that lets a function on tensors dispatch it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -112,10 +112,10 @@ class Kernel(Code):
             {base} = "llvm.alloca"({base}_size) <{{elem_type = f32, alignment = 64}}> : (i64) -> {ADDRESS}""")
         return Address(base, "f32")
 
-    def distribute(self, items: Index, work: Index) -> Value:
+    def distribute(self, items: Index, work: Index, first: Callable[[], None] | None = None) -> Value:
         """End the first part. Gives the number of the item that the rest computes.
 
-        `work` is about how many multiplications of vectors an item is worth.
+        `work` is about how many multiplications of vectors an item is worth. `first` writes what precedes a run of items.
         """
         # On a CPU each workgroup takes an equal run of items. There are fewer than 8 for each worker, since from there
         # on IREE hands them out 8 at a time, and 24 would be split 16 to 8.
@@ -132,12 +132,14 @@ class Kernel(Code):
         for buffer in self._buffers():
             self._bind(buffer, self.lift(start, "index"))
         group = self.op("stream.dispatch.workgroup.id[0] : index", "index")
+        if first:
+            first()
         if self.machine.gpu:
-            first = group * _THREADS + self.op("gpu.thread_id x", "index")
-            self._item = self._end = self._next_run = next(self.range(first, items, self._grid * _THREADS))
+            start = group * _THREADS + self.op("gpu.thread_id x", "index")
+            self._item = self._end = self._next_run = next(self.range(start, items, self._grid * _THREADS))
         else:
-            first, self._end, self._next_run = ((group + step) * items // self._grid for step in (0, 1, workers))
-            self._item = next(self.range(first, self._end))
+            start, self._end, self._next_run = ((group + step) * items // self._grid for step in (0, 1, workers))
+            self._item = next(self.range(start, self._end))
         return self._item  # `mlir` closes its loop
 
     def _buffers(self) -> list[Buffer]:

@@ -5,20 +5,16 @@ from collections.abc import Callable
 
 from shortrt.kernels.epilogue import Epilogue, Output
 from shortrt.kernels.kernel import Kernel, Tensor
-from shortrt.kernels.language import Value, ceil_div, product, static, unravel
+from shortrt.kernels.language import Index, Value, ceil_div, product, static, unravel
 from shortrt.kernels.machine import Machine
+from shortrt.kernels.pointers import Pointer
 
 RUN = 128  # pixels that stay in the cache for a second pass
 
 
-def normalization(machine: Machine, x: Tensor, epsilon: float, centered: bool, epilogue: Epilogue) -> Kernel:
-    """d / sqrt(mean(d^2) + epsilon), where d is x, less its mean if `centered`. Scale and bias are in the epilogue."""
-    k = Kernel("normalization", machine)
-    pointer, shape = k.input(x)
-    width = shape[-1]
-    output, item = Output(k, shape, epilogue), k.distribute(product(shape[:-1]), work=width)
-    row, whole, rest = pointer + item * width, width - width % k.lanes, width % k.lanes
-    count = k.number(width)
+def statistics(k: Kernel, row: Pointer, width: Index, epsilon: float, centered: bool) -> tuple[Value, Value]:
+    """What to subtract from a row, and what to multiply it by then."""
+    whole, rest, count = width - width % k.lanes, width % k.lanes, k.number(width)
 
     def mean(term: Callable[[Value], Value]) -> Value:
         total = [k.select(k.first_lanes(rest), term((row + whole).load(rest)), k.lift(0)) if rest else k.lift(0)]
@@ -27,9 +23,18 @@ def normalization(machine: Machine, x: Tensor, epsilon: float, centered: bool, e
         return k.fold(total) / count
 
     center = mean(lambda values: values) if centered else k.lift(0)
-    factor = 1 / k.apply("math.sqrt", mean(lambda values: (values - center) * (values - center)) + epsilon)
+    return center, 1 / k.apply("math.sqrt", mean(lambda values: (values - center) * (values - center)) + epsilon)
+
+
+def normalization(machine: Machine, x: Tensor, epsilon: float, centered: bool, epilogue: Epilogue) -> Kernel:
+    """d / sqrt(mean(d^2) + epsilon), where d is x, less its mean if `centered`. Scale and bias are in the epilogue."""
+    k = Kernel("normalization", machine)
+    pointer, shape = k.input(x)
+    width = shape[-1]
+    output, item = Output(k, shape, epilogue), k.distribute(product(shape[:-1]), work=width)
+    center, factor = statistics(k, row := pointer + item * width, width, epsilon, centered)
     for column in k.range(0, width, k.lanes):
-        left = width - column if rest else None
+        left = width - column if width % k.lanes else None
         output.store(item, column, ((row + column).load(left) - center) * factor, left)
     return k
 

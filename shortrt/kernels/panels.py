@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -36,6 +36,19 @@ class Place(NamedTuple):
     next_panel: Value
     down: Value
     sharers: int
+    top: Value  # the number of its first row
+
+
+class Factor(Protocol):
+    """A product's second factor, whose inner loops compute `rows` by `width` results for about that much `work`."""
+
+    groups: int
+    columns: int
+    rows: int
+    width: int
+    work: int
+
+    def multiply(self, place: Place) -> Sums: ...
 
 
 def choose_tile(machine: Machine, rows: Index, columns: int) -> Tile:

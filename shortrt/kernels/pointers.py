@@ -87,6 +87,8 @@ class Address(Pointer):
             bits = x.cast("bitcast", "i32")
             rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
             x = self.code.select(self.code.compare("uno", x, x), 0x7FC0, rounded).cast("trunci", "i16")
+        elif self.element == "f16":
+            x = x.cast("truncf", "f16")
         elif self.element in _SHORT:
             x = (x.cast("fptosi", "i32") if x.element == "f32" else x).cast("trunci", self._stored)
         aligned = f"<{{alignment = {WIDTHS[self.element]} : i64}}>"

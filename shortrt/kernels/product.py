@@ -13,28 +13,30 @@ from shortrt.kernels.epilogue import Epilogue, Output
 from shortrt.kernels.kernel import Kernel, Tensor
 from shortrt.kernels.language import Index, Value, ceil_div, product, unravel
 from shortrt.kernels.machine import Machine
-from shortrt.kernels.panels import Panels, Place, Unpacked, choose_tile
+from shortrt.kernels.packed.layout import Packed
+from shortrt.kernels.panels import Factor, Panels, Place, Unpacked, choose_tile
 from shortrt.kernels.pointers import Pointer
 from shortrt.kernels.rows import Rows
 from shortrt.kernels.weights import Weight
 from shortrt.kernels.window import Image, Window
 
-Factor = Panels | Rows | Unpacked
 Locate = Callable[[Value], Callable[[Index], Pointer]]  # `locate(row)(piece)` points at `groups * depth` elements
 
 
 class Part(NamedTuple):
     """One result of a product. Its epilogue starts from the product with `weight`, and may name those with `others`."""
 
-    weight: Weight
+    weight: Weight | Packed
     epilogue: Epilogue
-    others: Mapping[str, Weight] = {}
+    others: Mapping[str, Weight | Packed] = {}
 
 
-class _Tiles:
+class Tiles:
     """The items of one result. They run down a block of rows, then across the panels, so both stay in the cache."""
 
-    def __init__(self, k: Kernel, positions: Sequence[Index], factors: dict[str, Factor], epilogue: Epilogue) -> None:
+    def __init__(
+        self, k: Kernel, positions: Sequence[Index], factors: Mapping[str, Factor], epilogue: Epilogue
+    ) -> None:
         self._k, self._factors, self._rows, self._source = k, factors, product(positions), epilogue.source
         self._first = first = factors[epilogue.source]
         self._per_group = math.ceil(first.columns / first.width)
@@ -56,7 +58,7 @@ class _Tiles:
         for top in k.range(first, k.at_most(first + 1, rows)):  # once, unless the last block is short
             # A tile that hangs over the last row repeats that row, and drops the repeats below.
             located = [locate(k.at_most(top + r, rows - 1)) for r in range(tile)]
-            place = Place(located, group, panel, next_panel, down, sharers)
+            place = Place(located, group, panel, next_panel, down, sharers, top)
             finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
             for r in k.up_to(rows - top, tile):
                 for column in k.range(0, k.at_most(width, columns - left), k.lanes):
@@ -65,9 +67,9 @@ class _Tiles:
                     self._output.store(top + r, group * columns + left + column, sums.pop(self._source), count, sums)
 
 
-def _multiply(k: Kernel, results: Sequence[_Tiles], locate: Locate) -> Kernel:
+def multiply(k: Kernel, results: Sequence[Tiles], locate: Locate, first: Callable[[], None] | None = None) -> Kernel:
     starts = list(itertools.accumulate((tiles.items for tiles in results), initial=0))
-    item = k.distribute(starts[-1], max(tiles.work for tiles in results))
+    item = k.distribute(starts[-1], max(tiles.work for tiles in results), first)
     for tiles, start in zip(results, starts, strict=False):
         for _ in [0] if len(results) == 1 else k.when(k.compare("ult", item - start, tiles.items)):
             tiles.compute(item - start, locate)
@@ -84,14 +86,14 @@ def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
     pointer, (*positions, length) = k.input(x)
     rows, results = product(positions), []
     for weight, epilogue, others in parts:
-        weights = {epilogue.source: weight, **others}
+        weights = {name: each for name, each in {epilogue.source: weight, **others}.items() if isinstance(each, Weight)}
         packs = not machine.gpu and all(
             isinstance(each.home, np.ndarray) and each.type.block == 1 for each in weights.values()
         )
         factors = {name: _panels(k, each, rows, x) if packs else Rows(k, each, rows) for name, each in weights.items()}
         k.require_equal([length], [factors[epilogue.source].groups * weight.length])
-        results.append(_Tiles(k, positions, factors, epilogue))
-    return _multiply(k, results, lambda row: lambda _: pointer + row * length)
+        results.append(Tiles(k, positions, factors, epilogue))
+    return multiply(k, results, lambda row: lambda _: pointer + row * length)
 
 
 def _dot(x: Tensor, weights: Array) -> Dot | None:
@@ -124,7 +126,7 @@ def convolution(
     else:
         grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
         factor = Panels(k, grouped, "f32", product(image.positions), _dot(x, weights))
-    return _multiply(k, [_Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
+    return multiply(k, [Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
 
 
 def matrices(machine: Machine, a: Tensor, b: Tensor, epilogue: Epilogue) -> Kernel:

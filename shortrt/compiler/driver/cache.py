@@ -6,7 +6,7 @@ publishes both the program and its checksum, and nothing in an entry depends on 
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,8 @@ from shortrt.errors import CompileError
 
 _FORMAT = "v1"
 _PARTIAL = ".partial"
+_SIZES = "sizes"
+_ADVICE = "Make room there, or set SHORTRT_CACHE to another folder."
 
 
 def folder() -> Path:
@@ -81,12 +83,42 @@ def store(key: str, program: bytes) -> Path:
         return _publish(folder(), key, program)
     except OSError as error:
         problem = f"The cache folder {folder().parent} cannot be written ({error.strerror or error})"
-    advice = "Make room there, or set SHORTRT_CACHE to another folder."
     try:
         entry = _publish(_spare(), key, program)
     except OSError as error:
-        raise CompileError(f"{problem}, nor can a temporary one ({error.strerror or error}).\n{advice}") from None
-    _warn_once(f"{problem}, so programs are compiled again in each process. {advice}")
+        raise CompileError(f"{problem}, nor can a temporary one ({error.strerror or error}).\n{_ADVICE}") from None
+    _warn_once(f"{problem}, so programs are compiled again in each process. {_ADVICE}")
+    return entry
+
+
+def derived(key: str, fill: Callable[[Path], None]) -> Path:
+    """A folder of files that are made once, such as packed weights. A list of their sizes, written last, vouches for it."""
+
+    def listing(entry: Path) -> str:
+        return " ".join(f"{each.name}:{each.stat().st_size}" for each in sorted(entry.iterdir()) if each.name != _SIZES)
+
+    def made(root: Path) -> Path:
+        entry = root / key
+        with suppress(OSError):
+            if (entry / _SIZES).read_text() == listing(entry):
+                return entry
+        entry.mkdir(parents=True, exist_ok=True)
+        for left in entry.iterdir():
+            left.unlink()
+        fill(entry)
+        (entry / _SIZES).write_text(listing(entry))
+        return entry
+
+    with claim(key):
+        try:
+            return made(folder())
+        except OSError as error:
+            problem = f"The cache folder {folder().parent} cannot be written ({error.strerror or error})"
+    try:
+        entry = made(_spare())
+    except OSError as error:
+        raise CompileError(f"{problem}, nor can a temporary one ({error.strerror or error}).\n{_ADVICE}") from None
+    _warn_once(f"{problem}, so programs are compiled again in each process. {_ADVICE}")
     return entry
 
 

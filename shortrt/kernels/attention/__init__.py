@@ -6,12 +6,12 @@ import numpy as np
 
 from shortrt.kernels.attention.few import for_few_queries, merge
 from shortrt.kernels.attention.many import LARGEST_HEAD, for_many_queries
-from shortrt.kernels.attention.operands import Operands, Transposed, bind, broadcast
+from shortrt.kernels.attention.operands import Causal, Operands, Transposed, bind, broadcast
 from shortrt.kernels.epilogue import Epilogue
 from shortrt.kernels.kernel import Kernel
 from shortrt.kernels.machine import Machine
 
-__all__ = ["FEWEST_QUERIES", "LARGEST_HEAD", "Transposed", "attention", "merge"]
+__all__ = ["FEWEST_QUERIES", "LARGEST_HEAD", "Causal", "Transposed", "attention", "merge"]
 
 FEWEST_QUERIES = 4  # for which it pays to give each a lane
 
@@ -23,14 +23,13 @@ def attention(
     epilogue: Epilogue,
     result_axes: Sequence[int],
     zero_if_masked: bool = False,
-    past: str | None = None,
+    causal: Causal | None = None,
     splits: int = 1,
 ) -> Kernel:
     """Attention over scale * Q[..., queries, depth], K^T[..., depth, keys] and V[..., keys, width].
 
     The result is transposed by `result_axes`. Its last axis must stay last, and so must that of Q.
-    `zero_if_masked` gives 0 where the softmax would give NaN. With `past`, the name of an index, the last batch axis
-    counts tokens, and token i reads only the first past + i + 1 keys. With `splits`, that many parts of the keys are
+    `zero_if_masked` gives 0 where the softmax would give NaN. With `splits`, that many parts of the keys are
     attended to in parallel, and the kernel's two results are for `merge`.
     """
     k = Kernel("attention", machine)
@@ -43,7 +42,8 @@ def attention(
         masks[name] = broadcast(k, bind(k, Transposed(tensor, axes)), [*batches, queries, keys])
     stored = [[*batches, queries, width][axis] for axis in result_axes], np.argsort(result_axes).tolist()
     views = query, broadcast(k, key, batches), broadcast(k, value, batches), masks
-    bound = Operands(*views, scale, epilogue, *stored, zero_if_masked, k.index(past) if past else None)
+    past = (k.input(causal.places).pointer, causal.window) if causal else None
+    bound = Operands(*views, scale, epilogue, *stored, zero_if_masked, past)
     if machine.gpu or past or splits > 1 or (isinstance(queries, int) and queries < FEWEST_QUERIES):
         for_few_queries(k, bound, splits)
     else:

@@ -8,7 +8,8 @@ from shortrt.kernels.epilogue import exp_of_negative
 from shortrt.kernels.kernel import Kernel, Tensor
 from shortrt.kernels.language import Index, Value, ceil_div, product, static, unravel
 from shortrt.kernels.machine import Machine
-from shortrt.kernels.pointers import Pointer
+from shortrt.kernels.pointers import WIDTHS, Pointer
+from shortrt.kernels.rotary import place_of
 
 _SUM_REGISTERS = 16  # queries go together as far as their sums fit in these
 
@@ -37,16 +38,21 @@ def for_few_queries(k: Kernel, operands: Operands, splits: int) -> None:
 
     mixes, statistics = result(width), result(2) if splits > 1 else None
     grid = [*batches, queries // group, splits]
-    work = (keys if past is None else past + batches[-1]) * (group * (depth + width) // splits)
-    *batch, part, split = unravel(k.distribute(product(grid), work), grid)
-    own, length = [part * group + i for i in range(group)], keys if past is None else past + batch[-1] + 1
-    share = ceil_div(length, splits * block) * block
-    stop, cold = k.at_most((split + 1) * share, length), past is None or batches[-1] == 1
-    first_key, first_value = key.matrix(batch), value.matrix(batch)
+    *batch, part, split = unravel(k.distribute(product(grid), keys * (group * (depth + width) // splits)), grid)
+    own, first_key, first_value = [part * group + i for i in range(group)], key.matrix(batch), value.matrix(batch)
+    length, oldest = keys, k.lift(0, "index")
+    if past:
+        position, slot, _ = place_of(past[0], batch[-1])
+        length, first_key, first_value = position + 1, first_key + slot * key.slot, first_value + slot * value.slot
+        oldest = k.at_least(length - past[1], 0) if past[1] else oldest
+    share = ceil_div(length - oldest, splits * block) * block
+    stop, cold = k.at_most(oldest + (split + 1) * share, length), past is None or batches[-1] == 1
 
     def load(row: Pointer, step: Index, place: Value, features: int, stride: Index, upcoming: Pointer) -> list[Value]:
         """A key or a value. Beyond the end the last stands in, since unwritten memory may hold NaN."""
-        for at in range(0, features if cold else 0, 16):  # unless an earlier token has just read them
+        for at in range(
+            0, features if cold else 0, 64 // WIDTHS[row.element]
+        ):  # unless an earlier token has just read them
             (upcoming + at).prefetch()
         return _vectors(row + k.at_most(place, length - 1) * step, features, stride)
 
@@ -62,7 +68,7 @@ def for_few_queries(k: Kernel, operands: Operands, splits: int) -> None:
         return sums
 
     state = [k.lift(LOWEST, "f32", 1), k.lift(0, "f32", block), *[k.lift(0)] * (size - 2)] * group
-    for start in k.range(split * share, stop, block, carry=state):
+    for start in k.range(oldest + split * share, stop, block, carry=state):
         asking = [[x * scale for x in _vectors(query.matrix([*batch, i]), depth)] for i in own]
         weights = []
         for i, scores in enumerate(products(asking, start, block)):

@@ -25,11 +25,19 @@ class Transposed(NamedTuple):
     at: Sequence[int | str] = ()
 
 
+class Causal(NamedTuple):
+    """The last batch axis counts tokens. Each reads its own slot, along the first axis, up to its own position."""
+
+    places: Tensor  # as for `rotary`
+    window: int | None = None  # the most keys that it reads
+
+
 class View(NamedTuple):
     pointer: Pointer
     shape: list[Index]
     strides: list[Index]
     start: Index = 0
+    slot: Index = 0  # the stride of the tensor's first axis
 
     def matrix(self, batch: Sequence[Value]) -> Pointer:
         return self.pointer + sum((i * stride for i, stride in zip(batch, self.strides, strict=False)), self.start)
@@ -45,15 +53,14 @@ class Operands(NamedTuple):
     stored_shape: list[Index]  # of the result
     axes: list[int]  # that turn the stored result into a stack of matrices
     zero_if_masked: bool
-    past: Value | None
+    past: tuple[Pointer, int | None] | None  # of a `Causal`
 
 
 def view(pointer: Pointer, shape: Sequence[Index], axes: Sequence[int | None], at: Sequence[Index] = ()) -> View:
     strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
     start = sum(place * stride for place, stride in zip(at, strides, strict=False))
-    return View(
-        pointer, [1 if a is None else shape[a] for a in axes], [0 if a is None else strides[a] for a in axes], start
-    )
+    sizes, steps = [1 if a is None else shape[a] for a in axes], [0 if a is None else strides[a] for a in axes]
+    return View(pointer, sizes, steps, start, product(shape[1:]))
 
 
 def bind(k: Kernel, operand: Transposed) -> View:
