@@ -58,7 +58,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     parser.add_argument("--device", action="append", metavar="URI", help="for calls and transfers; all by default")
     parser.add_argument("--once", action="store_true", help="time a single round, to see that a suite runs")
-    parser.add_argument("--model", action="append", metavar="NAME", help="for zoo and frameworks; all by default")
+    parser.add_argument("--model", action="append", metavar="NAME", help="for zoo, frameworks and llm; all by default")
     parser.add_argument("--ignore-targets", action="store_true", help="exit with 0 even if one is missed")
     options = parser.parse_args()
     settings.uris, settings.models, settings.once = options.device, options.model, options.once

@@ -117,3 +117,16 @@ def load_kit(device, origin="shortrt"):
         return srt.load(KIT, device)
     flags = ["--iree-execution-model=async-external"] * (origin == "fenced")
     return srt.load(compile_elsewhere(KIT.read_text(), device, *flags), device)
+
+
+def random_blocks(random, kind, rows, depth):
+    """Random bytes of a GGUF type with small, finite scales, and the numbers that the `gguf` package makes of them."""
+    import gguf
+
+    code = gguf.GGMLQuantizationType[kind.upper()]
+    count, size = gguf.GGML_QUANT_SIZES[code]
+    blocks = random.integers(0, 256, (rows, depth // count, size), np.uint8)
+    scales = blocks[..., -2:] if kind == "q6_k" else blocks[..., : 2 if kind.endswith("_0") else 4]
+    typical = {"q8_0": 70, "q6_k": 1400, "q4_k": 300, "q5_k": 600}.get(kind, 10) * depth**0.5
+    scales[...] = (random.normal(size=(*blocks.shape[:2], scales.shape[2] // 2)) / typical).astype("f2").view(np.uint8)
+    return blocks.reshape(rows, -1), gguf.dequantize(blocks.reshape(rows, -1), code)

@@ -1,8 +1,10 @@
-"""SmolLM2-135M beside transformers in float32: decode, prefill, memory bandwidth and peak memory."""
+"""Language models beside llama.cpp, on the same GGUF files and threads. `--model 135M-Q4_0` picks one."""
 
 import math
+import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,19 +12,18 @@ from pathlib import Path
 import numpy as np
 
 import shortrt as srt
+from shortrt.dtypes import Array
 from shortrt.kernels.host import Host
 from shortrt.kernels.kernel import Kernel
 from shortrt.kernels.machine import Machine
-from shortrt.llm.checkpoint import Checkpoint
-from shortrt.llm.text import Tokenizer
+from shortrt.llm.model import SLOTS, text_of
 
-from benchmarks.harness import Row, interleave
+from benchmarks.harness import Row, interleave, settings
+from benchmarks.llama_cpp_peer import Peer, model_file
+from benchmarks.peers import THREADS
 
-ROOT = Path(__file__).resolve().parents[2]
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_UNEQUAL = "bf16 weights against eager float32, on the same threads"
-MIB = 2**20
+FILES = [f"{name}-{kind}" for name in ("135M", "1B") for kind in ("BF16", "Q8_0", "Q4_0", "Q4_K_M")]
+PAST, MIB = 256, 2**20
 
 # A child's peak starts at its parent's size, so a small process stands between this one and the script.
 LAUNCHER = """
@@ -30,15 +31,6 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 """
-
-
-def peak_memory(model: Checkpoint, weight_bytes: int, prompt: str, tokens: int) -> Row:
-    script = [str(ROOT / "scripts/generate.py"), "--model", MODEL, "--prompt", prompt, "--tokens", str(tokens)]
-    peak = int(subprocess.check_output([sys.executable, "-c", LAUNCHER, sys.executable, *script]))
-    count = len(Tokenizer(model).encode(prompt))
-    budget = 1.5 * weight_bytes + 4 * math.prod(model.config.cache_shape(count + tokens - 1)) + 150 * MIB
-    name = f"Peak memory of generate.py, {count:,} + {tokens} tokens"
-    return Row(name, peak / MIB, "1.5 × weights + cache + 150 MiB", budget / MIB, unit="MiB", target=1)
 
 
 def bandwidth_probe(device: srt.Device, nbytes: int) -> Callable[[], object]:
@@ -58,53 +50,70 @@ def bandwidth_probe(device: srt.Device, nbytes: int) -> Callable[[], object]:
     return lambda: read(ones).numpy()
 
 
+def perplexity(scores: Array, ids: list[int]) -> float:
+    shifted = scores[:-1].astype(np.float64) - scores[:-1].max(1, keepdims=True)
+    return math.exp(np.mean(np.log(np.exp(shifted).sum(1)) - shifted[np.arange(len(shifted)), ids[1:]]))
+
+
+def race(
+    name: str, ours: Callable[[], object], peer: Peer, theirs: Callable[..., object], target: float, inner: int
+) -> Row:
+    def rest() -> None:  # the threads of each side spin for a while after a run
+        time.sleep(0.03 / inner)
+
+    calls = [call for run in (ours, *(partial(theirs, each) for each in peer.contexts)) for call in (run, rest)]
+    mine, *others = interleave(*calls, rounds=7 if inner > 1 else 3, inner=inner)[::2]
+    return Row(name, mine, "llama.cpp", min(others), target=target, setting=f"{THREADS} threads each")
+
+
+def from_the_command(name: str, path: Path, cache_bytes: int) -> Iterator[Row]:
+    command = [sys.executable, "-m", "shortrt", "generate", "--model", str(path), "--prompt"]
+    (seconds,) = interleave(lambda: subprocess.check_output([*command, "Once upon a time", "--tokens=1"]), rounds=3)
+    yield Row(f"{name}, from the command to the first token", seconds, target=1.5)
+    peak = int(
+        subprocess.check_output([sys.executable, "-c", LAUNCHER, *command, "Once upon a time, " * 50, "--tokens=8"])
+    )
+    budget = (path.stat().st_size + cache_bytes) / MIB + 200
+    yield Row(f"{name}, peak memory", peak / MIB, "file + cache + 200 MiB", budget, unit="MiB", target=1)
+
+
+def measure(name: str) -> Iterator[Row]:
+    path, device = model_file(*name.split("-")), srt.device(workers=THREADS)
+    model, peer = srt.LanguageModel(path, device), Peer(path, 1)
+    # Python's licence is a text that every installation has.
+    text = text_of(model).encode(" ".join(Path(os.__file__).with_name("LICENSE.txt").read_text().split()))
+    ids = text[: PAST + 1]
+    with model._cache(1) as cache:
+
+        def prefill() -> None:
+            *_, rows = cache.hidden(0, ids[:PAST], reuse=False)
+            model._program.scores(rows[-1:]).numpy()
+
+        yield race(f"{name}, prefill of {PAST}", prefill, peer, lambda c: peer.scores(c, {0: ids[:PAST]}, 0), 0.65, 1)
+        step = partial(cache.scores, {0: ids})
+        yield race(f"{name}, decoding at {PAST}", step, peer, lambda c: peer.scores(c, {0: ids}, PAST), 0.85, 4)
+        size = path.stat().st_size
+        speeds = [
+            size / seconds / 1e9 for seconds in interleave(step, bandwidth_probe(device, size), rounds=5, inner=2)
+        ]
+        yield Row(f"{name}, weights read while decoding", speeds[0], "memory bandwidth", speeds[1], unit="GB/s")
+    if name.startswith("135M"):
+        parts = [text[start : start + 512] for start in range(0, 2048, 512)]
+        runs = model.logits, lambda part: peer.scores(peer.contexts[0], {0: part}, 0, every=True)
+        ours, theirs = (math.prod(perplexity(run(part), part) for part in parts) ** (1 / len(parts)) for run in runs)
+        yield Row(f"{name}, perplexity", ours, "llama.cpp", theirs, unit="", target=1.01)
+    peer.close()
+
+    peer, sequences = Peer(path, SLOTS), {slot: text[slot : slot + 33] for slot in range(SLOTS)}
+    for context in peer.contexts:
+        peer.scores(context, dict(sequences), 0)
+    with model._cache(SLOTS) as cache:
+        step = partial(cache.scores, sequences)
+        yield race(f"{name}, {SLOTS} sequences at 32", step, peer, lambda c: peer.scores(c, dict(sequences), 32), 1, 2)
+    peer.close()
+    yield from from_the_command(name, path, math.prod(model._model.cache_shape(2 * PAST)) * model._dtype.itemsize)
+
+
 def run() -> Iterator[Row]:
-    model, device = Checkpoint(MODEL), srt.device("local-task")
-    program = srt.loads(model.source(device), device, parameters=model.parameters)
-    weight_bytes = sum(path.stat().st_size for path in model.parameters)
-    yield peak_memory(model, weight_bytes, "Once upon a time", 32)
-    yield peak_memory(model, weight_bytes, "Once upon a time, " * 200, 32)
-
-    import torch
-    import transformers
-
-    peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    ids = np.random.default_rng(0).integers(0, model.config.vocabulary, 1001, dtype=np.int32)
-    peer_ids = torch.tensor(ids)[None]
-    cache = srt.empty(model.config.cache_shape(len(ids)), np.float32, device=device)
-
-    def prefill(count: int) -> int:
-        return int(program.prefill(ids[:count], 0, cache)[0].numpy().argmax())
-
-    def decode(position: int, cache: srt.DeviceArray = cache) -> int:
-        return int(program.decode(ids[position : position + 1], position, cache)[0].numpy().argmax())
-
-    def peer_prefill(count: int) -> int:
-        return int(peer(peer_ids[:, :count], logits_to_keep=1).logits.argmax())
-
-    def peer_decode() -> int:
-        token = int(peer(peer_ids[:, 10:11], cache=past).logits.argmax())
-        past.crop(-1)
-        return token
-
-    with torch.inference_mode():
-        past = peer(peer_ids[:, :10]).cache
-        if (prefill(1000), decode(10)) != (peer_prefill(1000), peer_decode()):
-            raise RuntimeError("shortrt and transformers choose different tokens")
-
-        ours, theirs = interleave(partial(decode, 10), peer_decode, rounds=11, inner=8)
-        yield Row("SmolLM2-135M, decode step", ours, "transformers", theirs, target=0.5, setting=_UNEQUAL)
-
-        probe = bandwidth_probe(device, weight_bytes)
-        # A step that copied its cache would take twice as long in the larger one.
-        large = srt.zeros(model.config.cache_shape(model.config.context), np.float32, device=device)
-        steps = partial(decode, 10), partial(decode, 1000), partial(decode, 10, large)
-        early, late, roomy, read = interleave(*steps, probe, rounds=15, inner=4)
-        yield Row("SmolLM2-135M, decode step at position 1,000", late, "position 10", early, target=1.5)
-        yield Row("SmolLM2-135M, decode step in a full-size cache", roomy, "one of 1,001 positions", early)
-        speeds = weight_bytes / early / 1e9, weight_bytes / read / 1e9
-        yield Row("SmolLM2-135M, weights read while decoding", speeds[0], "memory bandwidth", speeds[1], unit="GB/s")
-
-        for count, rounds in ((16, 9), (128, 7), (1000, 3)):
-            ours, theirs = interleave(partial(prefill, count), partial(peer_prefill, count), rounds=rounds)
-            yield Row(f"SmolLM2-135M, prefill of {count:,} tokens", ours, "transformers", theirs, setting=_UNEQUAL)
+    for name in settings.models or FILES:
+        yield from measure(name)

@@ -7,6 +7,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import shortrt as srt
+from shortrt.compiler import build, resolve_target
+from shortrt.compiler.driver.recipes import machine_for
 from shortrt.dtypes import TO_MLIR
 from shortrt.kernels import winograd
 from shortrt.kernels.attention import Transposed, attention, merge
@@ -15,10 +17,15 @@ from shortrt.kernels.host import Host
 from shortrt.kernels.lookup import lookup
 from shortrt.kernels.machine import GPU, Machine
 from shortrt.kernels.normalization import normalization
+from shortrt.kernels.packed.layout import PACKINGS, Packed
+from shortrt.kernels.packed.packing import pack
+from shortrt.kernels.packed.projection import embed, project
 from shortrt.kernels.product import Part, convolution, dense
 from shortrt.kernels.rotary import rotate, rotations
 from shortrt.kernels.weights import WEIGHT_TYPES, Weight
 from shortrt.kernels.window import Window, per_channel
+
+from support import random_blocks
 
 CPUS = {"128": Machine(4, 32), "256": Machine(8, 16), "512": Machine(16, 32)}
 FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -57,13 +64,16 @@ class Bench:
     def expect(self, kernel, *values):
         self.expected.update(zip(self.host.call(kernel), values, strict=True))
 
-    def check(self, tolerance=2e-5):
+    def text(self):
         host = self.host
         body, host.lines = host.lines, []
         host.begin("public @main", list(self.arguments), list(self.expected))
         host.lines += body
         host.end(*self.expected)
-        results = srt.loads(host.text(), self.device)(*self.arguments.values())
+        return host.text()
+
+    def check(self, tolerance=2e-5):
+        results = srt.loads(self.text(), self.device)(*self.arguments.values())
         for at, (result, expected) in enumerate(zip(results, self.expected.values(), strict=True)):
             np.testing.assert_allclose(result.numpy(), expected, rtol=0, atol=tolerance, err_msg=f"result {at}")
 
@@ -133,20 +143,66 @@ def test_attention(bench):
 
 
 def test_rotation(bench):
-    speeds, layer, position = bench.floats(5), bench.index(1), bench.index(4)
-    (table,) = bench.host.call(rotations(bench.machine, speeds.tolist(), position, 3))
-    (q, k, v), cache = (bench.floats(3, heads * 10) for heads in (6, 2, 2)), bench.floats(2, 2, 2, 9, 10)
+    speeds, where = bench.floats(2, 4), np.int32([[4, 1, 0], [0, 0, 1], [8, 1, 1]])
+    (table,) = bench.host.call(rotations(bench.machine, speeds.tolist(), places := bench.given(where), 1.5))
+    (q, k, v), cache = (bench.floats(3, heads * 10) for heads in (6, 2, 2)), bench.floats(2, 2, 2, 2, 9, 10)
+    gains = [bench.weight("f32", "parameter", 10) for _ in range(2)]
 
-    def turned(x):
-        halves = x.reshape(3, -1, 2, 5)
-        z = (halves[:, :, 0] + 1j * halves[:, :, 1]) * np.exp(1j * np.arange(4, 7)[:, None, None] * speeds)
-        return np.concatenate([z.real, z.imag], -1)
+    def turned(x, gain):
+        x = x.reshape(3, -1, 10)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.1) * gain
+        z = (x[..., :4] + 1j * x[..., 4:8]) * 1.5 * np.exp(1j * where[:, :1] * speeds[where[:, 2]])[:, None]
+        return np.concatenate([z.real, z.imag, x[..., 8:]], -1)
 
     after = cache.copy()
-    after[1, :, :, 4:7] = np.stack([turned(k), v.reshape(3, 2, 10)]).swapaxes(1, 2)
-    kernel = rotate(bench.machine, list(map(bench.given, (q, k, v))), table, bench.given(cache, 3), layer, position)
-    bench.expect(kernel, after, turned(q).reshape(3, 2, 3, 10))
+    after[where[:, 1], 1, :, :, where[:, 0]] = np.stack([turned(k, gains[1][1]), v.reshape(3, 2, 10)], 1)
+    operands = list(map(bench.given, (q, k, v))), table, bench.given(cache, 4), bench.index(1), places
+    kernel = rotate(bench.machine, *operands, [gain for gain, _ in gains], 0.1)
+    bench.expect(kernel, after, turned(q, gains[0][1]).reshape(3, 2, 3, 10))
     bench.check()
+
+
+def packed(bench, kind, columns, depth):
+    if kind in FLOATS:
+        values = (stored := (bench.floats(columns, depth) / depth**0.5).astype(FLOATS[kind])).astype(np.float32)
+    else:
+        stored, values = random_blocks(bench.random, kind, columns, depth)
+    words = bench.given(pack(kind, stored, bench.machine.lanes).view(np.int32))
+    return Packed(words, PACKINGS[kind], columns, depth), values
+
+
+def project_each_kind(bench, rounded):
+    for kind, packing in PACKINGS.items():
+        if rounded and packing.element:
+            continue
+        weight, values = packed(bench, kind, 43, 37 if packing.element else 2 * packing.block)
+        for rows in (1, 38):
+            x = bench.floats(rows, weight.length)
+            if rounded:  # numbers that 8 bits hold exactly, at their extremes
+                x = bench.random.choice(np.float32([-127, -126, -3, 0, 50, 127, 127]), x.shape) / 64
+                x[:, ::32] = 127 / 64
+            (result,) = project(bench.host, bench.given(x, *[0] * (rows > 1)), [Part(weight, Epilogue(""))])
+            bench.expected[result] = x @ values.T
+        if not rounded:
+            expected = np.vstack([values, np.full(weight.length, np.nan)])[[42, 0, 43, 17]]
+            bench.expect(embed(bench.machine, bench.given(np.int32([42, 0, 43, 17]), 0), weight), expected)
+
+
+def test_packed_weights(bench):
+    project_each_kind(bench, rounded=False)
+    bench.check(tolerance=5e-5)
+
+
+@pytest.mark.parametrize("chip", ["x86-64-v3", "x86-64-v4", "alderlake", "znver4"])
+def test_packed_weights_as_integers(chip):
+    """Each way to multiply is compiled everywhere, and run where the CPU has its instructions."""
+    target, own = resolve_target(f"cpu:{chip}"), machine_for(resolve_target("local-task"))
+    bench = Bench(machine_for(target), "local-task")
+    project_each_kind(bench, rounded=True)
+    if set(bench.machine.features) <= set(own.features):
+        bench.check(tolerance=2e-4)
+    else:
+        assert b"projection" in build(bench.text(), target).read_bytes()
 
 
 def test_windows(bench):

@@ -1,13 +1,19 @@
-"""scripts/generate.py, on a tiny model whose tokens are bytes."""
+"""Generation from Python and from the command line, on a tiny model whose tokens are bytes."""
 
 import json
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer as Library
 from tokenizers import decoders, models, processors
 
 import shortrt as srt
 from programs.llama import Checkpoint, Tokenizer
+from shortrt.llm.model import Request
+from shortrt.llm.sampling import Sampling
+from shortrt.llm.text import folder_text
 
 START = 256
 
@@ -37,7 +43,13 @@ def test_json_and_the_stop_token(tiny, generate):
     result = generate("--model", tiny.folder, "--prompt", "Once upon a time", "--tokens", 20, "--json")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
-    assert list(report) == ["token_ids", "text", "prefill_tokens_per_second", "decode_tokens_per_second"]
+    assert list(report) == [
+        "token_ids",
+        "text",
+        "prefill_tokens_per_second",
+        "decode_tokens_per_second",
+        "finish_reason",
+    ]
     assert report["token_ids"] == expected[: expected.index(expected[-1]) + 1]
     assert report["prefill_tokens_per_second"] > 0 and report["decode_tokens_per_second"] > 0
 
@@ -90,3 +102,99 @@ def test_prompts_that_cannot_be_encoded(tiny):
     (tiny.folder / "chat_template.jinja").write_text("{{ raise_exception('needs a system turn') }}")
     with pytest.raises(srt.ArgumentError, match="refuses the prompt: needs a system turn"):
         tokenizer.encode("hi", chat=True)
+
+
+TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:"
+
+
+def test_a_batch_gives_what_each_prompt_gives_alone(tiny, device):
+    model, prompts = srt.LanguageModel(tiny.folder, device), [[START, *b"abcdefghijk"[:n]] for n in range(11)]
+    expected = [greedy(tiny, ids, 5) for ids in prompts]
+    assert [each.token_ids for each in model.generate_batch(prompts, max_tokens=5)] == expected
+    (tiny.folder / "generation_config.json").write_text(json.dumps({"eos_token_id": (end := expected[2][1])}))
+    for result, wanted in zip(
+        srt.LanguageModel(tiny.folder, device).generate_batch(prompts, max_tokens=5), expected, strict=True
+    ):
+        assert result.token_ids == wanted[: [*wanted, end].index(end) + 1]
+        assert result.finish_reason == ("stop" if end in wanted else "length")
+    assert model.generate_batch([]) == []
+
+
+def test_the_cache_grows_and_a_later_turn_computes_only_what_is_new(tiny, monkeypatch):
+    model, ids, counts = srt.LanguageModel(tiny.folder), [START, *b"ab"], []
+    ids += model.generate(ids, max_tokens=300).token_ids
+    forward = model._program.forward
+    monkeypatch.setattr(model._program, "forward", lambda *given: counts.append(len(given[0])) or forward(*given))
+    assert ids[3:] == tiny.logits(ids)[2:-1].argmax(1).tolist()
+    for prompt in ([*ids, 5, 6], [*ids[:100], 7, 8, 9, 10]):
+        assert model.generate(prompt, max_tokens=3).token_ids == greedy(tiny, prompt, 3)
+    assert counts == [3, 4]
+
+
+def test_streams_may_be_interleaved_and_seeds_repeat(tiny):
+    model, options = srt.LanguageModel(tiny.folder), {"temperature": 1.0, "seed": 3, "max_tokens": 40}
+    streams, texts = [model.stream(prompt, **options) for prompt in "ab"], ["", ""]
+    for _ in range(40):
+        texts = [text + next(stream, "") for text, stream in zip(texts, streams, strict=True)]
+    assert texts == [each.text for each in model.generate_batch(["a", "b"], **options)]
+    assert texts[0] == model.generate("a", **options).text != model.generate("a", **options | {"seed": 4}).text
+
+
+def test_a_stop_string_is_held_back_and_cut_off(tiny):
+    request, pieces = Request([START], 99, Sampling(), ["é!", "zz"], folder_text(tiny.folder)), []
+    for token in "aé.é!b".encode():
+        pieces += [] if request.done else [request.advance(np.eye(259, dtype=np.float32)[token])]
+    assert pieces == ["a", "", "", "é.", "", "", ""]
+    assert (request.result.text, request.result.finish_reason) == ("aé.", "stop")
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ({}, [8, 4, 2, 1]),
+        ({"temperature": 0.5}, [64, 16, 4, 1]),
+        ({"top_k": 2}, [2, 1, 0, 0]),
+        ({"top_p": 0.81}, [4, 2, 1, 0]),
+        ({"top_p": 0.1}, [1, 0, 0, 0]),
+        ({"min_p": 0.3}, [2, 1, 0, 0]),
+        ({"repetition_penalty": 3}, [2, 4, 2, 1]),
+    ],
+    ids=str,
+)
+def test_sampling_draws_the_right_shares(options, shares):
+    sampling, random = Sampling(**{"temperature": 1} | options), np.random.default_rng(0)
+    drawn = np.bincount([sampling.choose(np.log(np.float32([8, 4, 2, 1])), [0], random) for _ in range(4000)], None, 4)
+    np.testing.assert_allclose(drawn / 4000, np.divide(shares, sum(shares)), atol=0.025)
+    assert not drawn[np.equal(shares, 0)].any()
+
+
+def test_wrong_arguments_are_named(tiny):
+    model = srt.LanguageModel(tiny.folder, context=8)
+    for prompt, options, message in (
+        ("x" * 8, {}, "The prompt has 9 tokens, but the model's context holds 8"),
+        ([1, 259], {}, "token id 259"),
+        (["a", "b"], {}, "use generate_batch"),
+        ("x", {"temperature": float("nan")}, "temperature must be"),
+        ("x", {"top_p": 1.5}, "top_p must be"),
+        ("x", {"stop": [""]}, "stop must be"),
+        ("x", {"max_tokens": -1}, "max_tokens must be"),
+    ):
+        with pytest.raises(srt.ArgumentError, match=message):
+            model.stream(prompt, **options)
+    assert len(model.generate("xxx").token_ids) == 5 and model.generate("x", max_tokens=0).token_ids == []
+
+
+def test_a_template_cannot_reach_python(tiny):
+    (tiny.folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
+    with pytest.raises(srt.LoadError, match=r"template failed.*unsafe"):
+        folder_text(tiny.folder).encode([{"role": "user", "content": "x"}])
+
+
+def test_a_conversation_in_the_terminal(tiny):
+    (tiny.folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbf" + TEMPLATE.encode())
+    command = [sys.executable, "-m", "shortrt", "generate", "--model", tiny.folder, "--chat", "--tokens=4", "--json"]
+    done = subprocess.run(command, input="hi\n\nmore\n", capture_output=True, text=True, timeout=300)
+    first, second = (json.loads(line)["token_ids"] for line in done.stdout.splitlines())
+    assert first == greedy(tiny, list(b"u:hi;a:"), 4)
+    answer = srt.LanguageModel(tiny.folder).generate([{"role": "user", "content": "hi"}], max_tokens=4).text
+    assert second == greedy(tiny, list(f"u:hi;a:{answer};u:more;a:".encode()), 4)
