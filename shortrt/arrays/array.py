@@ -7,21 +7,22 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from shortrt.arrays import copying, recording
+from shortrt.arrays import copying
 from shortrt.arrays.copying_mapped import copy_if_idle, write_if_idle
 from shortrt.arrays.mapping import mapped
-from shortrt.arrays.protocols import HostProtocols
-from shortrt.arrays.recording import recorders
+from shortrt.arrays.methods import HostMethods
 from shortrt.arrays.values import convert
 from shortrt.dtypes import BITS, Array, DType, as_dtype, byte_count, describe
 from shortrt.errors import ArgumentError
-from shortrt.hal import copies
-from shortrt.hal.allocation import Allocation, allocate
+from shortrt.hal import copies, recording
+from shortrt.hal.allocation import ALIGNMENT, Allocation, allocate
 from shortrt.hal.backend import Backend
 from shortrt.hal.device import Device, backend_of
 from shortrt.hal.events import completion, deadline_for
+from shortrt.hal.recording import recorders
 from shortrt.hal.runtime import BufferView
 from shortrt.hal.spans import buffer_view, span
 from shortrt.hal.storage import Storage
@@ -37,7 +38,7 @@ _ATOMIC_BYTES = 500  # NumPy copies up to this many elements without letting go 
 _new, _ndarray = object.__new__, np.ndarray
 
 
-class DeviceArray(HostProtocols):
+class DeviceArray(HostMethods):
     """An array on a device. Indexing it gives views, and reading it waits for the work that writes it.
 
     `DeviceArray(storage, shape, dtype)` lays a row-major array over the start of `storage`.
@@ -69,18 +70,22 @@ class DeviceArray(HostProtocols):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._layout._shape
 
     @property
     def dtype(self) -> DType:
+        """NumPy's type of the elements."""
         return self._dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._layout._shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return prod(self._layout._shape)
 
     @property
@@ -89,12 +94,24 @@ class DeviceArray(HostProtocols):
         return byte_count(prod(self._layout._shape), self._dtype)
 
     @property
+    def itemsize(self) -> int:
+        """The bytes of one element in NumPy."""
+        return self._dtype.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one element to the next along each axis, as in NumPy. `layout` counts in elements."""
+        return tuple(stride * self._dtype.itemsize for stride in self._layout.strides)
+
+    @property
     def device(self) -> Device:
+        """The device whose memory holds it."""
         device: Device = self._allocation.device.public
         return device
 
     @property
     def is_contiguous(self) -> bool:
+        """Whether the elements are one run of memory, in row-major order."""
         return self._layout.is_contiguous
 
     @property
@@ -171,20 +188,94 @@ class DeviceArray(HostProtocols):
         return self._with(window)
 
     def expand_dims(self, axis: IntsLike) -> "DeviceArray":
+        """A view with new axes of length 1."""
         return self._with(self._layout.expand_dims(axis))
 
     def squeeze(self, axis: IntsLike | None = None) -> "DeviceArray":
+        """A view without these axes of length 1, or without all such."""
         return self._with(self._layout.squeeze(axis))
 
-    def reshape(self, *shape: Any) -> "DeviceArray":
-        """A view with another shape. Raises where NumPy would copy."""
-        return self._with(self._layout.reshape(shape[0] if len(shape) == 1 else shape))
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> "DeviceArray":
+        """A view with another shape. Raises where NumPy would copy, unless `copy` is True."""
+        wanted = shape[0] if len(shape) == 1 else shape
+        if order == "F" or (order == "A" and self.T.is_contiguous and not self.is_contiguous):
+            return self.T.reshape(as_ints(wanted, "shape")[::-1], copy=copy).T
+        source = self.copy() if copy else self
+        return source._with(source._layout.reshape(wanted))
+
+    def ravel(self, order: str = "C") -> "DeviceArray":
+        """The elements along one axis: a view if they are contiguous, and else a copy on the device."""
+        axes = sorted(range(self.ndim), key=lambda axis: -abs(self._layout.strides[axis]))
+        backwards = order == "F" or (order == "A" and self.T.is_contiguous and not self.is_contiguous)
+        return (self.transpose(axes) if order == "K" else self.T if backwards else self).contiguous().reshape(self.size)
+
+    def swapaxes(self, axis1: int, axis2: int) -> "DeviceArray":
+        """A view with two axes exchanged."""
+        axes, (a, b) = list(range(self.ndim)), (normalize_axis_index(axis, self.ndim) for axis in (axis1, axis2))
+        axes[a], axes[b] = b, a
+        return self.transpose(axes)
+
+    @property
+    def mT(self) -> "DeviceArray":
+        """A view with the last two axes exchanged."""
+        return self.swapaxes(-2, -1)
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "DeviceArray":
+        """A view of the diagonals over two axes, as the last axis."""
+        both = normalize_axis_tuple((axis1, axis2), self.ndim)
+        moved = self.transpose([*(axis for axis in range(self.ndim) if axis not in both), *both])
+        part = moved[..., max(-offset, 0) :, max(offset, 0) :]._layout
+        shape, strides = (*part.shape[:-2], min(part.shape[-2:])), (*part.strides[:-2], sum(part.strides[-2:]))
+        return self._with(make_layout(shape, strides, part.offset))
+
+    @property
+    def real(self) -> "DeviceArray":
+        """A view of the real parts."""
+        return self[..., None].bitcast(np.finfo(self._dtype).dtype)[..., 0] if self._dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> "DeviceArray":
+        """A view of the imaginary parts, or zeros that cannot be written."""
+        if self._dtype.kind == "c":
+            return self[..., None].bitcast(np.finfo(self._dtype).dtype)[..., 1]
+        return uploaded(self._allocation.device, np.zeros((), self._dtype), "imag").broadcast_to(self.shape)
+
+    def astype(
+        self, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> "DeviceArray":
+        """The values as another type, converted on the device as NumPy would. The result is contiguous.
+
+        >>> asarray([1.5, -2.5]).astype(np.int8).tolist()
+        [1, -2]
+        """
+        wanted, device = as_dtype(dtype), self._allocation.device
+        if not np.can_cast(self._dtype, wanted, casting) and casting != "unsafe":
+            raise TypeError(
+                f"Cannot cast array data from {self._dtype!r} to {wanted!r} according to the rule {casting!r}"
+            )
+        if wanted == self._dtype:
+            return self.copy() if copy else self
+        from shortrt.arrays.kernels.casting import cast as cast_on_device
+
+        recording.refuse_reading()
+        count = self.size + (0 if device.is_cpu else -self.size % 4)  # a GPU's kernels take whole words
+        source, target = self, fresh(device, count, wanted, "astype()")
+        if not self.is_contiguous or self.storage.offset % ALIGNMENT or count != self.size:
+            source = fresh(device, count, self._dtype, "astype()")
+            source[: self.size].reshape(self.shape).copy_from(self)
+        if count and cast_on_device(
+            device, target.storage, wanted, source.storage.subspan(0, source.nbytes), self._dtype
+        ):
+            return target[: self.size].reshape(self.shape)
+        return uploaded(device, self.numpy().astype(wanted), "astype()")
 
     def transpose(self, *axes: Any) -> "DeviceArray":
+        """A view with the axes in this order, or reversed."""
         return self._with(self._layout.transpose(*axes))
 
     @property
     def T(self) -> "DeviceArray":
+        """A view with the axes reversed."""
         return self._with(self._layout.transpose())
 
     def broadcast_to(self, shape: IntsLike) -> "DeviceArray":
@@ -226,8 +317,10 @@ class DeviceArray(HostProtocols):
             self.wait()
         return copying.read(self._region())
 
-    def item(self) -> Any:
-        """The only element, as a Python scalar."""
+    def item(self, *index: Any) -> Any:
+        """The only element, or the one at a flat or a full index, as a Python scalar."""
+        if index:
+            return self.numpy().item(*index)
         if self.size != 1:
             raise ValueError(f"can only convert an array of size 1 to a Python scalar, but the shape is {self.shape}")
         return self.numpy().item()
@@ -255,7 +348,7 @@ class DeviceArray(HostProtocols):
         if isinstance(src, DeviceArray) and src._dtype != self._dtype:
             raise ArgumentError(
                 f"Cannot copy {describe(src._dtype, src.shape)} into {describe(self._dtype, self.shape)}.\n"
-                "Convert it in a program, or on the host with .numpy().astype(dtype)."
+                "Convert it with .astype(dtype)."
             )
         if recorders and (recorder := recording.current()):
             recorder.write(self, src)
@@ -287,8 +380,10 @@ class DeviceArray(HostProtocols):
     def __setitem__(self, key: Any, src: Any) -> None:
         self[key].copy_from(src)
 
-    def copy(self) -> "DeviceArray":
-        """A contiguous copy on the same device."""
+    def copy(self, order: str = "C") -> "DeviceArray":
+        """A contiguous copy on the same device. With the order "F", it is its transpose that is contiguous."""
+        if order == "F":
+            return self.T.copy().T
         copy = fresh(self._allocation.device, self.shape, self._dtype, "copy()")
         copy.copy_from(self)
         return copy
@@ -305,6 +400,10 @@ class DeviceArray(HostProtocols):
         copy = fresh(target, self.shape, self._dtype, "to()")
         copy.copy_from(self)
         return copy
+
+    def to_device(self, device: Device | str, /) -> "DeviceArray":
+        """`to`, by NumPy's name. "cpu" is any device that works on host memory."""
+        return self.to((self.device if self._allocation.device.is_cpu else "local-task") if device == "cpu" else device)
 
     def wait(self, timeout: float | None = None) -> "DeviceArray":
         """Wait until the values are written. Raises `TimeoutError` after `timeout` seconds."""

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from shortrt.arrays import recording
 from shortrt.arrays.copying import Region, read
 from shortrt.arrays.mapping import is_addressable, memory_of
 from shortrt.dtypes import BITS, FROM_MLIR, Array, DType
 from shortrt.errors import ArgumentError
-from shortrt.hal import copies
+from shortrt.hal import copies, recording
 from shortrt.layout import is_broadcast
 
 # DLPack's codes for the types that NumPy does not know. They pass through NumPy as unsigned integers.

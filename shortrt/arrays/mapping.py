@@ -5,12 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from shortrt.arrays import copying, recording
+from shortrt.arrays import copying
 from shortrt.arrays.copying import Region
 from shortrt.dtypes import BITS, Array
-from shortrt.errors import ArgumentError
 from shortrt.hal import copies
-from shortrt.hal.locks import Mapping
 from shortrt.layout import is_broadcast
 
 
@@ -32,19 +30,14 @@ def memory_of(x: Region) -> Array:
 
 @contextmanager
 def mapped(x: Region, mode: str) -> Iterator[Array]:
-    if mode not in ("r", "rw", "w"):
-        raise ArgumentError(f"map(): mode must be 'r', 'rw' or 'w', but got {mode!r}.")
-    recording.refuse_reading()
-    writable, direct = mode != "r", is_addressable(x)
+    writable, direct = mode in ("rw", "w"), is_addressable(x)
     if writable and is_broadcast(x.layout):
         raise ValueError("A broadcast view cannot be written, since its elements share memory. Use .copy().")
-    if mode == "w" and x.layout.is_contiguous:
-        copies.forgive(x.storage)
-    reads, writes = ([], [x.storage]) if writable else ([x.storage], [])
-    with copies.host_access(reads, writes):
-        host = memory_of(x) if direct else np.zeros(x.layout.shape, x.dtype) if mode == "w" else copying.read(x)
-        mapping = Mapping(x.storage._allocation.device.locks, x.storage, writable)
-    host.flags.writeable = writable
+
+    def read() -> Array:
+        return memory_of(x) if direct else np.zeros(x.layout.shape, x.dtype) if mode == "w" else copying.read(x)
+
+    mapping, host = copies.open_mapping(x.storage, mode, x.layout.is_contiguous, read)
     try:
         yield host
     finally:

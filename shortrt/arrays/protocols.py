@@ -22,7 +22,7 @@ class HostProtocols(NDArrayOperatorsMixin):
 
     # DeviceArray has these.
     numpy: Callable[[], Array]
-    item: Callable[[], Any]
+    item: Callable[..., Any]
     copy_from: Callable[[Any], None]
     _region: Callable[[], Region]
 
@@ -32,12 +32,12 @@ class HostProtocols(NDArrayOperatorsMixin):
         return np.asarray(self.numpy(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return _on_host(getattr(ufunc, method), inputs, options, writes_first=method == "at")
+        return on_host(getattr(ufunc, method), inputs, options, writes_first=method == "at")
 
     def __array_function__(self, function: Any, types: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if function in _READ_NO_VALUES:
             return function(*_footprints(inputs), **dict(zip(options, _footprints(options.values()), strict=True)))
-        return _on_host(function, inputs, options, writes_first=function in _WRITE_FIRST_ARGUMENT)
+        return on_host(function, inputs, options, writes_first=function in _WRITE_FIRST_ARGUMENT)
 
     def __dlpack__(
         self,
@@ -76,7 +76,7 @@ def _footprints(values: Iterable[Any]) -> list[Any]:
     return footprints([value._region() if isinstance(value, HostProtocols) else value for value in values])
 
 
-def _on_host(function: Any, inputs: tuple[Any, ...], options: dict[str, Any], writes_first: bool) -> Any:
+def on_host(function: Any, inputs: tuple[Any, ...], options: dict[str, Any], writes_first: bool) -> Any:
     """Call a NumPy function on copies, and write back those that it is meant to change."""
     copies: list[tuple[HostProtocols, Array, bool]] = []
 

@@ -20,11 +20,12 @@ COMMANDS = {
     "compile": "compile MLIR, ONNX or a framework's export to a .vmfb",
     "check": "run a model beside its reference, and name the first node that differs",
     "run": "call a function, with the flags of iree-run-module",
-    "inspect": "describe a .vmfb or an array file, or compare two array files",
+    "inspect": "describe a .vmfb, an ONNX model or an array file, or compare two array files",
     "bench": "time a function, and each of its dispatches",
     "trace": "show what every dispatch of a function writes, and which made the first NaN",
     "generate": "continue a prompt, or chat, with a language model",
     "batch": "run a function over every row of a dataset, on this machine or a Ray cluster",
+    "cache": "show the cache's place, size and limit, or clear it",
 }
 
 _COULD_NOT_RUN, _INTERRUPTED = 2, 130

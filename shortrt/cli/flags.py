@@ -21,6 +21,17 @@ UNSUPPORTED = {
     "--executable_plugin --agents_md": _USE_IREE,
 }
 _WORKER_FLAGS = ("--task_topology_group_count", "--task_topology_max_group_count")
+_PATHS = (
+    "--input",
+    "--output",
+    "--expected_output",
+    "--module",
+    "--parameters",
+    "--flagfile",
+    "--save",
+    "--plot",
+    "--save-trace",
+)
 _LONGEST_FLAG_FILE = 256 << 20
 
 
@@ -49,6 +60,8 @@ def _expand(words: Iterable[str], open_files: tuple[str, ...]) -> Iterator[str]:
         name, equals, value = word.partition("=")
         if name.startswith("--") and len(value) > 1 and value[0] == value[-1] and value[0] in "\"'":
             value = value[1:-1]  # no shell has been through a flag file
+        if equals and name in _PATHS:  # a shell expands ~ only at the start of a word
+            value = re.sub(r"(^|[=@+])(~(?=/))", lambda found: found[1] + os.path.expanduser("~"), value, count=1)
         if name == "--flagfile":
             path = value if equals else next(remaining, "")
             if os.path.realpath(path) in open_files:

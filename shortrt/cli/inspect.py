@@ -1,11 +1,11 @@
-"""Describe a .vmfb without running it, list the arrays in a file with their statistics, or compare two array files."""
+"""Describe a .vmfb or an ONNX model without running it, list the arrays in a file, or compare two array files."""
 
 import argparse
-import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shortrt.cli import flags
+from shortrt.cli.programs import print_model, print_module
 from shortrt.cli.report import STATISTICS, plural, print_json, print_table, printable, size, statistics
 from shortrt.errors import ArgumentError
 
@@ -19,7 +19,7 @@ _PICTURES = (".png", ".svg", ".pdf")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="a .vmfb, .npy, .npz, .safetensors, .gguf or .irpa file; FILE:KEY for one array")
+    add("file", metavar="FILE", help="a .vmfb, .onnx, .npy, .npz, .safetensors, .gguf or .irpa file, or FILE:KEY")
     add("other", nargs="?", metavar="EXPECTED", help="an array file to compare it with; exits with 1 if they differ")
     add("--rtol", type=flags.amount, metavar="X", help="relative tolerance (default: 1e-5, but 0 for integers)")
     add("--atol", type=flags.amount, metavar="X", help="absolute tolerance (default: 1e-8, but 0 for integers)")
@@ -31,18 +31,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from shortrt.formats.arrays import format_of, split_key
     from shortrt.formats.vmfb.module import is_vmfb
-    from shortrt.tools.inspection import compare_files, describe_module
+    from shortrt.tools.inspection import compare_files, describe_model, describe_module
 
     path = Path(split_key(args.file)[0])
     with open(path, "rb") as file:
         head = file.read(64)
-    if path.suffix.lower() in (".mlir", ".mlirbc", ".onnx"):
+    if path.suffix.lower() in (".mlir", ".mlirbc", ".pt2"):
         raise ArgumentError(f"{path} is a source.\nCompile it with `shortrt compile`, and inspect the .vmfb.")
-    if not format_of(head) and (path.suffix.lower() == ".vmfb" or is_vmfb(head)):
+    is_model = path.suffix.lower() == ".onnx" or head[:1] == b"\x08"
+    if not format_of(head) and (is_model or path.suffix.lower() == ".vmfb" or is_vmfb(head)):
         if args.other or args.plot:
             raise ArgumentError(f"{path} is a program, and only arrays can be compared or drawn.")
-        report = describe_module(path)
-        (print_json if args.json else _print_module)(report)
+        compiled = is_vmfb(head) or not is_model
+        describe, show = (describe_module, print_module) if compiled else (describe_model, print_model)
+        (print_json if args.json else show)(describe(path))
         return 0
     if args.other:
         if args.plot:
@@ -52,32 +54,6 @@ def main(args: argparse.Namespace) -> int:
         return 0 if all(difference.comparison for difference in differences) else 1
     _report_arrays(args, _entries(args, args.file))
     return 0
-
-
-def _print_module(report: dict[str, Any]) -> None:
-    def line(label: str, text: str) -> None:
-        print(f"{label:<14}" + f"\n{'':14}".join(map(printable, text.splitlines())))
-
-    line("module", f"{report['name']} ({size(report['nbytes'])}, bytecode version {report['bytecode_version']})")
-    for target in report["targets"]:
-        line("target", f"{target['description']}: {target['backend']}, {target['format']}")
-        if target["cpu_features"]:
-            line("CPU features", textwrap.fill(" ".join(target["cpu_features"]), 100, break_on_hyphens=False))
-    if made := report["build"]:
-        kernels = ", ".join(f"{count} {name}" for name, count in made["kernels"].items())
-        line("recipe", made["recipe"] + (f" ({kernels})" if kernels else ""))
-        line("check", "matches ONNX Runtime" if made["verdict"] == "match" else f"unchecked: {made['reason']}")
-    line("needs modules", ", ".join(report["modules"]) or "none")
-    line(
-        "runs here", f"yes, on {' and '.join(report['runs_on'])}" if report["runnable"] else f"no: {report['why_not']}"
-    )
-    print()
-    rows = [(" or ".join(function["calling_models"]), function["signature"]) for function in report["functions"]]
-    print_table(["calling model", "function"], rows, left=2)
-    if report["parameters"]:
-        print()
-        rows_ = [(p["scope"] or None, p["key"], p["type"], p["nbytes"]) for p in report["parameters"]]
-        print_table(["scope", "parameter", "type", "bytes"], rows_, left=3)
 
 
 def _entries(args: argparse.Namespace, text: str) -> "list[Entry]":

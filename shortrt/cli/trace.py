@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shortrt.cli import flags
-from shortrt.cli.report import STATISTICS, plural, print_json, print_table, statistics
+from shortrt.cli.report import STATISTICS, plural, print_json, print_table, printable, statistics
 from shortrt.errors import ArgumentError, DeviceError
 
 if TYPE_CHECKING:
@@ -55,19 +55,31 @@ def main(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace, tracer: "Tracer") -> None:
     from shortrt.dtypes import describe
+    from shortrt.tools.origins import headline
 
     first, first_nan = tracer.first("nans", "infs"), tracer.first("nans")
     if args.json:
         dispatches = [
-            {"number": d.number, "name": d.name, "inputs": _tensors(d.inputs), "outputs": _tensors(d.outputs)}
+            {
+                "number": d.number,
+                "name": d.name,
+                "nodes": d.nodes,
+                "inputs": _tensors(d.inputs),
+                "outputs": _tensors(d.outputs),
+            }
             for d in tracer.dispatches
         ]
         firsts = {"first_non_finite": first, "first_nan": first_nan}
-        found = {key: d and {"number": d.number, "name": d.name} for key, d in firsts.items()}
+        found = {key: d and {"number": d.number, "name": d.name, "nodes": d.nodes} for key, d in firsts.items()}
         print_json({"dispatches": dispatches, **found})
         return
     rows = [
-        (d.number, d.name, t.dtype + describe(None, t.shape).removeprefix("array"), *statistics(t.summary).values())
+        (
+            d.number,
+            headline(d.nodes) or d.name,
+            t.dtype + describe(None, t.shape).removeprefix("array"),
+            *statistics(t.summary).values(),
+        )
         for d in tracer.dispatches
         for t in d.outputs
     ]
@@ -88,6 +100,7 @@ def _tensors(tensors: "list[TracedTensor]") -> list[dict[str, Any]]:
 
 
 def _finding(dispatch: "Dispatch") -> str:
+    from shortrt.tools.origins import headline
     from shortrt.tools.trace import total
 
     def counts(tensors: "list[TracedTensor]") -> str:
@@ -95,4 +108,4 @@ def _finding(dispatch: "Dispatch") -> str:
         return " and ".join(plural(count, noun) for count, noun in pairs if count)
 
     came = f"already had {counts(dispatch.inputs)}" if counts(dispatch.inputs) else "were all finite"
-    return f"#{dispatch.number} {dispatch.name} wrote {counts(dispatch.outputs)}; its inputs {came}."
+    return f"#{dispatch.number} {printable(headline(dispatch.nodes)) or dispatch.name} wrote {counts(dispatch.outputs)}; its inputs {came}."

@@ -173,7 +173,7 @@ class Input:
             method = "bitcast" if resident else "view"
             fix = f"If the program treats its bits as unsigned, pass .{method}({spell(wanted)})."
         else:
-            fix = f"Convert it with {'.numpy()' * resident}.astype({spell(wanted)})."
+            fix = f"Convert it with .astype({spell(wanted)})."
         raise self._error(describe(dtype, shape), fix)
 
     def _list(self, items: Any) -> list[Any]:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from shortrt.arrays import recording
-from shortrt.arrays.recording import recorders
 from shortrt.errors import LoadError
 from shortrt.execution.arguments import Input, bind, check_axes
 from shortrt.execution.barriers import Barrier
@@ -12,9 +10,11 @@ from shortrt.execution.direct import INDIRECT, Direct
 from shortrt.execution.marshal import Marshalled
 from shortrt.execution.results import Results
 from shortrt.execution.signature import Signature
+from shortrt.hal import recording
 from shortrt.hal.copies import is_idle
 from shortrt.hal.locks import Locked
 from shortrt.hal.modules import Context, Entry
+from shortrt.hal.recording import recorders
 
 
 class Caller:

@@ -7,6 +7,7 @@ have nothing to order. Any other call, and every mistake, goes to `Caller.call`.
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from threading import get_ident
 from typing import Any
@@ -14,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays.array import DeviceArray
-from shortrt.arrays.recording import recorders
 from shortrt.dtypes import BITS
 from shortrt.execution.arguments import Input, array_type
 from shortrt.execution.caller import Caller
@@ -23,6 +23,7 @@ from shortrt.execution.handles import exact_storage
 from shortrt.execution.signature import Signature, Value
 from shortrt.hal.allocation import Allocation
 from shortrt.hal.modules import call_error
+from shortrt.hal.recording import recorders
 from shortrt.hal.runtime import FAILURES, BufferView, ValueList
 from shortrt.hal.spans import buffer
 from shortrt.layout import Layout
@@ -81,6 +82,7 @@ def fast_call(caller: Caller) -> Callable[..., Any] | None:
     dtype: Any = result.dtype
     result_type = array_type(device, result.kind, dtype, result.shape, not foreign)
     host_inputs = None  # the argument list of a call on reused buffers alone
+    freed, release = device.freed, partial(device.freed.append, nbytes)
     new, ndarray = object.__new__, np.ndarray
 
     def call(*args: Any, **named: Any) -> Any:
@@ -147,7 +149,11 @@ def fast_call(caller: Caller) -> Callable[..., Any] | None:
                 allocation.nbytes = nbytes
                 allocation.origin = label
                 allocation.view = ref
-                device.live_bytes = live = device.live_bytes + nbytes
+                allocation.release = release
+                while freed:
+                    size = freed.pop()
+                    device.counted_bytes -= size
+                device.counted_bytes = live = device.counted_bytes + nbytes
                 if live > device.peak_bytes:
                     device.peak_bytes = live
                 array._start = 0

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from shortrt.compiler.driver import cache
 from shortrt.compiler.frontends.frameworks import recognise
 from shortrt.compiler.frontends.sources import Exported
 from shortrt.errors import ArgumentError, CompileError, LoadError
@@ -164,6 +165,8 @@ def _load(
                 source = _build(source, target, flags, None, False, check is not False, parameters)
         assert not isinstance(source, Exported)
         modules.append(Module.from_bytes(source, name) if isinstance(source, bytes) else Module.open(source, name))
+        if isinstance(source, Path):
+            cache.hold(source, modules[-1])
     return Program(Code(target, modules, given), on_trace)
 
 

@@ -71,10 +71,10 @@ class Marshalled:
     def __init__(self, inputs: Sequence[Input], arguments: Sequence[Any]) -> None:
         self.arrays: list[Passed] = []
         self.values = list(map(self._take, inputs, arguments))
-        if len(self.arrays) > 1:
-            for written in self.arrays:
+        if len(self.arrays) > 1 and any(passed.home is not None for passed in self.arrays):
+            for written, near in zip(self.arrays, neighbours([passed.array for passed in self.arrays]), strict=True):
                 if written.home is not None:
-                    self._separate(written)
+                    self._separate(written, [self.arrays[at] for at in near])
 
     def _take(self, input: Input, argument: Any) -> Any:
         if type(argument) is list:
@@ -84,10 +84,10 @@ class Marshalled:
         self.arrays.append(passed := Passed(input, argument))
         return passed
 
-    def _separate(self, written: Passed) -> None:
+    def _separate(self, written: Passed, others: list[Passed]) -> None:
         """As in NumPy, a call sees its other arguments as they were before it wrote this one."""
-        for other in self.arrays:
-            if other is written or other.private or not share_memory(written.array, other.array):
+        for other in others:
+            if other.private or not share_memory(written.array, other.array):
                 continue
             if written.effect == other.effect == "write":
                 raise ArgumentError(
@@ -131,6 +131,27 @@ class Marshalled:
                 changed.append((passed.home, passed.array))
         for home, copy in changed:
             home.copy_from(copy)
+
+
+def neighbours(arrays: Sequence[DeviceArray]) -> list[list[int]]:
+    """For each array, the places of those whose range of bytes meets its own. Only those can share memory with it."""
+    homes: dict[object, list[int]] = {}
+    for at, array in enumerate(arrays):
+        homes.setdefault(array._allocation.shared or array._allocation, []).append(at)
+    found: list[list[int]] = [[] for _ in arrays]
+    for home, places in homes.items():
+        if len(places) > 1:
+            starts = {
+                at: arrays[at].storage.offset + (home is True and arrays[at]._allocation.address()) for at in places
+            }
+            open_: list[int] = []
+            for at in sorted(places, key=starts.__getitem__):
+                open_ = [other for other in open_ if starts[other] + arrays[other].storage.nbytes > starts[at]]
+                for other in open_:
+                    found[other].append(at)
+                found[at] += open_
+                open_.append(at)
+    return list(map(sorted, found))
 
 
 def share_memory(a: DeviceArray, b: DeviceArray) -> bool:

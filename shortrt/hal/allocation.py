@@ -4,7 +4,9 @@ import ctypes
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -38,21 +40,17 @@ class Allocation(Guarded):
     is_host = False
     view: Any = None  # a reference to a buffer view of all of it, from which `buffer` is taken on first use
     _bytes: Array | None = None
+    release: Callable[[], object] = int  # until it is counted
 
     def __init__(self, device: Backend, buffer: Any, nbytes: int, origin: str) -> None:
         self.device = device
         self.buffer = buffer
         self.nbytes = nbytes
         self.origin = origin
-        device.live_bytes = live = device.live_bytes + nbytes
-        if live > device.peak_bytes:
-            device.peak_bytes = live
+        self.release = device.account(nbytes)
 
-    def __del__(self) -> None:
-        device = self.device
-        device.live_bytes -= self.nbytes
-        if device.enter:  # the buffer is freed next, by whichever thread lets go of it
-            device.enter()
+    # What runs as it goes is all in C. Python would drop a Ctrl-C that came during a method of this name.
+    __del__ = property(attrgetter("release"))
 
     @cached_property
     def buffer(self) -> Any:

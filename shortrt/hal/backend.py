@@ -1,5 +1,8 @@
 """An open device as the rest of shortrt uses it. Users see only its `Device`."""
 
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from shortrt.hal.cuda import Cuda
@@ -23,10 +26,26 @@ class Backend:
         self.needs = DRIVERS.get(self.driver) or Driver()
         self.call_queue = self.needs.call_queue
         self.locks = Locks()
-        self.live_bytes = self.peak_bytes = self.staged_bytes = 0
+        self.counted_bytes = self.peak_bytes = self.staged_bytes = 0
+        self.freed: list[int] = []  # the sizes of allocations that are gone, but still counted
         self.staging: list[Any] = []  # idle host memory for transfers
         self.started = False
         self._hal_driver = hal_driver
+
+    @property
+    def live_bytes(self) -> int:
+        return self.counted_bytes - sum(self.freed)
+
+    def account(self, nbytes: int) -> Callable[[], object]:
+        """Count new memory. Gives what to call just before it is freed, by whichever thread lets go of it."""
+        while self.freed:
+            size = self.freed.pop()  # apart, since another thread may run after a call
+            self.counted_bytes -= size
+        self.counted_bytes = live = self.counted_bytes + nbytes
+        if live > self.peak_bytes:
+            self.peak_bytes = live
+        release = partial(self.freed.append, nbytes)
+        return partial(list, map(operator.call, (release, self.enter))) if self.enter else release
 
     def create(self) -> Any:
         if "?" in self.uri:

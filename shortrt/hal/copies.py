@@ -1,16 +1,18 @@
 """Moving bytes: between host and device, and within a device. All of it is ordered by barriers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from shortrt.dtypes import Array
+from shortrt.errors import ArgumentError
+from shortrt.hal import recording
 from shortrt.hal.allocation import allocate
 from shortrt.hal.backend import Backend
 from shortrt.hal.events import Event
-from shortrt.hal.locks import Locked
+from shortrt.hal.locks import Locked, Mapping
 from shortrt.hal.queue import NativeCall, dependencies, settle
 from shortrt.hal.runtime import rt
 from shortrt.hal.single_queue import prepare_transfer
@@ -26,12 +28,21 @@ def locked(reads: Sequence[Span], writes: Sequence[Span]) -> Locked:
     return Locked((writes or reads)[0]._allocation.device.locks, reads, writes)
 
 
-@contextmanager
-def host_access(reads: Sequence[Span] = (), writes: Sequence[Span] = ()) -> Iterator[None]:
+def host_access(reads: Sequence[Span] = (), writes: Sequence[Span] = ()) -> Locked:
     """Wait for the device to be done with this memory, and keep it so for the block."""
-    with locked(reads, writes):
-        settle(reads, writes)
-        yield
+    return Locked((writes or reads)[0]._allocation.device.locks, reads, writes, settle)
+
+
+def open_mapping(storage: Span, mode: str, is_dense: bool, read: Callable[[], Array]) -> tuple[Mapping, Array]:
+    """Hand memory to the user, as what `read` gives. With `is_dense`, that is all of its bytes."""
+    if mode not in ("r", "rw", "w"):
+        raise ArgumentError(f"map(): mode must be 'r', 'rw' or 'w', but got {mode!r}.")
+    recording.refuse_reading()
+    if mode == "w" and is_dense:
+        forgive(storage)
+    with host_access(*(([storage], []) if mode == "r" else ([], [storage]))):
+        (host := read()).flags.writeable = mode != "r"
+        return Mapping(storage._allocation.device.locks, storage, mode != "r"), host
 
 
 def host_bytes(storage: Span) -> Array:
@@ -95,7 +106,7 @@ def fill(target: Span, pattern: bytes) -> None:
         elif (pattern * 4)[:4] * len(pattern) == pattern * 4 and target.nbytes >= 8:
             _fill_words(target, (pattern * 4)[:4])
         else:  # the HAL silently cuts a longer pattern to four bytes
-            size = min(target.nbytes, _TILE // len(pattern) * len(pattern))
+            size = min(target.nbytes, max(_TILE // len(pattern), 1) * len(pattern))
             runs = [(to, 0, min(size, target.nbytes - to)) for to in range(0, target.nbytes, size)]
             with _staging(target._allocation.device, size) as tile:
                 _fill_memory(host_bytes(tile), pattern)

@@ -13,6 +13,7 @@ SLICE_NS = 50_000_000
 
 # Set when the interpreter starts to shut down.
 exiting = threading.Event()
+_awaiting: list[None] = []  # an item for each task that polls. The more there are, the less often each does.
 
 
 def park_if_exiting() -> None:
@@ -129,7 +130,11 @@ def completion(events: Iterable[Event]) -> Generator[Any, None, None]:
     import asyncio
 
     started = time.monotonic()
-    for event in events:
-        while not event.poll():
-            waited = time.monotonic() - started
-            yield from asyncio.sleep(0 if waited < 2e-4 else min(waited / 16, 0.005)).__await__()
+    _awaiting.append(None)
+    try:
+        for event in events:
+            while not event.poll():
+                waited, longest = time.monotonic() - started, max(0.005, len(_awaiting) * 2e-4)
+                yield from asyncio.sleep(0 if waited < 2e-4 else min(waited / 16, longest)).__await__()
+    finally:
+        _awaiting.pop()

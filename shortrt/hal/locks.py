@@ -5,7 +5,9 @@ a queued one until it is queued, any other until it is done. Locks that conflict
 """
 
 import threading
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -26,7 +28,8 @@ class Locks:
     def __init__(self) -> None:
         self.held: dict[object, tuple[Sequence[Any], Sequence[Any]]] = {}
         self.waiting = 0
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(lock := threading.RLock())
+        self._guard = lock  # its own `with` is in C, where Ctrl-C cannot come between taking it and the block
 
     def check_usable(self) -> None:
         if FORKED in self.held:
@@ -36,7 +39,7 @@ class Locks:
             )
 
     def wake(self) -> None:
-        with self._changed:
+        with self._guard:
             self._changed.notify_all()
 
     def wait_for_earlier(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
@@ -49,7 +52,7 @@ class Locks:
                 not written.isdisjoint(_allocations(entry[0]))
                 or not (read | written).isdisjoint(_allocations(entry[1]))
             ):
-                with self._changed:
+                with self._guard:
                     self.waiting += 1
                     try:
                         while self.held.get(key) is entry:
@@ -78,31 +81,45 @@ def _meet(some: Sequence[Any], others: Sequence[Any]) -> bool:
 
 
 class Locked:
-    """`with Locked(locks, reads, writes):`. Inside the block, the same thread's further locks are free."""
+    """`with Locked(locks, reads, writes):`. Inside the block, the same thread's further locks are free.
 
-    __slots__ = ("_entry", "_locks", "_outermost")
+    `then(reads, writes)` is called once the lock is had.
+    """
 
-    def __init__(self, locks: Locks, reads: Sequence[Any], writes: Sequence[Any]) -> None:
-        self._locks = locks
-        self._entry = (reads, writes)
+    __slots__ = ("_entry", "_guard", "_locks", "_then")
+
+    def __init__(
+        self, locks: Locks, reads: Sequence[Any], writes: Sequence[Any], then: Callable[..., None] | None = None
+    ) -> None:
+        self._locks, self._entry, self._then = locks, (reads, writes), then
+        self._guard: object = None
+
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        """Ctrl-C can end a Python function before its first line, and would leave the lock held for good.
+
+        Only the `with` statement holds what this returns. When it lets go, a callback in C releases the lock.
+        """
+        leave, held, me = partial(_leave, self), self._locks.held, get_ident()
+        if me not in held:
+            self._guard = weakref.ref(leave, partial(held.pop, me))
+        return leave
 
     def __enter__(self) -> None:
-        held, me = self._locks.held, get_ident()
-        self._outermost = me not in held
-        if self._outermost:
-            try:
-                held[me] = self._entry
-                if len(held) > 1:
-                    self._locks.wait_for_earlier(*self._entry)
-            except BaseException:
-                self.__exit__()
-                raise
+        if self._guard:
+            held = self._locks.held
+            held[get_ident()] = self._entry
+            if len(held) > 1:
+                self._locks.wait_for_earlier(*self._entry)
+        if self._then:
+            self._then(*self._entry)
 
-    def __exit__(self, *_: object) -> None:
-        if self._outermost:
-            self._locks.held.pop(get_ident(), None)
-            if self._locks.waiting:
-                self._locks.wake()
+
+def _leave(locked: Locked, *_: object) -> None:
+    if locked._guard:
+        locked._locks.held.pop(get_ident(), None)
+        if locked._locks.waiting:
+            locked._locks.wake()
 
 
 class Mapping:

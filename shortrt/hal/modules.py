@@ -143,8 +143,8 @@ class Context:
         if self.device.needs.lost_by_empty_launch and "hal.command_buffer.dispatch" in info.imports and not guarded:
             self._unguarded = info.source
         try:
-            with self.lock, self.device.queue.alone():
-                self.vm.register_modules([module.vm])
+            with self.lock:
+                self.device.queue.alone(self.vm.register_modules, [module.vm])
         except FAILURES as error:
             raise LoadError(f"{info.source} cannot start on {self.device}: {reason(error)}.") from None
         self._linked[info.name] = module
@@ -217,8 +217,7 @@ class Context:
                     if device.is_cpu:
                         self.vm.invoke(entry.function, inputs, outputs)
                     else:
-                        with device.queue.alone():
-                            self.vm.invoke(entry.function, inputs, outputs)
+                        device.queue.alone(self.vm.invoke, entry.function, inputs, outputs)
                     if entry.fenced and done.query() != 1:
                         done.wait(1)
                     return outputs, None

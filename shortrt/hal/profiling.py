@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shortrt.errors import DeviceError
 from shortrt.hal.device import Device, backend_of
@@ -17,6 +17,7 @@ class DispatchTime(NamedTuple):
     name: str
     launches: float  # in one call
     seconds: float  # of all those launches
+    last_call: list[tuple[int, int]]  # when each launch of the last call began and how long it took, in nanoseconds
 
 
 def tool(name: str) -> Path:
@@ -39,7 +40,7 @@ def check_driver(device: Device) -> None:
 
 def profile(flags: Sequence[str], device: Device, calls: int) -> list[DispatchTime]:
     """Call a function, named with its modules and inputs by `flags`, in iree-benchmark-module. Slowest first."""
-    events = "host-execution" if backend_of(device, start=False).is_cpu else "dispatch-events"
+    mode = "host-execution" if backend_of(device, start=False).is_cpu else "dispatch-events"
     with tempfile.TemporaryDirectory() as folder:
         capture = Path(folder, "calls.ireeprof")
         _run(
@@ -48,17 +49,31 @@ def profile(flags: Sequence[str], device: Device, calls: int) -> list[DispatchTi
             f"--device={device.uri}",
             f"--task_topology_group_count={backend_of(device, start=False).workers or 0}",
             f"--benchmark_min_time={calls}x",
-            f"--device_profiling_mode={events},executable-metadata",
+            f"--device_profiling_mode={mode},executable-metadata",
             f"--device_profiling_output={capture}",
         )
         records = map(json.loads, _run("iree-profile", "dispatch", "--format=jsonl", str(capture)).splitlines())
+        events = _run("iree-profile", "dispatch", "--format=jsonl", "--dispatch_events", str(capture)).splitlines()
+    spans: dict[str, list[tuple[int, int]]] = {}
+    for event in map(json.loads, events):
+        if event["type"].endswith("event") and "duration_ns" in event:
+            spans.setdefault(event["key"], []).append((_start(event), event["duration_ns"]))
     times = []
     for record in records:
         if record["type"].endswith("dispatch_group") and (count := record["valid"]) and "total_ns" in record:
             # The slowest launch is left out: it is the first, which warms the caches and on a GPU may compile.
             each = (record["total_ns"] - record["max_ns"]) / (count - 1) if count > 1 else record["total_ns"]
-            times.append(DispatchTime(record["key"], record["count"] / calls, each * 1e-9 * record["count"] / calls))
+            launches = record["count"] / calls
+            last = sorted(spans.get(record["key"], []))[-max(round(launches), 1) :]
+            times.append(DispatchTime(record["key"], launches, each * 1e-9 * launches, last))
     return sorted(times, key=lambda time: -time.seconds)
+
+
+def _start(event: dict[str, Any]) -> int:
+    """A GPU counts in ticks of its own."""
+    if "start_host_time_ns" in event:
+        return int(event["start_host_time_ns"])
+    return int(event["start_tick"] * event["duration_ns"] / max(event["end_tick"] - event["start_tick"], 1))
 
 
 def _run(name: str, *flags: str) -> str:

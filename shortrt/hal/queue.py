@@ -1,11 +1,13 @@
 """Barriers: every operation runs after the earlier ones that it conflicts with."""
 
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import starmap
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from shortrt.errors import ArgumentError, DeviceError
 from shortrt.hal.driver import Driver
@@ -15,6 +17,7 @@ from shortrt.hal.runtime import FAILURES, reason, rt
 # Queueing blocks beyond these, so a loop that never reads stays in bounded memory.
 MAX_OPERATIONS = 128
 MAX_BYTES = 128 << 20
+MAX_FOR_A_TASK = 8  # further operations of each asyncio task
 
 NativeCall = tuple[Any, ...]  # a function of the bindings, then its arguments
 
@@ -64,6 +67,7 @@ class Queue:
         self._nbytes = 0
         self._failures: deque[Failure] = deque(maxlen=MAX_OPERATIONS)
         self._proxies: deque[tuple[list[Event], Any]] = deque()
+        self._overflow: WeakKeyDictionary[object, list[Event]] = WeakKeyDictionary()
         self._signaller: threading.Thread | None = None
         self.no_fence = rt.HalFence(0)
 
@@ -85,26 +89,30 @@ class Queue:
         """
         if self._enter:
             self._enter()
-        if self._flying:
-            self._make_room()
+        overflow = self._make_room() if self._flying else None
         if self._waits_on_host:
             settle(reads, writes)
             if follows:
                 follows.wait()
         if self._order is None:
-            return self._submit(label, prepare, reads, writes, fallible, follows, keep)
-        with self._order:  # it needs no proxies: Vulkan refuses work when it is queued, or else loses the device
-            return self._submit(label, prepare, reads, writes, False, self._last, keep)
+            # Work beyond the limits gets no memory until it starts, and it starts one piece at a time.
+            before = [follows, self._last if overflow is not None and not self._waits_on_host else None]
+            event = self._submit(label, prepare, reads, writes, fallible, before, keep)
+        else:
+            with self._order:  # it needs no proxies: Vulkan refuses work when it is queued, or else loses the device
+                event = self._submit(label, prepare, reads, writes, False, [self._last], keep)
+        if overflow is not None:
+            overflow.append(event)
+        return event
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Around work that has no fences, and so cannot take its place in the order."""
+    def alone(self, work: Callable[..., object], *arguments: Any) -> None:
+        """Do work that has no fences, and so cannot take its place in the order."""
         if self._enter:
             self._enter()
         with self._order or nullcontext():
             if self._order and self._last:
                 self._last.wait()
-            yield
+            work(*arguments)
 
     def _submit(
         self,
@@ -113,12 +121,11 @@ class Queue:
         reads: Sequence[Part],
         writes: Sequence[Part],
         fallible: bool,
-        follows: Event | None,
+        follows: Sequence[Event | None],
         keep: object,
     ) -> Event:
         needed, earlier = dependencies(reads, writes)
-        if follows is not None and not follows.poll():
-            earlier.append(follows)
+        earlier += [event for event in follows if event is not None and not event.poll()]
         wait = self.no_fence
         if needed or earlier:
             # A failed wait fails the waiter. That is right for an input, but not for work that was only in the way.
@@ -197,12 +204,22 @@ class Queue:
                 event.nbytes += nbytes
                 self._nbytes += nbytes
 
-    def _make_room(self) -> None:
+    def _make_room(self) -> list[Event] | None:
+        """Wait for room. That would stop every task of an event loop, so each may go a little beyond the limits.
+
+        Then this gives the list of what the task has queued there.
+        """
         self.retire(everywhere=False)
+        asyncio = sys.modules.get("asyncio") if self._is_full() else None
+        if asyncio and asyncio._get_running_loop() and (task := asyncio.current_task()):
+            own = self._overflow[task] = [event for event in self._overflow.get(task, ()) if not event.poll()]
+            if len(own) < MAX_FOR_A_TASK:
+                return own
         while self._is_full():
             self.retire()
             for event in self.pending()[:1] if self._is_full() else ():
                 event.wait()
+        return None
 
     def _is_full(self) -> bool:
         return len(self._flying) >= MAX_OPERATIONS or (self._nbytes > MAX_BYTES and len(self._flying) > 2)

@@ -52,6 +52,8 @@ def python_module(name: str, functions: Mapping[str, tuple[str, Callable[..., An
 def reason(error: BaseException) -> str:
     """What went wrong, without IREE's source positions and VM backtrace."""
     text = str(error)
+    if re.search(r"raised from Python module.*^KeyboardInterrupt", text, re.S | re.M):  # Ctrl-C came during our own
+        raise KeyboardInterrupt from None
     status = re.search(r"\b([A-Z][A-Z_]{5,})(?:; |$)", text)
     if status:
         text = text[status.end() :] or status[1].lower().replace("_", " ")

@@ -33,6 +33,7 @@ class Span:
 
     @property
     def nbytes(self) -> int:
+        """Its length."""
         return self._nbytes
 
     @property

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from shortrt.compiler.driver.cache import hold
 from shortrt.compiler.driver.recipes import machine_for
 from shortrt.compiler.driver.targets import resolve_target
 from shortrt.dtypes import Array
@@ -94,6 +95,7 @@ class LanguageModel:
         self._name, device = os.fspath(model), as_device(device)
         machine = machine_for(resolve_target(device))
         self._model, types, weights, self._text = prepare(self._name, kind, machine.lanes)
+        hold(weights, self)
         self._context = self._model.context if context is None else _count(context, "context")
         if not 0 < self._context <= self._model.context:
             raise ArgumentError(f"context must be from 1 to the model's own {self._model.context}, but got {context}.")

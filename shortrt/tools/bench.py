@@ -10,13 +10,16 @@ import numpy as np
 
 from shortrt.arrays.creation import asarray
 from shortrt.arrays.summary import widen
-from shortrt.execution.function import Function
+from shortrt.errors import ArgumentError, require
+from shortrt.execution.function import Function, flat_call
 from shortrt.hal import profiling
 from shortrt.hal.copies import download
-from shortrt.hal.device import Device
+from shortrt.hal.device import Device, backend_of
 from shortrt.hal.storage import Storage
 from shortrt.tools.literals import element_name
+from shortrt.tools.origins import headline, place, read_origins
 
+_TURNS = 7
 _FEWEST_CALLS, _MOST_CALLS = 5, 1_000_000
 
 
@@ -52,6 +55,69 @@ def time_calls(
         times.append(call())
     median, p95 = map(float, np.percentile(times, [50, 95]))
     return Timing(len(times), median, p95, min(times), len(times) / sum(times))
+
+
+def time_beside_onnx_runtime(
+    model: Path, function: Function, arguments: Sequence[Any], device: Device, seconds: float
+) -> tuple[float, float]:
+    """Our median time and that of ONNX Runtime on the CPU, in turns, from NumPy to NumPy and on the same threads."""
+    runtime, backend, arrays = require("onnxruntime", "onnx"), backend_of(device), list(map(np.asarray, arguments))
+    options = runtime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, (backend.workers or 0) if backend.is_async else 1
+    feed = {port.name: array for port, array in zip(function.signature.inputs, arrays, strict=True)}
+    try:
+        (session := runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])).run(None, feed)
+    except Exception as error:  # its errors have no common base
+        raise ArgumentError(f"ONNX Runtime cannot run {model}: {str(error).splitlines()[0][:300]}") from None
+
+    def ours() -> object:
+        results = flat_call(function)(*arrays)
+        return [each.numpy() for each in (results if isinstance(results, tuple) else [results])]
+
+    times: list[list[float]] = [[], []]
+    for _ in range(_TURNS):
+        for call, own in zip((ours, lambda: session.run(None, feed)), times, strict=True):
+            time.sleep(0.05)  # the other's threads spin for a while after a run
+            end = time.perf_counter() + seconds / _TURNS
+            while True:
+                start = time.perf_counter()
+                call()
+                own.append(time.perf_counter() - start)
+                if start + own[-1] >= end:
+                    break
+    return float(np.median(times[0])), float(np.median(times[1]))
+
+
+def timeline(dispatches: Sequence[profiling.DispatchTime], rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The last profiled call in the Trace Event Format, which Perfetto opens. Launches that overlap get own tracks."""
+    launches = [
+        (start, length, row, row["nodes"][at] if len(row["nodes"]) == len(each.last_call) else [])
+        for each, row in zip(dispatches, rows, strict=True)
+        for at, (start, length) in enumerate(each.last_call)
+    ]
+    events, ends, first = [], list[int](), min((launch[0] for launch in launches), default=0)
+    for start, length, row, nodes in sorted(launches, key=lambda launch: launch[0]):
+        track = next((at for at, end in enumerate(ends) if end <= start), len(ends))
+        ends[track : track + 1] = [start + length]
+        details = {"dispatch": row["name"], "nodes": nodes, "shape": row["shape"]}
+        place = {"ph": "X", "pid": 1, "tid": track + 1, "ts": (start - first) / 1000, "dur": length / 1000}
+        events.append({"name": headline(nodes) or row["name"], **place, "args": details})
+    return {"traceEvents": events}
+
+
+def profile_rows(
+    dispatches: Sequence[profiling.DispatchTime], module: Path, arguments: Sequence[Any]
+) -> list[dict[str, Any]]:
+    """Each dispatch with its source nodes, its share of the time and its rates."""
+    origins, shapes = read_origins(module), [getattr(each, "shape", ()) for each in arguments]
+    total, rows = sum(each.seconds for each in dispatches) or 1, []
+    for name, launches, seconds, _ in dispatches:
+        nodes, shape, flops, nbytes = place(origins, name, shapes)
+        scale = launches / len(nodes) / seconds / 1e9 if nodes and seconds else 0  # a loop launches one place often
+        rates = {"gflops_per_second": flops and flops * scale, "gigabytes_per_second": nbytes and nbytes * scale}
+        timed = {"name": name, "launches": launches, "seconds": seconds, "share": seconds / total}
+        rows.append({**timed, "nodes": nodes, "shape": shape, **rates})
+    return rows
 
 
 def time_dispatches(

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shortrt.arrays.summary import Summary, summarize_chunks
-from shortrt.errors import DeviceError, Error
+from shortrt.errors import CompileError, DeviceError, Error, require
 from shortrt.formats.arrays import Entry
 from shortrt.hal.device import backend_of
 from shortrt.tools.compare import Comparison, compare_chunks
+from shortrt.tools.origins import read_origins
 
 _BUILT_IN = ("hal", "io_parameters")
 
@@ -56,10 +57,28 @@ def describe_module(path: Path) -> dict[str, Any]:
         "other_modules": [name for name in info.modules if name not in _BUILT_IN],
         "parameters": [parameter._asdict() for parameter in info.parameters],
         "build": made and made._asdict(),
+        "layers": read_origins(path).get("layers", []),
         "runnable": bool(devices),
         "runs_on": devices,
         "why_not": why_not,
     }
+
+
+def describe_model(path: Path) -> dict[str, Any]:
+    """What an ONNX file holds, and what of it would be refused. A damaged one may crash its reader, hence the process."""
+    from shortrt.execution.isolation import Crashed, apart
+
+    try:
+        return apart(None, None, _survey, path)
+    except Crashed as error:
+        raise CompileError(f"Reading {path} {error}.\nCheck it with onnx.checker.check_model.") from None
+
+
+def _survey(path: Path) -> dict[str, Any]:
+    require("onnxscript", "onnx")
+    from shortrt.compiler.frontends.onnx.survey import survey
+
+    return survey(path)
 
 
 def _describe_value(value: Any) -> dict[str, Any]:

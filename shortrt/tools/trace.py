@@ -1,5 +1,6 @@
 """What every dispatch of a call reads and writes."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,7 @@ class Dispatch:
 
     number: int
     name: str
+    nodes: list[str]  # of the source, if that is a model
     inputs: list[TracedTensor] = field(default_factory=list)
     outputs: list[TracedTensor] = field(default_factory=list)
 
@@ -36,15 +38,20 @@ class Tracer:
     def __init__(self, folder: Path | None = None) -> None:
         self.dispatches: list[Dispatch] = []
         self._folder = folder
+        self._open: dict[object, list[Dispatch]] = {}  # those whose outputs are still to come
         self._error: Exception | None = None
 
     def __call__(self, key: str, tensors: list[Array]) -> None:
-        # IREE's keys are "executable::export inputs" and "... outputs". Any other is the source's own trace.
-        match = re.fullmatch(r"(?:.*::)?@?(.*) (inputs|outputs)", key)
-        name, side = match.groups() if match else (key, "outputs")
-        last = self.dispatches[-1] if self.dispatches else None
-        if side == "inputs" or last is None or last.name != name or last.outputs:
-            self.dispatches.append(last := Dispatch(len(self.dispatches), name))
+        # IREE's keys are "executable::export inputs" and "... outputs". shortrt adds a number and the source nodes, as
+        # JSON. Any other is the source's own trace.
+        match = re.fullmatch(r"(?:[^ ]*::)?@?(.*?)(?: #(\[.*\]))? (inputs|outputs)", key)
+        name, mark, side = match.groups() if match else (key, None, "outputs")
+        waiting = self._open.setdefault((name, mark), [])
+        if side == "outputs" and waiting:
+            last = waiting.pop(0)
+        else:
+            self.dispatches.append(last := Dispatch(len(self.dispatches), name, json.loads(mark or "[]")[1:]))
+            waiting += [last] * (side == "inputs")
         try:
             setattr(last, side, [self._note(last, f"{side[:-1]}{i}", tensor) for i, tensor in enumerate(tensors)])
         except Exception as error:  # it cannot pass through IREE's frames intact

@@ -60,7 +60,7 @@ class Kernels:
         dtype = _I64 if self._device.is_cpu else _I32
         table = copies.stored(self._device, np.array(words, np.int64).astype(dtype), "")
         # It is the kernel's, not the user's: like a program's constants, it stays out of `Device.memory()`.
-        self._device.live_bytes -= table.nbytes
+        self._device.freed.append(table.nbytes)
         table._allocation.nbytes = 0
         return table, buffer_view(table, (len(words),), dtype)
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from shortrt.compiler.driver import fingerprints
+from shortrt.compiler.driver import fingerprints, upkeep
 from shortrt.errors import CompileError
 
 _FORMAT = "v1"
@@ -41,6 +41,7 @@ def file_digest(path: Path) -> str:
 def find(key: str) -> Path | None:
     """The entry for a key, if there is an undamaged one."""
     for root in (folder(), *_spares):
+        upkeep.use(root / key)
         try:
             names = os.listdir(root / key)
         except OSError:
@@ -80,6 +81,8 @@ def claim(key: str) -> Iterator[None]:
 def store(key: str, program: bytes) -> Path:
     """Make `program` the entry for a key. If the cache cannot be written, it is kept until the process ends."""
     try:
+        upkeep.trim(folder(), upkeep.limit() - len(program))
+        upkeep.use(folder() / key)
         return _publish(folder(), key, program)
     except OSError as error:
         problem = f"The cache folder {folder().parent} cannot be written ({error.strerror or error})"
@@ -98,7 +101,7 @@ def derived(key: str, fill: Callable[[Path], None]) -> Path:
         return " ".join(f"{each.name}:{each.stat().st_size}" for each in sorted(entry.iterdir()) if each.name != _SIZES)
 
     def made(root: Path) -> Path:
-        entry = root / key
+        upkeep.use(entry := root / key)
         with suppress(OSError):
             if (entry / _SIZES).read_text() == listing(entry):
                 return entry
@@ -107,6 +110,7 @@ def derived(key: str, fill: Callable[[Path], None]) -> Path:
             left.unlink()
         fill(entry)
         (entry / _SIZES).write_text(listing(entry))
+        upkeep.trim(root, upkeep.limit())
         return entry
 
     with claim(key):
@@ -120,6 +124,20 @@ def derived(key: str, fill: Callable[[Path], None]) -> Path:
         raise CompileError(f"{problem}, nor can a temporary one ({error.strerror or error}).\n{_ADVICE}") from None
     _warn_once(f"{problem}, so programs are compiled again in each process. {_ADVICE}")
     return entry
+
+
+def hold(file: Path, user: object) -> None:
+    """If a file lies in the cache, keep it there for as long as `user` lives."""
+    if file.parent.parent == folder():
+        upkeep.use(file.parent, user)
+
+
+def clear() -> list[upkeep.Entry]:
+    """Remove all but tuning records and what is in use."""
+    import shutil
+
+    shutil.rmtree(folder() / "digests", ignore_errors=True)
+    return upkeep.trim(folder(), 0)
 
 
 def keep_for_now(program: bytes) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 from iree.compiler import ir
 
 from shortrt.compiler.abi import interface
-from shortrt.compiler.abi.origins import record_origins
+from shortrt.compiler.abi.origins import number_traces, record_origins
 from shortrt.compiler.abi.repairs import offsets
 from shortrt.compiler.abi.repairs.divisions import repair_divisions
 from shortrt.compiler.abi.repairs.gpu_launches import skip_empty_launches
@@ -27,7 +27,7 @@ def lower(
     pipeline: Pipeline,
     module: ir.Operation,
     declared: dict[str, interface.Interface],
-    choices: Mapping[str, Any] | None,
+    origins: Mapping[str, Any] | None,
     target: Target,
     announce: Callable[[str], None],
 ) -> None:
@@ -46,6 +46,7 @@ def lower(
             pipeline.run("util.func(iree-codegen-decompose-softmax)")
         unfuse(module)
     pipeline.advance("flow")
+    number_traces(module, origins)
     copy_before_writing(module)
     if offsets.is_exposed(module):
         pipeline.run(offsets.BEFORE)
@@ -54,8 +55,8 @@ def lower(
     else:
         pipeline.advance("stream")
     signer.sign()
-    if choices is not None:
-        record_origins(module, choices)
+    if origins is not None:
+        record_origins(module, origins)
     if target.backend == "cpu":
         return
     announce("generating code")

@@ -25,7 +25,7 @@ class _Read(NamedTuple):
     module: ir.Operation
     declared: dict[str, interface.Interface]
     kernels: dict[str, int]  # how many calls of each
-    choices: Mapping[str, Any] | None  # what a model's layers got
+    origins: Mapping[str, Any] | None  # what a model's layers got
 
 
 def main() -> None:
@@ -55,9 +55,9 @@ def _compile(job: Job) -> Built:
     set_flags(tuple(flag for flag in job.flags if flag != BF16))
     pipeline = Pipeline()
     with pipeline.context, ir.Location.unknown():
-        module, declared, kernels, choices = (_read_onnx if job.source.form == "onnx" else _read_mlir)(job, pipeline)
+        module, declared, kernels, origins = (_read_onnx if job.source.form == "onnx" else _read_mlir)(job, pipeline)
         if job.target is not None:
-            lower(pipeline, module, declared, choices, job.target, _announce)
+            lower(pipeline, module, declared, origins, job.target, _announce)
         _announce("generating code")
         pipeline.advance("end")
         pass_one_width(module)
@@ -94,4 +94,4 @@ def _read_onnx(job: Job, pipeline: Pipeline) -> _Read:
     main = declared["main"]
     for value, name in zip(main.inputs + main.outputs, imported.input_names + imported.output_names, strict=True):
         value.name = name
-    return _Read(module, declared, imported.kernels, imported.choices)
+    return _Read(module, declared, imported.kernels, imported.origins)

@@ -140,6 +140,7 @@ class Graph:
         self.seen: dict[object, Node] = {}  # nodes by what they compute
         self.refusals: list[Refusal] = []
         self.choices: dict[str, Choice] = {}  # by source node
+        self.costs: dict[str, Any] = {}  # likewise
         self.visit = visit
         self._small: dict[object, Value] = {}
         self._elements: dict[tuple[Value, int], Size] = {}

@@ -16,6 +16,7 @@ from shortrt.compiler.failures import Refusal
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.bindings import limit_bindings
 from shortrt.compiler.graph.core import OWN, Graph, Result, declare, dims, dtype, is_tensor, kind, label, operands
+from shortrt.compiler.graph.costs import costs
 from shortrt.compiler.graph.folding import fold
 from shortrt.compiler.graph.inference import BROADCASTING, as_stated, infer, require_whole_axes
 from shortrt.compiler.graph.kinds import RANDOM
@@ -58,6 +59,7 @@ def prepare(model: ir.Model, simplifies: bool, machine: Machine | None, trusts_s
     if graph.refusals:
         raise Refusal([node for each in graph.refusals for node in each.nodes])
     graph.prune()
+    graph.costs = costs(graph)
     if machine:
         select_kernels(graph, machine)
     # A rewrite may make nodes that need one of their own.

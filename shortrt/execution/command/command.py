@@ -1,12 +1,11 @@
 """Command: a recording that can be replayed."""
 
 from collections.abc import Sequence
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from shortrt.arrays import recording as recorders
+from shortrt.hal import recording as recorders
 from shortrt.arrays.array import DeviceArray, uploaded
 from shortrt.errors import ArgumentError
 from shortrt.execution.command import interpreter
@@ -14,7 +13,7 @@ from shortrt.execution.command.interpreter import Values, resolve
 from shortrt.execution.command.operations import HOST, Argument, Number, Operation, Step, View, uses, views
 from shortrt.execution.command.recording import Recording, Slot, map_nested
 from shortrt.execution.command.segments import Segment, split
-from shortrt.execution.marshal import as_bytes, gathered, share_memory
+from shortrt.execution.marshal import as_bytes, gathered, neighbours, share_memory
 from shortrt.hal.device import backend_of
 from shortrt.hal.locks import Locked
 from shortrt.hal.storage import Storage
@@ -138,7 +137,8 @@ class Command:
     def _replay_in_place(self, values: Values, outside: dict[str, DeviceArray]) -> Any:
         """Replay with arguments that are written or strided. The operations see each as one dense block."""
         name, plan = self._recording.name, self._fused
-        for a, b in combinations(outside, 2) if self._written else ():
+        tags, near = list(outside), neighbours(list(outside.values())) if self._written else []
+        for a, b in ((tags[at], tags[other]) for at, others in enumerate(near) for other in others if other > at):
             if (a in self._written or b in self._written) and share_memory(outside[a], outside[b]):
                 if not (outside[a].is_contiguous and outside[b].is_contiguous):
                     raise ArgumentError(

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays.array import DeviceArray, fresh, uploaded, wrap
-from shortrt.arrays.recording import recorders
 from shortrt.arrays.values import as_numbers, convert
 from shortrt.dtypes import BITS, Array, describe, pack_nibbles
 from shortrt.errors import ArgumentError
@@ -19,6 +18,7 @@ from shortrt.execution.function import caller_of
 from shortrt.execution.marshal import as_bytes, gathered
 from shortrt.execution.program import Program
 from shortrt.hal.backend import Backend
+from shortrt.hal.recording import recorders
 from shortrt.hal.storage import Storage
 
 Values = dict[str, Any]  # by tag: a contiguous DeviceArray, or a number

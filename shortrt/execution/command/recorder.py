@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from shortrt.arrays import recording
 from shortrt.arrays.array import DeviceArray, wrap
 from shortrt.arrays.values import as_numbers, convert
 from shortrt.dtypes import Array, DType, as_dtype, byte_count
@@ -24,6 +23,7 @@ from shortrt.execution.command.standins import Placeholder, Unknown
 from shortrt.execution.function import Function
 from shortrt.execution.marshal import as_bytes
 from shortrt.execution.signature import Value
+from shortrt.hal import recording
 from shortrt.hal.allocation import ALIGNMENT, Allocation
 from shortrt.hal.backend import Backend
 from shortrt.hal.device import backend_of

@@ -8,6 +8,7 @@ from typing import Any
 from shortrt.arrays.array import DeviceArray
 from shortrt.dtypes import DType, byte_count
 from shortrt.execution.command.operations import Number, Step, View
+from shortrt.execution.structure import Fields
 from shortrt.hal.backend import Backend
 
 
@@ -52,6 +53,7 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (View, Number) or not isinstance(value, tuple | list | dict):
         return function(value)
     if isinstance(value, dict):
-        return {key: map_nested(function, item) for key, item in value.items()}
+        mapped = {key: map_nested(function, item) for key, item in value.items()}
+        return Fields(mapped) if isinstance(value, Fields) else mapped
     items = [map_nested(function, item) for item in value]
     return getattr(type(value), "_make", type(value))(items)

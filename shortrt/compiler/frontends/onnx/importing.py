@@ -18,18 +18,22 @@ class Imported(NamedTuple):
     input_names: list[str]
     output_names: list[str]
     kernels: dict[str, int]  # how many of each
-    choices: Mapping[str, Any]  # by source node
+    origins: Mapping[str, Any]  # the `layers` with their kernels, and the `costs` of the source nodes
     contract: contracts.Contract | None  # of a framework's program
     state: list[Any]  # its first values
 
 
 def import_onnx(
-    source: Path | bytes, shapes: Mapping[str, Sequence[int]] | None, simplify: bool, machine: Machine | None
+    source: Path | bytes,
+    shapes: Mapping[str, Sequence[int]] | None,
+    simplify: bool,
+    machine: Machine | None,
+    converts: bool = True,
 ) -> Imported:
     """Read a model, fix the shapes of its inputs, rewrite it and convert it. With a `machine` it gets kernels."""
     require("onnxscript", "onnx")
     try:
-        return _import(source, shapes or {}, simplify, machine)
+        return _import(source, shapes or {}, simplify, machine, converts)
     except (Error, MemoryError):
         raise
     except Exception as error:  # on a malformed graph, onnx and IREE's importer raise nearly anything
@@ -39,7 +43,7 @@ def import_onnx(
 
 
 def _import(
-    source: Path | bytes, shapes: Mapping[str, Sequence[int]], simplify: bool, machine: Machine | None
+    source: Path | bytes, shapes: Mapping[str, Sequence[int]], simplify: bool, machine: Machine | None, converts: bool
 ) -> Imported:
     import numpy as np
     import onnx_ir as ir
@@ -49,7 +53,6 @@ def _import(
     from shortrt.compiler.frontends.onnx.screening import screen
     from shortrt.compiler.frontends.onnx.upgrading import name_domains, upgrade
     from shortrt.compiler.graph.core import Conflict
-    from shortrt.compiler.graph.mlir import to_mlir
     from shortrt.compiler.graph.passes import prepare
 
     proto = read_model(source)
@@ -74,5 +77,14 @@ def _import(
         if shapes:
             raise ArgumentError(f"shapes: the model cannot take {dict(shapes)}.\nWith those, {conflict}.") from None
         raise CompileError(f"The model cannot run: {conflict}.\nCheck it with onnx.checker.check_model.") from None
-    mlir, kernels = to_mlir(graph)
-    return Imported(mlir, names[0], names[1], kernels, graph.choices, contract, state)
+    layers = [
+        {"node": node, **choice._asdict()}
+        for node in graph.costs | graph.choices
+        if (choice := graph.choices.get(node))
+    ]
+    mlir, kernels = b"", dict[str, int]()
+    if converts:
+        from shortrt.compiler.graph.mlir import to_mlir
+
+        mlir, kernels = to_mlir(graph)
+    return Imported(mlir, names[0], names[1], kernels, {"layers": layers, "costs": graph.costs}, contract, state)

@@ -1,0 +1,78 @@
+"""A compiled model's dispatches in the terms of its source: which nodes each computes, their shapes and their work."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shortrt.formats.mapping import map_file
+from shortrt.formats.vmfb.module import read_info
+
+_PRODUCTS = re.compile(r"dense|conv|matrices|attention|per_channel|matmul|matvec|vecmat")
+_OPERATIONS: dict[str, Callable[..., int]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Pow": pow,
+    "Quotient": lambda a, b: int(a / (b or 1)),
+    "Remainder": lambda a, b: int(math.fmod(a, b or 1)),
+    "Least": min,
+    "Greatest": max,
+    "Less": lambda a, b: int(a < b),
+    "Equal": lambda a, b: int(a == b),
+    "Select": lambda condition, a, b: a if condition else b,
+}
+
+
+class Placed(NamedTuple):
+    """What the launches of one dispatch do in a call. A figure is None where it is not known."""
+
+    nodes: list[list[str]]  # for each place in the model that uses it
+    shape: list[int | None] | None  # of the first one's result
+    flops: int | None
+    nbytes: int | None
+
+
+def read_origins(path: Path) -> dict[str, Any]:
+    """Empty for a program that was not compiled from a model."""
+    texts = (each.reflection.get("shortrt.origins") for each in read_info(map_file(path), str(path)).functions)
+    return dict(json.loads(next(filter(None, texts), "{}")))
+
+
+def place(origins: dict[str, Any], name: str, shapes: Sequence[Sequence[int]]) -> Placed:
+    """For the dispatch of this name, in a call with inputs of these shapes."""
+
+    def value(formula: Any) -> Any:
+        if not isinstance(formula, list):
+            return formula
+        if formula[0] == "axis":
+            return shapes[formula[1]][formula[2]] if formula[1] < len(shapes) else None
+        operands = list(map(value, formula[1:]))
+        return None if None in operands or formula[0] not in _OPERATIONS else _OPERATIONS[formula[0]](*operands)
+
+    def total(formulas: list[Any]) -> int | None:
+        return value(["Add", *formulas]) or None  # type: ignore[no-any-return]
+
+    costs, uses = (
+        origins.get("costs", {}),
+        [each["nodes"] for each in origins.get("dispatches", ()) if each["name"] == name],
+    )
+    known = [found for nodes in uses if (found := [costs[node] for node in nodes if node in costs])]
+    multiplies = _PRODUCTS.search(re.sub(r"(_\d+)_.*", r"\1", name) if "_dispatch_" not in name else name)
+    flops = total([each["flops"] for nodes in known for each in nodes]) if multiplies else None
+    nbytes = total([formula for nodes in known for formula in (nodes[0]["reads"], nodes[-1]["writes"])])
+    # Of a node's several dispatches, the last is taken to move its bytes.
+    last = {node: each["name"] for each in origins.get("dispatches", ()) for node in each["nodes"]}
+    nbytes = nbytes if all(last[node] == name for nodes in uses[:1] for node in nodes) else None
+    return Placed(uses, list(map(value, known[0][-1]["shape"])) if known else None, flops, nbytes)
+
+
+def headline(nodes: Sequence[str], most: int = 60) -> str:
+    """The first node, and the operators of those that are fused with it."""
+    if not nodes:
+        return ""
+    operator, _, name = nodes[0].partition(" ")
+    others = list(dict.fromkeys(node.partition(" ")[0] for node in nodes[1:]))
+    fused = f" + {', '.join(others[:3])}{', ...' * (len(others) > 3)}" * bool(others)
+    return f"{operator} {name if len(name) <= most else '...' + name[3 - most :]}{fused}"
