@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-PEERS = {"iree.runtime": "#2a78b5", "ONNX Runtime": "#d9822b", "transformers": "#3b9b5f"}
+PEERS = {"iree.runtime": "#2a78b5", "ONNX Runtime": "#d9822b", "llama.cpp": "#3b9b5f"}
 TICKS = (0.03, 0.1, 0.3, 1, 3)
 
 

@@ -1,4 +1,4 @@
-"""Compile a program, call it on views of a device array, and print the buffers."""
+"""Compile a program, call it on views of a device array, and print the buffers. Then run a language model."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 
 import shortrt as srt
 
+QUESTION = "What is the capital of France?"
 PROGRAM = Path(__file__).resolve().parent.parent / "programs" / "cache_update.mlir"
 
 
@@ -28,11 +29,28 @@ def demonstrate(device: str) -> None:
     print(f"\nAgainst NumPy: {report}")
 
 
+def converse(name: str, device: str) -> None:
+    print(f"\nLoading {name}. The first time, it is downloaded and compiled.")
+    try:
+        model = srt.LanguageModel(name, device, quantize="q8_0")
+    except srt.LoadError as error:  # as on a machine with no network
+        print(f"The language model is left out: {error}")
+        return
+    print(f"> {QUESTION}")
+    for piece in model.stream([{"role": "user", "content": QUESTION}]):
+        print(piece, end="", flush=True)
+    print()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", nargs="?", default="local-task", help="a device's URI (default: local-task)")
+    parser.add_argument("--model", help="a language model to ask a question")
+    options = parser.parse_args()
     try:
-        demonstrate(parser.parse_args().device)
+        demonstrate(options.device)
+        if options.model:
+            converse(options.model, options.device)
     except srt.Error as error:
         parser.exit(2, f"{type(error).__name__}: {error}\n")
 

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import os
 import re
 import shlex
@@ -47,11 +48,24 @@ def test_python_examples(page, run_python):
     assert (done.returncode, done.stderr * (page.name != "batch.md")) == (0, ""), done.stderr  # it shows progress
 
 
-@pytest.mark.parametrize("path", MODULES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path.stem in ("model", "check")))
+        for path in MODULES
+    ],
+)
 def test_docstrings(path):
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     failed, attempted = doctest.testmod(module, extraglobs={"np": np, **{n: getattr(srt, n) for n in srt.__all__}})
     assert attempted and not failed
+
+
+def test_every_public_name_has_an_example_and_every_member_a_docstring():
+    public = {name: getattr(srt, name) for name in srt.__all__}
+    assert [name for name, value in public.items() if ">>> " not in value.__doc__] == []
+    classes = [value for value in public.values() if inspect.isclass(value) and not issubclass(value, Exception)]
+    assert [(c, m) for c in classes for m in dir(c) if m[0] != "_" and not inspect.getdoc(getattr(c, m))] == []
 
 
 @pytest.mark.parametrize("page", pages_with("console"))

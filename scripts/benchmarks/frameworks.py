@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -69,7 +70,7 @@ def _functions() -> Iterator[Row]:
             x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
         return x.mean((1, 2)) @ p[-1]
 
-    cases = {
+    cases: dict[str, Any] = {
         "transformer block": (block, [(512, 512)] * 4 + [(512, 2048), (2048, 512)], (2, 128, 512)),
         "convolutional network": (network, [(3, 3, 3, 32), (3, 3, 32, 64), (3, 3, 64, 128), (128, 10)], (8, 64, 64, 3)),
     }
@@ -84,7 +85,7 @@ def _functions() -> Iterator[Row]:
             ours, theirs = (partial(lambda f, feed: np.asarray(f(feed["x"])), f) for f in (program, peer))
             assert distance(ours({"x": x}), theirs({"x": x})) < 1e-4, name
             row = race(f"JAX {name}, weights as {how}", ours, {"jax.jit": theirs}, {"x": x}, "float32", 1)
-            yield Row(**vars(row) | {"setting": f"float32, {os.cpu_count()} cores each"})
+            yield replace(row, setting=f"float32, {os.cpu_count()} cores each")
 
 
 def run() -> Iterator[Row]:

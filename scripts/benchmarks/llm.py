@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,9 @@ def race(
     def rest() -> None:  # the threads of each side spin for a while after a run
         time.sleep(0.03 / inner)
 
-    calls = [call for run in (ours, *(partial(theirs, each) for each in peer.contexts)) for call in (run, rest)]
+    calls: list[Any] = [
+        call for run in (ours, *(partial(theirs, each) for each in peer.contexts)) for call in (run, rest)
+    ]
     mine, *others = interleave(*calls, rounds=7 if inner > 1 else 3, inner=inner)[::2]
     return Row(name, mine, "llama.cpp", min(others), target=target, setting=f"{THREADS} threads each")
 

@@ -7,18 +7,17 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from shortrt.arrays import copying
 from shortrt.arrays.copying_mapped import copy_if_idle, write_if_idle
+from shortrt.arrays.derived import Derived
 from shortrt.arrays.mapping import mapped
-from shortrt.arrays.methods import HostMethods
 from shortrt.arrays.values import convert
 from shortrt.dtypes import BITS, Array, DType, as_dtype, byte_count, describe
 from shortrt.errors import ArgumentError
 from shortrt.hal import copies, recording
-from shortrt.hal.allocation import ALIGNMENT, Allocation, allocate
+from shortrt.hal.allocation import Allocation, allocate
 from shortrt.hal.backend import Backend
 from shortrt.hal.device import Device, backend_of
 from shortrt.hal.events import completion, deadline_for
@@ -38,7 +37,7 @@ _ATOMIC_BYTES = 500  # NumPy copies up to this many elements without letting go 
 _new, _ndarray = object.__new__, np.ndarray
 
 
-class DeviceArray(HostMethods):
+class DeviceArray(Derived):
     """An array on a device. Indexing it gives views, and reading it waits for the work that writes it.
 
     `DeviceArray(storage, shape, dtype)` lays a row-major array over the start of `storage`.
@@ -160,6 +159,9 @@ class DeviceArray(HostMethods):
         view._storage = view._type = None
         return view
 
+    def _blank(self, shape: IntsLike, dtype: DType) -> "DeviceArray":
+        return fresh(self._allocation.device, shape, dtype, "astype()")
+
     def __getitem__(self, key: Any) -> "DeviceArray":
         return self._with(self._layout[key])
 
@@ -202,72 +204,6 @@ class DeviceArray(HostMethods):
             return self.T.reshape(as_ints(wanted, "shape")[::-1], copy=copy).T
         source = self.copy() if copy else self
         return source._with(source._layout.reshape(wanted))
-
-    def ravel(self, order: str = "C") -> "DeviceArray":
-        """The elements along one axis: a view if they are contiguous, and else a copy on the device."""
-        axes = sorted(range(self.ndim), key=lambda axis: -abs(self._layout.strides[axis]))
-        backwards = order == "F" or (order == "A" and self.T.is_contiguous and not self.is_contiguous)
-        return (self.transpose(axes) if order == "K" else self.T if backwards else self).contiguous().reshape(self.size)
-
-    def swapaxes(self, axis1: int, axis2: int) -> "DeviceArray":
-        """A view with two axes exchanged."""
-        axes, (a, b) = list(range(self.ndim)), (normalize_axis_index(axis, self.ndim) for axis in (axis1, axis2))
-        axes[a], axes[b] = b, a
-        return self.transpose(axes)
-
-    @property
-    def mT(self) -> "DeviceArray":
-        """A view with the last two axes exchanged."""
-        return self.swapaxes(-2, -1)
-
-    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "DeviceArray":
-        """A view of the diagonals over two axes, as the last axis."""
-        both = normalize_axis_tuple((axis1, axis2), self.ndim)
-        moved = self.transpose([*(axis for axis in range(self.ndim) if axis not in both), *both])
-        part = moved[..., max(-offset, 0) :, max(offset, 0) :]._layout
-        shape, strides = (*part.shape[:-2], min(part.shape[-2:])), (*part.strides[:-2], sum(part.strides[-2:]))
-        return self._with(make_layout(shape, strides, part.offset))
-
-    @property
-    def real(self) -> "DeviceArray":
-        """A view of the real parts."""
-        return self[..., None].bitcast(np.finfo(self._dtype).dtype)[..., 0] if self._dtype.kind == "c" else self
-
-    @property
-    def imag(self) -> "DeviceArray":
-        """A view of the imaginary parts, or zeros that cannot be written."""
-        if self._dtype.kind == "c":
-            return self[..., None].bitcast(np.finfo(self._dtype).dtype)[..., 1]
-        return uploaded(self._allocation.device, np.zeros((), self._dtype), "imag").broadcast_to(self.shape)
-
-    def astype(
-        self, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
-    ) -> "DeviceArray":
-        """The values as another type, converted on the device as NumPy would. The result is contiguous.
-
-        >>> asarray([1.5, -2.5]).astype(np.int8).tolist()
-        [1, -2]
-        """
-        wanted, device = as_dtype(dtype), self._allocation.device
-        if not np.can_cast(self._dtype, wanted, casting) and casting != "unsafe":
-            raise TypeError(
-                f"Cannot cast array data from {self._dtype!r} to {wanted!r} according to the rule {casting!r}"
-            )
-        if wanted == self._dtype:
-            return self.copy() if copy else self
-        from shortrt.arrays.kernels.casting import cast as cast_on_device
-
-        recording.refuse_reading()
-        count = self.size + (0 if device.is_cpu else -self.size % 4)  # a GPU's kernels take whole words
-        source, target = self, fresh(device, count, wanted, "astype()")
-        if not self.is_contiguous or self.storage.offset % ALIGNMENT or count != self.size:
-            source = fresh(device, count, self._dtype, "astype()")
-            source[: self.size].reshape(self.shape).copy_from(self)
-        if count and cast_on_device(
-            device, target.storage, wanted, source.storage.subspan(0, source.nbytes), self._dtype
-        ):
-            return target[: self.size].reshape(self.shape)
-        return uploaded(device, self.numpy().astype(wanted), "astype()")
 
     def transpose(self, *axes: Any) -> "DeviceArray":
         """A view with the axes in this order, or reversed."""

@@ -20,7 +20,11 @@ from shortrt.layout.strided import IntsLike
 def empty(
     shape: IntsLike, dtype: DTypeLike = np.float64, *, device: Device | str | None = None, host: bool = False
 ) -> DeviceArray:
-    """An uninitialised array. With `host`, it lies in mappable host memory that the device can reach."""
+    """An uninitialised array. With `host`, it lies in mappable host memory that the device can reach.
+
+    >>> empty((2, 3), np.int8).nbytes
+    6
+    """
     return fresh(backend_of(device), shape, as_dtype(dtype), "empty()", host)
 
 
@@ -38,7 +42,11 @@ def zeros(shape: IntsLike, dtype: DTypeLike = np.float64, *, device: Device | st
 def full(
     shape: IntsLike, fill_value: Any, dtype: DTypeLike | None = None, *, device: Device | str | None = None
 ) -> DeviceArray:
-    """An array of `fill_value`, which must fit `dtype`. Without one, it has the dtype that NumPy would give it."""
+    """An array of `fill_value`, which must fit `dtype`. Without one, it has the dtype that NumPy would give it.
+
+    >>> full(2, 7).tolist()
+    [7, 7]
+    """
     if dtype is None:
         dtype = fill_value.dtype if hasattr(fill_value, "_stands_in") else as_numbers(fill_value, "fill_value").dtype
     array = fresh(backend_of(device), shape, as_dtype(dtype), "full()")

@@ -1,4 +1,4 @@
-"""The rest of ndarray's methods and attributes. Those that only read compute on the host, and the others say what to do."""
+"""ndarray's other methods and attributes. Those that read compute on the host, and the rest say what to write."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn

@@ -79,7 +79,8 @@ def main(args: argparse.Namespace) -> int:
     print(f"throughput  {timing.calls_per_second:,.1f} calls/s")
     if args.against:
         print(
-            f"against     {ours / theirs:.2f} of ONNX Runtime's time ({duration(ours)} and {duration(theirs)}, NumPy to NumPy)"
+            f"against     {ours / theirs:.2f} of ONNX Runtime's time "
+            f"({duration(ours)} and {duration(theirs)}, NumPy to NumPy)"
         )
     if args.profile:
         _print_profile(report["dispatches"])

@@ -108,4 +108,5 @@ def _finding(dispatch: "Dispatch") -> str:
         return " and ".join(plural(count, noun) for count, noun in pairs if count)
 
     came = f"already had {counts(dispatch.inputs)}" if counts(dispatch.inputs) else "were all finite"
-    return f"#{dispatch.number} {printable(headline(dispatch.nodes)) or dispatch.name} wrote {counts(dispatch.outputs)}; its inputs {came}."
+    name = printable(headline(dispatch.nodes)) or dispatch.name
+    return f"#{dispatch.number} {name} wrote {counts(dispatch.outputs)}; its inputs {came}."

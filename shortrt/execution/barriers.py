@@ -18,12 +18,21 @@ def read_barrier(x: DeviceArray | Storage) -> Barrier:
     """Order the call as one that only reads `x`: after earlier writes, and alongside other reads.
 
     For a .vmfb from elsewhere, whose arguments all count as written otherwise.
+
+    >>> add, x = load("programs/add.mlir"), full(8, 1, np.float32)
+    >>> add(read_barrier(x), x)[0].item()
+    2.0
     """
     return _wrap(x, "read")
 
 
 def write_barrier(x: DeviceArray | Storage) -> Barrier:
-    """Order the call as one that writes `x`: after every earlier use, and before every later one."""
+    """Order the call as one that writes `x`: after every earlier use, and before every later one.
+
+    >>> update, cache = load("programs/cache_update.mlir"), zeros((2, 4), np.float32)
+    >>> update(write_barrier(cache), [1, 2, 3, 4], 0)[0, 3].item()
+    4.0
+    """
     return _wrap(x, "write")
 
 
@@ -31,6 +40,11 @@ def no_barrier(x: DeviceArray | Storage) -> Barrier:
     """Do not order the call by `x` at all, so that calls on separate parts of one array can overlap.
 
     Nothing then waits for what the call does to `x`: use `Device.synchronize()` before and after.
+
+    >>> update, cache = load("programs/cache_update.mlir"), zeros((2, 4), np.float32)
+    >>> cache.device.synchronize()
+    >>> _ = update(no_barrier(cache), [1, 2, 3, 4], 0)
+    >>> cache.device.synchronize()
     """
     return _wrap(x, "no")
 

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays.array import DeviceArray, uploaded, wrap
+from shortrt.arrays.creation import shared
 from shortrt.dtypes import BITS, TO_HAL, Array
 from shortrt.execution.arguments import Input
 from shortrt.execution.handles import exact_storage, view_ref
 from shortrt.execution.marshal import Passed
 from shortrt.execution.results import Results
 from shortrt.execution.signature import Signature, Value
-from shortrt.hal.allocation import DEVICE_MEMORY, USAGE, Allocation
+from shortrt.hal.allocation import ALIGNMENT, DEVICE_MEMORY, USAGE, Allocation
 from shortrt.hal.backend import Backend
 from shortrt.hal.copies import is_idle
 from shortrt.hal.locks import Locked
@@ -71,6 +72,10 @@ class Direct:
                 return INDIRECT
             elif device.is_cpu and 0 < x.nbytes < SMALLEST:
                 inputs.push_ref(bare_upload(device, x)[1])
+            elif not device.is_async and self._effects[at] == "read" and _can_be_lent(x):
+                arguments[at] = x = shared(x, None, device)  # the call has ended before the caller can change it
+                inputs.push_ref(view_ref(x))
+                reads.append(x)
             else:
                 arguments[at] = x = uploaded(device, x, "an argument")
                 inputs.push_ref(view_ref(x))
@@ -110,6 +115,10 @@ class Direct:
         array = wrap(Allocation(self._device, view.get_buffer(), view.byte_length, self._entry.label), 0, layout, dtype)
         array._ref, array._type = view.ref, True
         return array
+
+
+def _can_be_lent(data: Array) -> bool:
+    return data.size > 0 and data.flags.c_contiguous and not data.ctypes.data % ALIGNMENT
 
 
 def _may_alias(outputs: Any, arguments: list[DeviceArray]) -> bool:

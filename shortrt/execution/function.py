@@ -12,6 +12,9 @@ class Function:
     """A function of a `Program`. Call it with DeviceArrays, Storage, ndarrays, numbers or lists.
 
     It returns None, one value or a tuple. Where the device is asynchronous it returns once the work is queued.
+
+    >>> load("programs/counter.mlir").step(by=2).item()
+    2
     """
 
     # `__call__` is a slot so that each function can have its own, with no method in between.
@@ -30,6 +33,7 @@ class Function:
 
     @property
     def name(self) -> str:
+        """Its name in its program."""
         return self._caller.signature.name
 
     @property

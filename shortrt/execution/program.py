@@ -24,6 +24,9 @@ class Program:
 
     Its functions are `program.f` and `program["f"]`, and `program(...)` calls the only one.
     Any number of threads may share it. A pickled copy starts with fresh state, like `instance()`.
+
+    >>> sorted(load("programs/counter.mlir").functions)
+    ['reset', 'step']
     """
 
     def __init__(self, code: Code, on_trace: OnTrace | None = None) -> None:
@@ -52,6 +55,7 @@ class Program:
 
     @property
     def device(self) -> Device:
+        """The device that it runs on."""
         return self._device
 
     def __getitem__(self, name: str) -> Function:

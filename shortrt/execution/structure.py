@@ -108,7 +108,7 @@ def _taken_apart(value: Any) -> list[Any]:
 
 @cache
 def _named_tuple(fields: tuple[str, ...]) -> Any:
-    return namedtuple("Results", fields)  # type: ignore[misc]
+    return namedtuple("Results", fields)
 
 
 def _build(tree: Tree, arrays: Iterator[Any]) -> Any:

@@ -45,7 +45,8 @@ class Backend:
         if live > self.peak_bytes:
             self.peak_bytes = live
         release = partial(self.freed.append, nbytes)
-        return partial(list, map(operator.call, (release, self.enter))) if self.enter else release
+        call: Any = operator.call
+        return partial(list, map(call, (release, self.enter))) if self.enter else release
 
     def create(self) -> Any:
         if "?" in self.uri:

@@ -22,7 +22,11 @@ MAX_WORKERS = 64  # the size of IREE's worker mask
 
 
 class Device:
-    """Somewhere to keep arrays and run programs. Get one from `device()` or `devices()`."""
+    """Somewhere to keep arrays and run programs. Get one from `device()` or `devices()`.
+
+    >>> zeros(3).device.uri
+    'local-task'
+    """
 
     def __init__(self, uri: str, workers: int | None, hal_driver: Any, info: dict[str, Any]) -> None:
         self._backend = Backend(self, uri, workers, hal_driver, info)
@@ -106,7 +110,11 @@ def backend_of(uri: str | Device | None, start: bool = True) -> Backend:
 
 
 def devices() -> list[Device]:
-    """Every device that opens on this machine."""
+    """Every device that opens on this machine.
+
+    >>> device("local-sync") in devices()
+    True
+    """
     found = []
     for name in DRIVERS:
         with suppress(DeviceError):

@@ -74,7 +74,8 @@ class Storage(Span):
         data = bytes(pattern) if isinstance(pattern, bytes | bytearray | memoryview | np.ndarray | np.generic) else b""
         if not data or self._nbytes % len(data):
             raise ArgumentError(
-                f"Storage.fill(): the pattern must be bytes whose length divides {self._nbytes}, but got {pattern!r:.60}.\n"
+                f"Storage.fill(): the pattern must be bytes whose length divides {self._nbytes}, "
+                f"but got {pattern!r:.60}.\n"
                 "To fill with a number, use DeviceArray(storage, shape, dtype).fill(value)."
             )
         _refuse_recording()

@@ -115,7 +115,7 @@ class Kernel(Code):
     def distribute(self, items: Index, work: Index, first: Callable[[], None] | None = None) -> Value:
         """End the first part. Gives the number of the item that the rest computes.
 
-        `work` is about how many multiplications of vectors an item is worth. `first` writes what precedes a run of items.
+        `work` is about how many multiplications of vectors an item is worth. `first` writes what precedes the items.
         """
         # On a CPU each workgroup takes an equal run of items. There are fewer than 8 for each worker, since from there
         # on IREE hands them out 8 at a time, and 24 would be split 16 to 8.

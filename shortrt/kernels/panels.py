@@ -114,19 +114,51 @@ def accumulate(
         step(i)
 
 
-class Panels:
-    """Weights of the program, [groups, pieces, depth, columns], packed at compile time."""
+def on_stack(k: Kernel, sums: Sequence[Value], width: int) -> Sums:
+    finished = k.stack(len(sums) * k.lanes).view(sums[0].element)
+    for i, total in enumerate(sums):
+        (finished + i * k.lanes).store(total)
+    return lambda r, column: (finished + (r * width + column)).floats()
 
-    def __init__(self, k: Kernel, weights: Array, element: str, rows: Index, dot: Dot | None = None) -> None:
+
+class Repacked(NamedTuple):
+    """Weights that are known only at run time, as `repack` leaves them. `shape` is theirs before: [..., columns]."""
+
+    panels: Tensor
+    shape: tuple[int, ...]
+    tile: Tile
+
+
+def repack(machine: Machine, weights: Tensor, tile: Tile) -> Kernel:
+    """`pack` as a kernel. An item takes a few rows, so that it reads in order and writes whole lines."""
+    k, width, (*outer, columns) = Kernel("repack", machine), tile.vectors * machine.lanes, map(static, weights.shape)
+    source, depth, count = k.input(weights).pointer, math.prod(outer), math.ceil(columns / width)
+    result, top = k.output([count, depth, width]), k.distribute(ceil_div(depth, 8), 4 * columns) * 8
+    for left in k.range(0, columns, width):
+        for row in k.range(top, k.at_most(top + 8, depth)):
+            for at in range(0, width, k.lanes):
+                x = (source + (row * columns + left + at)).load(columns - left - at if columns % width else None)
+                (result + (left * depth + row * width + at)).store(x)
+    return k
+
+
+class Panels:
+    """Weights of the program, [groups, pieces, depth, columns], packed at compile time, or else `Repacked` ones."""
+
+    def __init__(self, k: Kernel, weights: Array | Repacked, element: str, rows: Index, dot: Dot | None = None) -> None:
         self._k, self._dot, (self.groups, self._pieces, self._depth, self.columns) = k, dot, weights.shape
         self._terms = terms = dot.terms if dot else 1
         registers = k.machine.registers - bool(
             dot and dot.rows == "i16"
         )  # a product of pairs is added in a second step
-        self.rows, self._vectors = choose_tile(k.machine._replace(registers=registers), rows, self.columns)
+        tile = choose_tile(k.machine._replace(registers=registers), rows, self.columns)
+        self.rows, self._vectors = weights.tile if isinstance(weights, Repacked) else tile
         self.width = self._vectors * k.lanes
         self._size = self._pieces * self._depth * self.width
         self.work = self._size * self.rows // (k.lanes * terms) + 1
+        if isinstance(weights, Repacked):
+            self._packed = k.input(weights.panels).pointer
+            return
         words = weights.reshape(self.groups, -1, terms, self.columns).swapaxes(-1, -2)
         packed = pack(words.reshape(self.groups, -1, self.columns * terms), self.width * terms)
         self._packed = k.constant(packed, dot.weights if dot else element)
@@ -142,41 +174,4 @@ class Panels:
             ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (steps * share) % self._size
             rows = [row(piece) + place.group * depth for row in place.rows]
             accumulate(k, sums, rows, start, steps, ahead=(self._packed + ahead, share), dot=self._dot)
-        finished = k.stack(self.rows * width).view(sums[0].element)
-        for i, total in enumerate(sums):
-            (finished + i * k.lanes).store(total)
-        return lambda r, column: (finished + (r * width + column)).floats()
-
-
-class Unpacked:
-    """Weights that are an operand, [..., columns] in row-major order. A panel is some columns of each of their rows."""
-
-    groups = 1
-
-    def __init__(self, k: Kernel, weights: Tensor, pieces: int, rows: Index) -> None:
-        *outer, self.columns = map(static, weights.shape)
-        self._k, self._pointer, self._pieces, self._depth = (
-            k,
-            k.input(weights).pointer,
-            pieces,
-            math.prod(outer) // pieces,
-        )
-        self.rows, self._vectors = choose_tile(k.machine, rows, self.columns)
-        self.width = self._vectors * k.lanes
-        self.work = pieces * self._depth * self.rows * self._vectors + 1
-
-    def multiply(self, place: Place) -> Sums:
-        k, left, sums = self._k, place.panel * self.width, [self._k.lift(0)] * (self.rows * self._vectors)
-        for piece in k.range(0, self._pieces, carry=sums):
-            rows = [row(piece) for row in place.rows]
-            for i in k.range(0, self._depth, carry=sums):
-                line = self._pointer + ((piece * self._depth + i) * self.columns + left)
-                counts = {at: self.columns - left - at for at in range(0, self.width, k.lanes)}
-                weights = [(line + at).load(n if self.columns % self.width else None) for at, n in counts.items()]
-                for r, x in enumerate((row + i).read() for row in rows):
-                    for at, weight in enumerate(weights, r * self._vectors):
-                        sums[at] = k.fma(x, weight, sums[at])
-        finished = k.stack(self.rows * self.width)
-        for i, total in enumerate(sums):
-            (finished + i * k.lanes).store(total)
-        return lambda r, column: (finished + (r * self.width + column)).load()
+        return on_stack(k, sums, width)

@@ -14,7 +14,7 @@ from shortrt.kernels.kernel import Kernel, Tensor
 from shortrt.kernels.language import Index, Value, ceil_div, product, unravel
 from shortrt.kernels.machine import Machine
 from shortrt.kernels.packed.layout import Packed
-from shortrt.kernels.panels import Factor, Panels, Place, Unpacked, choose_tile
+from shortrt.kernels.panels import Factor, Panels, Place, Repacked, choose_tile
 from shortrt.kernels.pointers import Pointer
 from shortrt.kernels.rows import Rows
 from shortrt.kernels.weights import Weight
@@ -96,6 +96,17 @@ def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
     return multiply(k, results, lambda row: lambda _: pointer + row * length)
 
 
+def repacked_dense(machine: Machine, x: Tensor, weights: Repacked, epilogue: Epilogue) -> Kernel:
+    """x[..., depth] times weights[depth, columns]."""
+    k = Kernel("dense", machine)
+    pointer, (*positions, length) = k.input(x)
+    k.require_equal([length], weights.shape[:1])
+    factor = Panels(k, weights._replace(shape=(1, 1, *weights.shape)), "f32", product(positions))
+    return multiply(
+        k, [Tiles(k, positions, {epilogue.source: factor}, epilogue)], lambda row: lambda _: pointer + row * length
+    )
+
+
 def _dot(x: Tensor, weights: Array) -> Dot | None:
     return None if x.element == "f32" else Dot.of(x.element, weights)
 
@@ -107,12 +118,17 @@ def _panels(k: Kernel, weight: Weight, rows: Index, x: Tensor) -> Factor:
 
 
 def convolution(
-    machine: Machine, x: Tensor, window: Window, weights: Array | Tensor, epilogue: Epilogue, fill: Tensor | float = 0.0
+    machine: Machine,
+    x: Tensor,
+    window: Window,
+    weights: Array | Repacked,
+    epilogue: Epilogue,
+    fill: Tensor | float = 0.0,
 ) -> Kernel:
     """x[batch, *spatial, channels], padded with `fill`, convolved by weights[*window, a group's channels, columns]."""
     k = Kernel("convolution", machine)
     image = Image(k, x, window, fill)
-    taps, groups = window.sizes, image.channels // (weights.shape[-2] or 1)
+    taps, groups = window.sizes, image.channels // weights.shape[-2]
     if groups == 1 and window.dilations[-1] == 1 and not any(window.before + window.after):
         taps = (*taps[:-1], 1)  # the taps along the last axis are one run of memory
 
@@ -120,9 +136,9 @@ def convolution(
         corner = image.corner(row)
         return lambda piece: image.pixel(corner, unravel(k.lift(piece, "index"), taps))
 
-    factor: Factor
-    if isinstance(weights, Tensor):
-        factor = Unpacked(k, weights, math.prod(taps), product(image.positions))
+    if isinstance(weights, Repacked):
+        shape = (1, math.prod(taps), math.prod(weights.shape[:-1]) // math.prod(taps), weights.shape[-1])
+        factor = Panels(k, weights._replace(shape=shape), "f32", product(image.positions))
     else:
         grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
         factor = Panels(k, grouped, "f32", product(image.positions), _dot(x, weights))

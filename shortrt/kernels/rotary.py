@@ -25,7 +25,7 @@ def consecutive(machine: Machine, position: str, count: str | int) -> Kernel:
     k = Kernel("consecutive", machine)
     first, tokens = k.index(position), k.index(count) if isinstance(count, str) else count
     places, token = k.output([tokens, 3], "i32"), k.distribute(tokens, work=1)
-    for at, number in enumerate((first + token, 0, 0)):
+    for at, number in enumerate([first + token, *[k.lift(0, "index")] * 2]):
         (places + (token * 3 + at)).store(k.integer(number))
     return k
 

@@ -52,10 +52,12 @@ class BlockedLayout:
 
     @property
     def shape(self) -> Ints:
+        """The shape of the plain array."""
         return self._shape
 
     @property
     def tag(self) -> str:
+        """The format, such as `nChw16c`."""
         return self._tag
 
     @property

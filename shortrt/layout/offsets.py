@@ -39,6 +39,7 @@ class OffsetCalculator:
 
     @property
     def shape(self) -> Ints:
+        """The shape that its layouts share."""
         return self._shape
 
     @property
@@ -48,6 +49,7 @@ class OffsetCalculator:
 
     @property
     def size(self) -> int:
+        """The number of elements in that shape."""
         return prod(self._shape)
 
     @overload

@@ -88,10 +88,12 @@ class Layout:
 
     @property
     def shape(self) -> Ints:
+        """The length of each axis."""
         return self._shape
 
     @property
     def strides(self) -> Ints:
+        """The elements from one to the next along each axis."""
         return self._strides
 
     @property
@@ -101,6 +103,7 @@ class Layout:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return prod(self._shape)
 
     @property

@@ -12,6 +12,7 @@ from shortrt.kernels.weights import WEIGHT_TYPES
 from shortrt.llm import program
 from shortrt.llm.config import Config
 from shortrt.llm.hub import find_folder, read_json, weight_files
+from shortrt.llm.text import check_prompt, folder_text
 
 
 class Checkpoint:
@@ -46,3 +47,22 @@ def element_types(files: list[Path], config: Config) -> dict[str, str]:
             )
         elements[key] = dtype
     return elements
+
+
+class Tokenizer:
+    """From text to a checkpoint's token ids and back."""
+
+    def __init__(self, model: Checkpoint) -> None:
+        self._model, text = model, folder_text(model.folder)
+        text.encode("")  # fails here if there is no tokenizer
+        self.stops, self.stream, self.decode = text.stops, text.stream, text.decode
+        self._text = text
+
+    def encode(self, prompt: str, chat: bool = False) -> list[int]:
+        """The ids of a prompt that the model can take: as typed, or as a user's turn in its chat format."""
+        ids = (
+            folder_text(self._model.folder).encode([{"role": "user", "content": prompt}])
+            if chat
+            else self._text.encode(prompt)
+        )
+        return check_prompt(ids, self._model.config.vocabulary, self._model.config.context)

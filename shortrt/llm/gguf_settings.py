@@ -48,7 +48,7 @@ def settings_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry], origi
     width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
     if type(width) is not int or type(heads) is not int or "token_embd.weight" not in entries:
         raise LoadError(f"{origin} lacks the sizes or the embedding of a language model.\nDownload it again.")
-    head_dim = settings.setdefault("head_dim", width // heads)
+    head_dim: Any = settings.setdefault("head_dim", width // heads)
     rope = {new: own[key] for old, new in _SCALING.items() if (key := f"rope.scaling.{old}") in own}
     rope |= {new: entries[key].array().tolist() for old, new in _FACTORS.items() if (key := f"{old}.weight") in entries}
     if "long_factor" in rope:

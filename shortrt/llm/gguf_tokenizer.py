@@ -64,7 +64,8 @@ def tokenizer_json(metadata: Mapping[str, Any], origin: str) -> str:
         tokenizer, begins = _bytes(library, vocabulary, own["merges"], split), split in _WHOLE_WORDS_FIRST
     else:
         raise LoadError(
-            f"{origin} has a tokenizer of the kind {model!r} ({split!r}), which is not supported.\nGive the prompt as token ids."
+            f"{origin} has a tokenizer of the kind {model!r} ({split!r}), which is not supported.\n"
+            "Give the prompt as token ids."
         )
     added = [
         (token, kind) for token, kind in zip(tokens, kinds, strict=False) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)

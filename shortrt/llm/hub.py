@@ -39,7 +39,8 @@ def _download(name: str, patterns: list[str], progress: bool = False) -> Path:
         """The Hub's client draws its bars even when every file is at hand."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
+            options["disable"] = True
+            super().__init__(*args, **options)
 
     hub = require("huggingface_hub", "llm")
     try:

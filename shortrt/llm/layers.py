@@ -10,13 +10,14 @@ from shortrt.kernels.kernel import Tensor
 from shortrt.kernels.language import Value
 from shortrt.kernels.lookup import lookup
 from shortrt.kernels.packed.layout import Packed
-from shortrt.kernels.packed.projection import Norm, embed, project
 from shortrt.kernels.product import Part
+from shortrt.kernels.projection import Norm, embed, project
 from shortrt.kernels.rotary import rotate, rotations
 from shortrt.kernels.weights import Weight
-from shortrt.llm.architecture import ATTENTION, EMBEDDING, HEAD, MLP, POSITIONS, Architecture, Layer
+from shortrt.llm.architecture import ATTENTION, EMBEDDING, HEAD, MLP, POSITIONS, Architecture
 
 Weights = Mapping[str, Weight | Packed]
+_LARGEST_RUN_HEAD = 128  # for which the blocks of attention for many queries fit the stack
 _LONGEST_GPU_LOOP = 16384  # Mesa's lavapipe silently leaves a thread's loops after 65,535 iterations in all
 
 
@@ -45,8 +46,12 @@ class Decoder:
             f"{home(w).name} = util.global.load immutable @{key} : {home(w).type}" for key, w in self._weights.items()
         ]
 
-    def hidden(self, ids: Tensor, places: Tensor, cache: Tensor) -> list[Tensor]:
-        """What the last layer gives for each token, and the cache with their keys and values in it."""
+    def hidden(self, ids: Tensor, places: Tensor, cache: Tensor, is_run: bool = False) -> list[Tensor]:
+        """What the last layer gives for each token, and the cache with their keys and values in it.
+
+        `is_run` promises that the tokens follow one another in one slot.
+        """
+        is_run = is_run and not self._host.machine.gpu and self._model.head_dim <= _LARGEST_RUN_HEAD
         host, model, machine = self._host, self._model, self._host.machine
         table, positions = self._weights[EMBEDDING], self._weights.get(POSITIONS)
         learned = host.call(embed(machine, places, positions))[0] if isinstance(positions, Packed) else None
@@ -70,12 +75,16 @@ class Decoder:
                 *map(home, own.values()),
             ]
             # Layers that are alike share one function, and so their kernels.
-            key = layer.window, *(each.type for each in given), *(weight.type for weight in own.values())
+            key = is_run, layer.window, *(each.type for each in given), *(weight.type for weight in own.values())
             if key not in self._functions:
                 self._functions[key] = f"layer{len(self._functions)}"
                 outer, host.lines = host.lines, self._definitions
                 host.begin(f"private @{self._functions[key]}", given, [x, cache])
-                host.end(*self._layer(layer, own, given[0].name, x, cache, places, *tables[layer.rotary]))
+                host.end(
+                    *self._layer(
+                        Causal(places, layer.window, is_run), own, given[0].name, x, cache, *tables[layer.rotary]
+                    )
+                )
                 host.lines = outer
             x, cache = host.invoke(self._functions[key], [v.name for v in given], [v.type for v in given], [x, cache])
         return [x, cache]
@@ -93,12 +102,11 @@ class Decoder:
 
     def _layer(
         self,
-        layer: Layer,
+        causal: Causal,
         weights: Weights,
         number: str,
         x: Tensor,
         cache: Tensor,
-        places: Tensor,
         turns: Tensor | None = None,
     ) -> list[Tensor]:
         host, model, machine = self._host, self._model, self._host.machine
@@ -111,10 +119,12 @@ class Decoder:
             host, x, [_linear(weights, name) for name in ATTENTION[:3]], self._norm(weights, "input_layernorm")
         )
         gains = [self._norm(weights, f"self_attn.{each}_norm").gain for each in "qk" * model.head_norms]
-        cache, queries = host.call(rotate(machine, projected, turns, cache, number, places, gains, model.epsilon))
+        cache, queries = host.call(
+            rotate(machine, projected, turns, cache, number, causal.places, gains, model.epsilon)
+        )
         x = add_to(
             x,
-            self._attend(queries, cache, number, Causal(places, layer.window)),
+            self._attend(queries, cache, number, causal),
             ATTENTION[3],
             "attention_output_layernorm",
         )
@@ -129,9 +139,10 @@ class Decoder:
         keys, values = (
             Transposed(cache, axes, (0, layer, at)) for at, axes in enumerate([(3, None, 5, 4), (3, None, 4, 5)])
         )
-        operands, capped = [Transposed(queries, (1, 0, 2, 3)), keys, values], _capped(model.attention_cap)
+        order, back = ((1, 2, 0, 3), (2, 0, 1, 3)) if causal.is_run else ((1, 0, 2, 3), (1, 0, 2, 3))
+        operands, capped = [Transposed(queries, order), keys, values], _capped(model.attention_cap)
         mixed = host.call(
-            attention(machine, operands, model.attention_scale, capped, (1, 0, 2, 3), causal=causal, splits=splits)
+            attention(machine, operands, model.attention_scale, capped, back, causal=causal, splits=splits)
         )
         (attended,) = mixed if splits == 1 else host.call(merge(machine, *mixed))
         return host.reshape(attended, (count, model.heads * model.head_dim))

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from shortrt.compiler.driver.cache import hold
-from shortrt.compiler.driver.recipes import machine_for
+from shortrt.compiler.driver.recipes import STACK, machine_for
 from shortrt.compiler.driver.targets import resolve_target
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError
@@ -73,8 +73,8 @@ class LanguageModel:
     `quantize`, which is "q8_0" or "q4_0", rounds float weights once, into the cache. `context` is the most tokens in a
     sequence, by default the model's own limit.
 
-    >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")  # slow
-    >>> model.generate("The capital of France is", max_tokens=2).text  # slow
+    >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> model.generate("The capital of France is", max_tokens=2).text
     ' Paris.'
     """
 
@@ -101,9 +101,8 @@ class LanguageModel:
             raise ArgumentError(f"context must be from 1 to the model's own {self._model.context}, but got {context}.")
         # Beside products whose rows are rounded to 8 bits, a cache of 16 loses nothing.
         halves = integers.is_possible(machine) and any(not PACKINGS[each].element for each in types.values())
-        self._program = loads(
-            packed_source(self._model, types, machine, "f16" if halves else "f32"), device, parameters=weights
-        )
+        source = packed_source(self._model, types, machine, "f16" if halves else "f32")
+        self._program = loads(source, device, parameters=weights, flags=[] if machine.gpu else [STACK])
         self._dtype, self._idle = np.dtype(np.float16 if halves else np.float32), deque[Cache](maxlen=1)
 
     def generate(
@@ -119,11 +118,12 @@ class LanguageModel:
         seed: int | None = None,
         stop: str | Iterable[str] = (),
     ) -> Generation:
-        """Continue text, token ids or a list of chat messages. What a prompt shares with the last is not computed again.
+        """Continue text, token ids or a list of chat messages. What it shares with the last prompt is reused.
 
         A `temperature` of 0 takes the likeliest token. The text ends before the first of the strings in `stop`.
 
-        >>> model.generate([{"role": "user", "content": "Hello!"}], temperature=0.7, seed=1).finish_reason  # slow
+        >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> model.generate([{"role": "user", "content": "Hello!"}], temperature=0.7, seed=1).finish_reason
         'stop'
         """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
@@ -136,7 +136,8 @@ class LanguageModel:
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """`generate`, as pieces of text that never split a character. It takes the same options.
 
-        >>> list(model.stream("One, two, three,", max_tokens=2))  # slow
+        >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> list(model.stream("One, two, three,", max_tokens=2))
         [' four', ',']
         """
         return filter(None, advance(self, [request_for(self, prompt, **options)]))
@@ -144,7 +145,8 @@ class LanguageModel:
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
         """`generate` for each prompt, with the same options. Eight go together, and the next starts when one ends.
 
-        >>> [each.text for each in model.generate_batch(["1, 2, 3,", "a, b, c,"], max_tokens=2)]  # slow
+        >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> [each.text for each in model.generate_batch(["1, 2, 3,", "a, b, c,"], max_tokens=2)]
         [' 4', ' d,']
         """
         if isinstance(prompts, str):
@@ -156,7 +158,8 @@ class LanguageModel:
     def logits(self, token_ids: Prompt) -> Array:
         """The scores for the token after each position, as float32 [positions, vocabulary].
 
-        >>> model.logits([1, 2, 3]).shape  # slow
+        >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> model.logits([1, 2, 3]).shape
         (3, 49152)
         """
         ids, at = self._encode(token_ids), 0

@@ -39,9 +39,11 @@ def prepare(name: str | Path, quantize: str | None, lanes: int) -> Prepared:
     path = find_gguf(name) or find_folder(name, describe)
     files = [path] if path.is_file() else [path / "config.json", *weight_files(path)]
     here = Path(__file__).parent
-    code = [
-        each.read_bytes() for folder in (here, here.parent / "kernels/packed") for each in sorted(folder.glob("*.py"))
+    shaping = [
+        *sorted(here.glob("*.py")),
+        *(here.parent / f"kernels/packed/{name}.py" for name in ("layout", "packing")),
     ]
+    code = [each.read_bytes() for each in shaping]
     try:
         key = digest(repr((list(map(cache.file_digest, files)), quantize, lanes, digest(b"".join(code)))).encode())
         folder = cache.derived(key, partial(_write, path, quantize, lanes))

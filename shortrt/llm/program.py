@@ -21,6 +21,7 @@ _WRITTEN = "iree.abi.output = 1 : index"
 def packed_source(model: Architecture, types: Mapping[str, str], machine: Machine, cached: str) -> str:
     """`forward` takes any tokens, each with its place, and `scores` their rows. `decode` is both for one token.
 
+    `prefill` is `forward` for tokens that follow one another in one slot.
     They trust their arguments. The cache is of the type `cached`.
     """
     host, weights = Host(machine._replace(rows_per_block=96)), dict[str, Weight | Packed]()
@@ -30,13 +31,13 @@ def packed_source(model: Architecture, types: Mapping[str, str], machine: Machin
         )
         weights[key] = Packed(words, PACKINGS[types[key]], *shape) if key in types else Weight(words)
     decoder = Decoder(host, model, weights)
-    for name, count in (("forward", None), ("decode", 1)):
+    for name, count in (("prefill", None), ("forward", None), ("decode", 1)):
         ids, places = host.tensor((count,), "i32"), host.tensor((count, 3), "i32")
         cache = host.tensor((None, len(model.layers), 2, model.kv_heads, None, model.head_dim), cached)
         result = host.tensor((count, model.vocabulary if count else model.width))
         host.begin(f"public @{name}", [ids, places, cache], [result, cache], "", "", _WRITTEN)
         decoder.load_weights()
-        x, cache = decoder.hidden(ids, places, cache)
+        x, cache = decoder.hidden(ids, places, cache, is_run=name == "prefill")
         host.end(decoder.scores(x) if count else x, cache)
     host.begin("public @scores", [x := host.tensor((None, model.width))], [host.tensor((None, model.vocabulary))])
     decoder.load_weights()

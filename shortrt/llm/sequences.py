@@ -25,7 +25,7 @@ class Cache:
         self._program, self._model = program, model
         self._array = empty((slots, *model.cache_shape(0)), dtype, device=program.device)
         self._held: list[list[int]] = [[] for _ in range(slots)]
-        self._long_from = (rotary := model.layers[0].rotary) and rotary.long_from or math.inf
+        self._long_from = getattr(model.layers[0].rotary, "long_from", None) or math.inf
         self._long = [False] * slots  # whether a slot's keys were turned as those of a long sequence
 
     def hidden(self, slot: int, ids: Sequence[int], reuse: bool = True) -> Iterator[DeviceArray]:
@@ -34,7 +34,7 @@ class Cache:
         for first in range(start, len(ids), CHUNK):
             part = ids[first : first + CHUNK]
             places = [(position, slot, self._long[slot]) for position in range(first, first + len(part))]
-            rows: DeviceArray = self._program.forward(np.int32(part), np.int32(places), self._array)[0]  # type: ignore[arg-type]
+            rows: DeviceArray = self._program.prefill(np.int32(part), np.int32(places), self._array)[0]  # type: ignore[arg-type]
             self._held[slot] += part
             yield rows
 

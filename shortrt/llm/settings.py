@@ -25,7 +25,8 @@ class Settings(dict[str, Any]):
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        if type(value := self.get(key, default)) not in (int, float) or not 0 < value < math.inf:
+        value: Any = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.refusal(key, "a positive number", value)
         return float(value)
 

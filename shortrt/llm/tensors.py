@@ -19,7 +19,8 @@ _GGUF = {
     "lm_head": "output", "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm",
     "attention_output_layernorm": "post_attention_norm", "mlp_output_layernorm": "post_ffw_norm",
     "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm", "qkv": "attn_qkv", "gate_up": "ffn_up",
-    **dict(zip(ATTENTION + MLP, ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"), strict=True)),
+    **dict(zip(ATTENTION, ("attn_q", "attn_k", "attn_v", "attn_output"), strict=True)),
+    **dict(zip(MLP, ("ffn_gate", "ffn_up", "ffn_down"), strict=True)),
 }  # fmt: skip
 _GPT2 = {
     "model.embed_tokens": "wte", "model.embed_positions": "wpe", "model.norm": "ln_f", "input_layernorm": "ln_1",
@@ -94,7 +95,8 @@ def locate(
         wanted = [sum(counts), *shape[1:]][:: -1 if stored.transposed else 1]
         if list(entry.shape) != wanted or (entry.quantization and shape[-1] % PACKINGS[stored.type].block):
             raise LoadError(
-                f"The weight {entry.name!r} must have the shape {wanted} according to {origin}, but has {list(entry.shape)}."
+                f"The weight {entry.name!r} must have the shape {wanted} according to {origin}, "
+                f"but has {list(entry.shape)}."
             )
     unused = entries.keys() - {each.entry.name for each in found.values()}
     if in_gguf and (odd := sorted(name for name in unused if not name.startswith("rope_"))):

@@ -5,13 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from shortrt.errors import ArgumentError, Error, LoadError, require
 from shortrt.llm.hub import read_json
-
-if TYPE_CHECKING:
-    from shortrt.llm.checkpoint import Checkpoint
 
 Message = Mapping[str, Any]
 _BROKEN = "\ufffd"  # what part of a character decodes to
@@ -132,22 +129,3 @@ def check_prompt(ids: Sequence[int], vocabulary: int, context: int) -> list[int]
     if odd := [token for token in ids if not 0 <= token < vocabulary]:
         raise ArgumentError(f"The prompt has token id {odd[0]}, but the model has {vocabulary} tokens.")
     return list(ids)
-
-
-class Tokenizer:
-    """A checkpoint's `Text`, as `programs.llama` offers it."""
-
-    def __init__(self, model: "Checkpoint") -> None:
-        self._model, text = model, folder_text(model.folder)
-        text.encode("")  # fails here if there is no tokenizer
-        self.stops, self.stream, self.decode = text.stops, text.stream, text.decode
-        self._text = text
-
-    def encode(self, prompt: str, chat: bool = False) -> list[int]:
-        """The ids of a prompt that the model can take: as typed, or as a user's turn in its chat format."""
-        ids = (
-            folder_text(self._model.folder).encode([{"role": "user", "content": prompt}])
-            if chat
-            else self._text.encode(prompt)
-        )
-        return check_prompt(ids, self._model.config.vocabulary, self._model.config.context)

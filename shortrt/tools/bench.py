@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ def time_beside_onnx_runtime(
 
     times: list[list[float]] = [[], []]
     for _ in range(_TURNS):
-        for call, own in zip((ours, lambda: session.run(None, feed)), times, strict=True):
+        for call, own in zip((ours, partial(session.run, None, feed)), times, strict=True):
             time.sleep(0.05)  # the other's threads spin for a while after a run
             end = time.perf_counter() + seconds / _TURNS
             while True:

@@ -72,6 +72,11 @@ def check(
 
     It runs on made-up inputs of two sets of sizes, and on `inputs`, a list or a dict of arguments, if there are any.
     The check is made anew, also of a build that is in the cache.
+
+    >>> import onnx
+    >>> text = '<ir_version: 9, opset_import: ["": 18]> f (float[n] x) => (float[n] y) { y = Relu(x) }'
+    >>> check(onnx.parser.parse_model(text)).verdict
+    'match'
     """
     return check_with_flags(source, inputs, device, shapes, ())
 

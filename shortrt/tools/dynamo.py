@@ -43,7 +43,7 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Graph:
-    """Weights are compiled in, since only constants are packed and folded. So each call checks that they are the same."""
+    """Weights are compiled in, since only constants are packed and folded. Each call checks that they still hold."""
 
     def __init__(self, graph: Any, options: dict[str, Any]) -> None:
         self._graph, self._device, self._options = graph, as_device(options.pop("device", None)), options

@@ -65,7 +65,7 @@ def describe_module(path: Path) -> dict[str, Any]:
 
 
 def describe_model(path: Path) -> dict[str, Any]:
-    """What an ONNX file holds, and what of it would be refused. A damaged one may crash its reader, hence the process."""
+    """What an ONNX file holds, and what of it would be refused. A damaged one may crash its reader."""
     from shortrt.execution.isolation import Crashed, apart
 
     try:

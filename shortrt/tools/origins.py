@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from shortrt.formats.mapping import map_file
 from shortrt.formats.vmfb.module import read_info
 
-_PRODUCTS = re.compile(r"dense|conv|matrices|attention|per_channel|matmul|matvec|vecmat")
+# How the names of our kernels and of IREE's begin. A node's name follows.
+_PRODUCTS = re.compile(r"(.*?_dispatch_\d+_)?(batch_)?(dense|conv|matrices|attention|per_channel|matmul|matvec|vecmat)")
 _OPERATIONS: dict[str, Callable[..., int]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
@@ -52,14 +53,14 @@ def place(origins: dict[str, Any], name: str, shapes: Sequence[Sequence[int]]) -
         return None if None in operands or formula[0] not in _OPERATIONS else _OPERATIONS[formula[0]](*operands)
 
     def total(formulas: list[Any]) -> int | None:
-        return value(["Add", *formulas]) or None  # type: ignore[no-any-return]
+        return value(["Add", *formulas]) or None
 
     costs, uses = (
         origins.get("costs", {}),
         [each["nodes"] for each in origins.get("dispatches", ()) if each["name"] == name],
     )
     known = [found for nodes in uses if (found := [costs[node] for node in nodes if node in costs])]
-    multiplies = _PRODUCTS.search(re.sub(r"(_\d+)_.*", r"\1", name) if "_dispatch_" not in name else name)
+    multiplies = _PRODUCTS.match(name)
     flops = total([each["flops"] for nodes in known for each in nodes]) if multiplies else None
     nbytes = total([formula for nodes in known for formula in (nodes[0]["reads"], nodes[-1]["writes"])])
     # Of a node's several dispatches, the last is taken to move its bytes.

@@ -10,7 +10,8 @@ import shortrt as srt
 
 HOST = np.random.default_rng(0).standard_normal((3, 4, 4)).astype(np.float32)
 READING = """all() any(0) argmax(-1) argmin() argpartition(1) argsort(axis=1) byteswap() clip(0,1) compress([0,1],0)
-    conj() conjugate() cumprod(1) cumsum() dot(HOST[0]) flatten() flatten('F') getfield(np.int16) item(5) item(1,2,0) itemsize
+    conj() conjugate() cumprod(1) cumsum() dot(HOST[0]) flatten() flatten('F') getfield(np.int16)
+    item(5) item(1,2,0) itemsize
     max(axis=(0,2),keepdims=True) mean() min(0) nonzero() prod(2) repeat(2,1) round(1) std(ddof=1) sum(dtype=float)
     take([1,0],2) tobytes() tolist() trace() var(0) flat[3] ravel() ravel('F') ravel('K') imag copy('F')
     reshape(-1,copy=True) reshape(6,-1,order='F',copy=True) dumps().__class__ to_device('cpu')""".split()  # noqa: SIM905

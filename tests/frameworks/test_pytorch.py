@@ -52,6 +52,15 @@ def test_a_module_gets_kernels_and_is_compiled_once_for_its_weights(monkeypatch)
     same(srt.load(net, example=(x,))(x), net(x))
 
 
+def test_local_sync_reads_a_large_tensor_in_place(monkeypatch):
+    x = torch.randn(512, 512)
+    program = srt.load(nn.ReLU().eval(), "local-sync", example=(x,))
+    monkeypatch.setattr("shortrt.execution.direct.uploaded", lambda *_: pytest.fail("it was copied"))
+    expected, result = x.relu(), program(x)
+    x.zero_()
+    same(result, expected)
+
+
 def test_nested_values_writes_and_state(device):
     if device.uri == "local-sync":
         pytest.skip("it has the programs of local-task")
@@ -64,7 +73,8 @@ def test_nested_values_writes_and_state(device):
     net = module(forward, layer=nn.Linear(4, 4), total=torch.ones(4))
     example = torch.randn(3, 4), torch.zeros(2, 4), {"k": [torch.randn(3, 4)]}, 2
     options = {"example": example, "dynamic_shapes": ({0: AUTO}, None, {"k": [{0: AUTO}]}, None)}
-    assert made(path := srt.compile(net, device, **options)).verdict == "match"
+    path = srt.compile(net, device, **options)
+    assert made(path).verdict == "match"
     assert net.total.tolist() == [1] * 4 and not example[1].any()
     program, caches, wanted = (
         srt.load(path, device),

@@ -19,8 +19,8 @@ from shortrt.kernels.machine import GPU, Machine
 from shortrt.kernels.normalization import normalization
 from shortrt.kernels.packed.layout import PACKINGS, Packed
 from shortrt.kernels.packed.packing import pack
-from shortrt.kernels.packed.projection import embed, project
 from shortrt.kernels.product import Part, convolution, dense
+from shortrt.kernels.projection import embed, project
 from shortrt.kernels.rotary import rotate, rotations
 from shortrt.kernels.weights import WEIGHT_TYPES, Weight
 from shortrt.kernels.window import Window, per_channel

@@ -111,11 +111,26 @@ FAMILIES = {
     "Mistral": {"sliding_window": 5},
     "Qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "tie_word_embeddings": True},
     "Qwen3": {"head_dim": 24},
-    "Gemma2": {"head_dim": 8, "sliding_window": 7, "query_pre_attn_scalar": 3, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "Gemma3Text": {"head_dim": 8, "sliding_window": 7, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-    "Phi3": {"rope_parameters": {"rope_type": "longrope", **FACTORS}, "original_max_position_embeddings": 32, "sliding_window": 20},
+    "Gemma2": {
+        "head_dim": 8,
+        "sliding_window": 7,
+        "query_pre_attn_scalar": 3,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "Gemma3Text": {
+        "head_dim": 8,
+        "sliding_window": 7,
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "Phi3": {
+        "rope_parameters": {"rope_type": "longrope", **FACTORS},
+        "original_max_position_embeddings": 32,
+        "sliding_window": 20,
+    },
     "GPT2": {},
-}  # fmt: skip
+}
 
 
 def random_model(family, folder):

@@ -123,8 +123,8 @@ def test_a_batch_gives_what_each_prompt_gives_alone(tiny, device):
 def test_the_cache_grows_and_a_later_turn_computes_only_what_is_new(tiny, monkeypatch):
     model, ids, counts = srt.LanguageModel(tiny.folder), [START, *b"ab"], []
     ids += model.generate(ids, max_tokens=300).token_ids
-    forward = model._program.forward
-    monkeypatch.setattr(model._program, "forward", lambda *given: counts.append(len(given[0])) or forward(*given))
+    forward = model._program.prefill
+    monkeypatch.setattr(model._program, "prefill", lambda *given: counts.append(len(given[0])) or forward(*given))
     assert ids[3:] == tiny.logits(ids)[2:-1].argmax(1).tolist()
     for prompt in ([*ids, 5, 6], [*ids[:100], 7, 8, 9, 10]):
         assert model.generate(prompt, max_tokens=3).token_ids == greedy(tiny, prompt, 3)

@@ -4,11 +4,11 @@ A device may flush the smallest floats to zero, so those are converted as bits.
 """
 
 from functools import cache
+from typing import Any
 
 from shortrt.dtypes import TO_MLIR, DType, kind
 from shortrt.errors import CompileError, LoadError
 from shortrt.hal.backend import Backend
-from shortrt.hal.modules import Context, Module
 from shortrt.hal.spans import Span, buffer_view
 
 _TYPES = {"i1", "f16", "bf16", "f32", "f64", *(f"{sign}i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
@@ -36,8 +36,9 @@ def _bits(dtype: DType) -> DType:
 
 
 @cache
-def _kernel(device: Backend, given: DType, wanted: DType) -> Context | None:
+def _kernel(device: Backend, given: DType, wanted: DType) -> Any:
     from shortrt.compiler import build, resolve_target
+    from shortrt.hal.modules import Context, Module
 
     names = TO_MLIR[given], TO_MLIR[wanted]
     if not _TYPES.issuperset(names) or names == ("f64", "f16"):  # which would round twice

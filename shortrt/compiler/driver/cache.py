@@ -95,7 +95,7 @@ def store(key: str, program: bytes) -> Path:
 
 
 def derived(key: str, fill: Callable[[Path], None]) -> Path:
-    """A folder of files that are made once, such as packed weights. A list of their sizes, written last, vouches for it."""
+    """A folder of files made once, such as packed weights. It is whole if its list of their sizes is right."""
 
     def listing(entry: Path) -> str:
         return " ".join(f"{each.name}:{each.stat().st_size}" for each in sorted(entry.iterdir()) if each.name != _SIZES)

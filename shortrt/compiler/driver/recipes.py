@@ -27,9 +27,9 @@ _PLAIN = Recipe("plain")
 _SIMPLIFIED = Recipe("simplified", simplify=True)
 
 # Half of a worker's stack. IREE's own limit, a quarter, refuses many fused reductions.
-_STACK = "--iree-llvmcpu-stack-allocation-limit=65536"
+STACK = "--iree-llvmcpu-stack-allocation-limit=65536"
 # Generalised products fuse with the transposes after them, and then run several times slower.
-_TILED = (_STACK, "--iree-opt-data-tiling", "--iree-opt-generalize-matmul=false")
+_TILED = (STACK, "--iree-opt-data-tiling", "--iree-opt-generalize-matmul=false")
 _IM2COL = "--iree-global-opt-use-im2col-for-convs"
 _EARLY = "--iree-opt-experimental-early-data-tiling"
 # O2 would also drop the assertions that keep dynamic shapes in bounds.
@@ -57,12 +57,12 @@ def default_recipes(target: Target, kind: Kind, flags: Sequence[str] = ()) -> li
     if kind == "mlir":
         # Data tiling repacks weights that are not constants on every call or into a second copy, which can cost
         # several times what it gains. Only tuning can tell.
-        return [_PLAIN, Recipe("large stack", (_STACK,))]
-    fallbacks = [_SIMPLIFIED._replace(flags=(_STACK,)), _PLAIN]
+        return [_PLAIN, Recipe("large stack", (STACK,))]
+    fallbacks = [_SIMPLIFIED._replace(flags=(STACK,)), _PLAIN]
     if any("demote-f32" in flag for flag in flags):  # the kernels' pointers would still step by four bytes
         return fallbacks
     # Without data tiling, which gives wrong values where it fuses its packing into a reduction.
-    return [Recipe("kernels", (_STACK,), True, machine_for(target)._replace(rounds=BF16 in flags)), *fallbacks]
+    return [Recipe("kernels", (STACK,), True, machine_for(target)._replace(rounds=BF16 in flags)), *fallbacks]
 
 
 def plain_recipes(target: Target) -> list[Recipe]:
@@ -84,8 +84,8 @@ def candidates(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Re
     options = {
         "tiled": (*_TILED, _IM2COL),
         "tiled early, O2": (*_TILED, _IM2COL, _EARLY, *_O2),
-        "O2": (_STACK, *_O2),
-        "im2col": (_STACK, _IM2COL),
+        "O2": (STACK, *_O2),
+        "im2col": (STACK, _IM2COL),
     }
     generic = [Recipe(name, each, simplify) for name, each in options.items()]
     default, *_ = default_recipes(target, kind, flags)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from shortrt.hal import recording as recorders
 from shortrt.arrays.array import DeviceArray, uploaded
 from shortrt.errors import ArgumentError
 from shortrt.execution.command import interpreter
@@ -14,6 +13,7 @@ from shortrt.execution.command.operations import HOST, Argument, Number, Operati
 from shortrt.execution.command.recording import Recording, Slot, map_nested
 from shortrt.execution.command.segments import Segment, split
 from shortrt.execution.marshal import as_bytes, gathered, neighbours, share_memory
+from shortrt.hal import recording as recorders
 from shortrt.hal.device import backend_of
 from shortrt.hal.locks import Locked
 from shortrt.hal.storage import Storage
@@ -31,6 +31,10 @@ class Command:
     """An immutable list of calls, copies and fills, made by `record()`. Call it to replay them.
 
     Commands are equal when they do the same to the same programs and closed-over arrays. Print one to see it.
+
+    >>> add, x = load("programs/add.mlir"), full(8, 1, np.float32)
+    >>> record(lambda x: add(add(x, x), x), x)(x)[0].item()
+    3.0
     """
 
     def __init__(self, recording: Recording) -> None:

@@ -44,7 +44,12 @@ def attention(
     views = query, broadcast(k, key, batches), broadcast(k, value, batches), masks
     past = (k.input(causal.places).pointer, causal.window) if causal else None
     bound = Operands(*views, scale, epilogue, *stored, zero_if_masked, past)
-    if machine.gpu or past or splits > 1 or (isinstance(queries, int) and queries < FEWEST_QUERIES):
+    if (
+        machine.gpu
+        or (causal and not causal.is_run)
+        or splits > 1
+        or (isinstance(queries, int) and queries < FEWEST_QUERIES)
+    ):
         for_few_queries(k, bound, splits)
     else:
         for_many_queries(k, bound)

@@ -12,14 +12,16 @@ from shortrt.kernels.kernel import Kernel
 from shortrt.kernels.language import Index, Value, ceil_div, product, static, unravel
 from shortrt.kernels.panels import accumulate
 from shortrt.kernels.pointers import Pointer
+from shortrt.kernels.rotary import place_of
 
 LARGEST_HEAD = 192  # keeps the three blocks below within half of a worker's 128 KiB stack
 _KEYS = 128  # in a block
+_NARROW_KEYS = 32  # in a block of float16, whose features must be contiguous
 _VECTORS = 2  # of queries in a block
 
 
 def for_many_queries(k: Kernel, operands: Operands) -> None:
-    query, key, value, masks, scale, epilogue, stored_shape, axes, zero_if_masked, _ = operands
+    query, key, value, masks, scale, epilogue, stored_shape, axes, zero_if_masked, past = operands
     *batches, queries, _ = query.shape
     keys, depth, width = value.shape[-2], static(query.shape[-1]), static(value.shape[-1])
     lanes, block, rows = k.lanes, _VECTORS * k.lanes, k.machine.registers // 4
@@ -27,8 +29,32 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
     item = k.distribute(product(grid), work=keys * (depth + width) * _VECTORS)
 
     # Each of these has one row of `block` queries for every feature or key, and room for a last, partial tile.
-    query_block, weights, sums = (k.stack((n + max(lanes, rows)) * block) for n in (depth, _KEYS, width))
+    widens = key.pointer.element != "f32"
+    step = _NARROW_KEYS if widens else _KEYS
+    query_block, weights, sums = (k.stack((n + max(lanes, rows)) * block) for n in (depth, step, width))
     *batch, top = unravel(item, grid)
+    oldest: Index = 0
+    first_key, first_value = key.matrix(batch), value.matrix(batch)
+    if past:
+        start, home, _ = place_of(past[0], top * block)
+        first_key, first_value = first_key + home * key.slot, first_value + home * value.slot
+        keys, oldest = (
+            start + k.at_most(block, queries - top * block),
+            k.at_least(start + 1 - past[1], 0) if past[1] else 0,
+        )
+        positions = [k.at_most(k.iota() + k.integer(start + v * lanes), k.integer(keys - 1)) for v in range(_VECTORS)]
+    wide = k.stack(step * max(depth, width) + lanes) if widens else None
+
+    def as_floats(matrix: Pointer, count: Index, features: int, stride: Index) -> tuple[Pointer, Index]:
+        """A block of keys or values, and its stride. Widening a number at a time would cost more than its product."""
+        if wide is None:
+            return matrix, stride
+        for row in k.range(0, count):
+            for at in range(0, features, lanes):
+                x = (matrix + (row * stride + at)).load(features - at if features - at < lanes else None)
+                (wide + (row * features + at)).store(x)
+        return wide, features
+
     # A block that hangs over the last query repeats it, and so stores the same result more than once.
     block_rows = [
         [k.at_most(top * block + (v * lanes + i), queries - 1) for i in range(lanes)] for v in range(_VECTORS)
@@ -49,19 +75,23 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
         (sums + offset).store(k.lift(0))
 
     state = [k.lift(LOWEST)] * _VECTORS + [k.lift(0)] * _VECTORS
-    for first in k.range(0, keys, _KEYS, carry=state):
-        count = k.at_most(_KEYS, keys - first)
+    for first in k.range(oldest, keys, step, carry=state):
+        count = k.at_most(step, keys - first)
+        key_block, key_stride = as_floats(first_key + first * key.strides[-1], count, depth, key.strides[-1])
         before, totals = state[:_VECTORS], state[_VECTORS:]
         highest = list(before)
         for j in k.range(0, count, rows, carry=highest):
             tile_keys = [k.at_most(first + j + r, keys - 1) for r in range(rows)]
             scores = [k.lift(0)] * (rows * _VECTORS)
-            pointers = [key.matrix(batch) + index * key.strides[-1] for index in tile_keys]
+            pointers = [key_block + (index - first) * key_stride for index in tile_keys]
             accumulate(k, scores, pointers, query_block, depth, key.strides[-2])
             for i, score in enumerate(scores):
                 r, v = divmod(i, _VECTORS)
                 loaded = {name: _load_mask(k, mask, batch, block_rows[v], tile_keys[r]) for name, mask in masks.items()}
                 score = epilogue.evaluate(k, score, loaded)
+                if past:
+                    age = positions[v] - k.integer(tile_keys[r])
+                    score = k.select(k.compare("ult", age, past[1] or 2**31 - 1), score, float("-inf"))
                 highest[v] = k.at_least(highest[v], score)
                 slot(weights, j + r, v).store(score)
 
@@ -73,12 +103,12 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
                 slot(weights, j, v).store(weight)
                 totals[v] = totals[v] + weight
 
-        values = value.matrix(batch) + first * value.strides[-2]
+        values, value_stride = as_floats(first_value + first * value.strides[-2], count, width, value.strides[-2])
         for feature in k.range(0, width, rows):
             slots = [slot(sums, feature + r, v) for r in range(rows) for v in range(_VECTORS)]
             tile = [place.load() * rescale[i % _VECTORS] for i, place in enumerate(slots)]
             features = [k.at_most(feature + r, width - 1) if width % rows else feature + r for r in range(rows)]
-            accumulate(k, tile, [values + f * value.strides[-1] for f in features], weights, count, value.strides[-2])
+            accumulate(k, tile, [values + f * value.strides[-1] for f in features], weights, count, value_stride)
             for place, total in zip(slots, tile, strict=True):
                 place.store(total)
         state[:] = highest + totals

@@ -30,6 +30,7 @@ class Causal(NamedTuple):
 
     places: Tensor  # as for `rotary`
     window: int | None = None  # the most keys that it reads
+    is_run: bool = False  # the tokens follow one another in one slot, and it is the queries' own axis that counts them
 
 
 class View(NamedTuple):

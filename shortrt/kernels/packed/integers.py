@@ -10,8 +10,8 @@ from shortrt.kernels.dots import Dot
 from shortrt.kernels.kernel import Kernel
 from shortrt.kernels.language import Index, Value, listed, vector_type
 from shortrt.kernels.machine import Machine
-from shortrt.kernels.packed.layout import AHEAD, GROUP, Group, Packed, Packing
-from shortrt.kernels.panels import Place, Sums
+from shortrt.kernels.packed.layout import AHEAD, GROUP, STREAMS, Group, Packed, Packing
+from shortrt.kernels.panels import Place, Sums, on_stack
 from shortrt.kernels.pointers import Pointer
 
 LINE = 16  # words
@@ -50,19 +50,20 @@ class Integers:
     def __init__(self, k: Kernel, weight: Packed, rows: Index, lines: Pointer) -> None:
         self._k, self._weight, self._panel, self._total, self._lines = k, weight, weight.bind(k), rows, lines
         self.columns, self.rows = weight.columns, 1 if rows == 1 else TILE
-        self._vectors = 2 if k.machine.registers > 16 and rows != 1 else 1
+        self._vectors = STREAMS if rows == 1 else 2 if k.machine.registers > 16 else 1
         self.width, self.work = self._vectors * k.lanes, weight.length * self._vectors * (2 if rows == 1 else 8)
 
     def multiply(self, place: Place) -> Sums:
         k, kind, count = self._k, self._weight.type, self._weight.length // GROUP
         panels = [self._panel(place.panel * self._vectors + v) for v in range(self._vectors)]
         if self.rows == 1:
-            for block in k.range(0, count // kind.groups, carry=(total := [k.lift(0)])):
-                for number in range(kind.groups):
-                    panels[0].prefetch(block, AHEAD, number)
-                    step = _Step(k, kind, panels[0].group(block, number))
-                    total[0] = step.add(self._lines + (block * kind.groups + number) * LINE, total[0])
-            return lambda *_: total[0]
+            for block in k.range(0, count // kind.groups, carry=(totals := [k.lift(0)] * len(panels))):
+                for number in k.range(0, kind.groups, carry=totals):
+                    for v, panel in enumerate(panels):
+                        panel.prefetch(block, AHEAD, number)
+                        step = _Step(k, kind, panel.group(block, number))
+                        totals[v] = step.add(self._lines + (block * kind.groups + number) * LINE, totals[v])
+            return on_stack(k, totals, self.width)
         height, sums = k.at_most(self._total - place.top, TILE), k.stack(TILE * self.width)
         for at in k.range(0, height * self.width, k.lanes):
             (sums + at).store(k.lift(0))
@@ -74,8 +75,8 @@ class Integers:
             for r in k.range(0, height):
                 places = [sums + (r * self.width + v * k.lanes) for v in range(len(steps))]
                 totals = [step.add(lines + r * LINE, at.load()) for step, at in zip(steps, places, strict=True)]
-                for at, x in zip(places, totals, strict=True):
-                    at.store(x)
+                for pointer, x in zip(places, totals, strict=True):
+                    pointer.store(x)
         return lambda r, column: (sums + (r * self.width + column)).load()
 
 

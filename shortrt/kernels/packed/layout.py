@@ -1,8 +1,8 @@
 """The packed types, and how a kernel reads them.
 
 A panel is as many columns as a vector has lanes. It is a run of blocks, and in a block each field is stored for all the
-columns in turn. A quantised block has a float16 scale, perhaps a float16 minimum, and then groups of 32 levels. If there
-are several groups, each begins with whole numbers that multiply those two. A word holds a byte for each of four levels.
+columns in turn. A quantised block has a float16 scale, perhaps a float16 minimum, and then groups of 32 levels. If
+there are several, each begins with whole numbers that multiply those two. A word has a byte for each of four levels.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +15,8 @@ from shortrt.kernels.pointers import Pointer
 
 GROUP = 32
 FLOAT_BLOCK = 8
-AHEAD = 4096  # bytes that weights are prefetched by; the hardware's own prefetcher stops at each page's end
+AHEAD = 512  # bytes that weights are prefetched by; the hardware's own prefetcher stops at each page's end
+STREAMS = 4  # panels that one row meets together, since a core reads several places faster than one
 _EACH_BYTE = 0x01010101
 
 
@@ -130,7 +131,7 @@ class Panel:
             low, extra = word(j % 4) >> k.integer(j // 4 * 4) & 15 * _EACH_BYTE, kind.bits - 4
             if not extra:
                 return low
-            high, place, mask = word(4 + j * extra // 8), j * extra % 8, (2**extra - 1 << 4) * _EACH_BYTE
+            high, place, mask = word(4 + j * extra // 8), j * extra % 8, ((1 << extra) - 1 << 4) * _EACH_BYTE
             if isinstance(place, int):
                 return low | (high >> place - 4 if place > 4 else high << 4 - place) & mask
             return low | high >> k.integer(place) << 4 & mask
@@ -138,23 +139,18 @@ class Panel:
         return Group(scales, minimum, levels)
 
 
-def numbers(
-    k: Kernel, panels: list[Panel], length: int, carry: list[Value]
-) -> Iterator[tuple[Index, int, Callable[[], list[Value]]]]:
-    """Loops over a row: each place, its number within the unrolled part, and a function that gives the weights there."""
+def numbers(k: Kernel, panels: list[Panel], length: int, carry: list[Value]) -> Iterator[tuple[Index, list[Value]]]:
+    """Loops over a row: each place, and the weights there."""
     kind = panels[0].type
     if kind.element:
         whole = length // kind.block
         for block in k.range(0, whole, carry=carry):
             for panel in panels:
                 panel.prefetch(block, AHEAD)
-            yield from (
-                (block * kind.block + at, at, lambda: [p.float(block, at) for p in panels]) for at in range(kind.block)
-            )  # noqa: B023
+            yield from ((block * kind.block + at, [p.float(block, at) for p in panels]) for at in range(kind.block))
         yield from (
-            (whole * kind.block + at, at, lambda: [p.float(whole, at) for p in panels])
-            for at in range(length % kind.block)
-        )  # noqa: B023
+            (whole * kind.block + at, [p.float(whole, at) for p in panels]) for at in range(length % kind.block)
+        )
         return
     for number in k.range(0, length // GROUP, carry=carry):
         groups = [panel.group(number // kind.groups, number % kind.groups) for panel in panels]
@@ -167,4 +163,4 @@ def numbers(
                     for word, s in zip(words, scales, strict=True)
                 ]
                 found = [x - group.minimum if group.minimum else x for x, group in zip(found, groups, strict=True)]
-                yield number * GROUP + j * 4 + at, at, found.copy
+                yield number * GROUP + j * 4 + at, found

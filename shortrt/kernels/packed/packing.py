@@ -53,7 +53,7 @@ def pack(name: str, rows: Array, lanes: int) -> Array:
 
     def across(field: Array, unit: type, parts: int) -> Array:
         """[panel, block, part, bytes], with each unit stored for all the columns in turn."""
-        units = np.ascontiguousarray(field).view(unit).reshape(panels, lanes, count, parts, -1)
+        units: Array = np.ascontiguousarray(field).view(unit).reshape(panels, lanes, count, parts, -1)
         return np.ascontiguousarray(np.moveaxis(units, 1, -1)).view(np.uint8).reshape(panels, count, parts, -1)
 
     words = np.ascontiguousarray(levels).view(np.uint32).reshape(-1, GROUP // 4)

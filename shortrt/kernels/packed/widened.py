@@ -2,11 +2,10 @@
 
 from shortrt.kernels.kernel import Kernel
 from shortrt.kernels.language import Index, Value, static
-from shortrt.kernels.packed.layout import Packed, Panel, numbers
-from shortrt.kernels.panels import Place, Sums
+from shortrt.kernels.packed.layout import STREAMS, Packed, Panel, numbers
+from shortrt.kernels.panels import Place, Sums, on_stack
 from shortrt.kernels.pointers import Pointer
 
-_CHAINS = 4  # of additions for a single row, so that none waits for the last
 _FEW_ROWS = 2
 
 
@@ -22,15 +21,17 @@ class Widened:
             weight.columns,
         )
         tile = (2, 1) if k.machine.gpu else (8, 3) if k.machine.registers > 16 else (6, 2)
-        self.rows, self._vectors = (1, 1) if rows == 1 else tile
+        self.rows, self._vectors = (1, 1 if k.machine.gpu else STREAMS) if rows == 1 else tile
         self.width, self.work = self._vectors * k.lanes, weight.length * self._vectors * max(self.rows, 4)
 
     def multiply(self, place: Place) -> Sums:
         k, rows = self._k, [row(0) for row in place.rows]
         panels = [self._panel(place.panel * self._vectors + v) for v in range(self._vectors)]
-        if k.machine.gpu or self.rows == 1:
+        if k.machine.gpu:
             sums = self._sums(rows, panels)
-            return lambda r, _: sums[static(r) if k.machine.gpu else 0]
+            return lambda r, _: sums[static(r)]
+        if self.rows == 1:
+            return on_stack(k, self._sums(rows, panels), self.width)
         finished = k.stack(self.rows * self.width)
         for test, count in (("sle", _FEW_ROWS), ("sgt", self.rows)):
             for _ in k.when(k.compare(test, self._total - place.top, _FEW_ROWS)):
@@ -39,13 +40,10 @@ class Widened:
         return lambda r, column: (finished + (r * self.width + column)).load()
 
     def _sums(self, rows: list[Pointer], panels: list[Panel]) -> list[Value]:
-        k, count = self._k, len(rows) * len(panels)
-        chains = _CHAINS if count == 1 else 1
-        sums = [k.lift(0)] * (count * chains)
-        for column, at, load in numbers(k, panels, self._length, sums):
-            weights = load()
+        k, sums = self._k, [self._k.lift(0)] * (len(rows) * len(panels))
+        for column, weights in numbers(k, panels, self._length, sums):
             for r, row in enumerate(rows):
                 x = (row + column).read()
-                for i, weight in enumerate(weights, r * len(panels) + at % chains):
+                for i, weight in enumerate(weights, r * len(panels)):
                     sums[i] = k.fma(x, weight, sums[i])
-        return sums if chains == 1 else [sum(sums[1:], sums[0])]
+        return sums

@@ -63,6 +63,12 @@ def batch(
     it. `device` may be several, and `ray` is a cluster's address, or "local" to start one. The rest is as for `load()`.
 
     A run that was stopped goes on when it is called again. Returns the results by NAME, mapped read-only.
+
+    >>> rows = np.ones((5, 16), np.float32)
+    >>> shapes = {"w1": (16, 32), "b1": 32, "w2": (32, 4), "b2": 4}
+    >>> weights = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    >>> batch("programs/mlp.mlir", {"x": rows}, "results", parameters=weights)["y"].shape
+    (5, 4)
     """
     started = time.monotonic()
     given = gather(as_pairs(inputs))

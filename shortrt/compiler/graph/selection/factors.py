@@ -12,12 +12,14 @@ from shortrt.compiler.graph.operators.integers import narrowed
 from shortrt.compiler.graph.operators.shaping import expand, reshape
 from shortrt.compiler.graph.recognition.levels import Levels, activation_levels, weight_levels
 from shortrt.compiler.graph.selection.fusion import Fuser
+from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import Array
 from shortrt.kernels.dots import MOST_TERMS
 from shortrt.kernels.elements import elementwise
 from shortrt.kernels.epilogue import Epilogue, Step
 from shortrt.kernels.kernel import Tensor
 from shortrt.kernels.machine import Machine
+from shortrt.kernels.panels import Repacked, choose_tile, repack
 
 
 class Operands(NamedTuple):
@@ -60,6 +62,15 @@ def rounded(fuser: Fuser, machine: Machine, given: Operands) -> Operands:
         return given
     x = fuser.add(elementwise(machine, given.x, Epilogue("", element="bf16")), dims(fuser.values[given.x.name]))
     return Operands(fuser.any_tensor(x), given.weights.astype(ml_dtypes.bfloat16))
+
+
+def repacked(fuser: Fuser, machine: Machine, weights: Value, rows: Size) -> Repacked:
+    """Weights [..., columns] of a fixed shape that are known only at run time, packed on each call."""
+    *outer, columns = shape = dims(weights)
+    tile = choose_tile(machine, rows if isinstance(rows, int) else 840, columns)
+    width = tile.vectors * machine.lanes
+    panels = fuser.add(repack(machine, fuser.operand(weights), tile), (-(-columns // width), math.prod(outer), width))
+    return Repacked(fuser.operand(panels), shape, tile)
 
 
 def _scale_sums(fuser: Fuser, epilogue: Epilogue, levels: Levels, totals: Array, scales: Array) -> None:

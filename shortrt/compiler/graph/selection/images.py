@@ -11,7 +11,7 @@ from shortrt.compiler.graph.operators.resizing import resize_taps
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import arange, indexed, pick
 from shortrt.compiler.graph.recognition.layers import Conv, Filter, GroupNorm, Pool, Unsuited
-from shortrt.compiler.graph.selection.factors import Operands, choose_operands, rounded
+from shortrt.compiler.graph.selection.factors import Operands, choose_operands, repacked, rounded
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.layouts import channels_last, replace_by_last
 from shortrt.dtypes import Array
@@ -74,7 +74,8 @@ class Images:
     def filter(self, layer: Filter) -> str:
         graph, fuser, window, x = self._graph, self._fuser, layer.window, self._operand(layer)
         (columns, depth, *_), axes = dims(layer.weights), len(window.sizes) + 2
-        weights = fuser.operand(graph.add("Transpose", layer.weights, perm=[*range(2, axes), 1, 0]))
+        last = graph.add("Transpose", layer.weights, perm=[*range(2, axes), 1, 0])
+        weights = repacked(fuser, self._machine, last, sizes.product(dims(layer.result)) // columns)
         epilogue = Epilogue(fuser.name(layer.result))
         if layer.bias is not None:
             row = fuser.operand(reshape(graph, layer.bias, [*[1] * (axes - 1), columns]))
@@ -83,7 +84,7 @@ class Images:
         if depth < _FEW_CHANNELS and any(window.before + window.after):
             x, window = self._padded(x, window)
         self._define(epilogue, convolution(self._machine, x, window, weights, epilogue))
-        return "it has one group, and reads its weights where they lie"
+        return "it has one group, and its weights are packed on each call"
 
     def _winograd(self, x: Tensor, window: Window, weights: Array, epilogue: Epilogue) -> bool:
         """Use Winograd's algorithm if it applies and is faster, which depends on the size of the image."""

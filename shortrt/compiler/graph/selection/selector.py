@@ -24,7 +24,7 @@ from shortrt.compiler.graph.recognition.layers import (
     Pool,
     Unsuited,
 )
-from shortrt.compiler.graph.selection.factors import choose_operands, rounded
+from shortrt.compiler.graph.selection.factors import choose_operands, repacked, rounded
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.images import Images
 from shortrt.compiler.graph.selection.layouts import follow, is_computed_last
@@ -33,10 +33,12 @@ from shortrt.kernels.epilogue import Epilogue, Step
 from shortrt.kernels.machine import Machine
 from shortrt.kernels.moving import concatenate
 from shortrt.kernels.normalization import normalization as normalization_kernel
-from shortrt.kernels.product import Part, dense, matrices
+from shortrt.kernels.product import Part, dense, matrices, repacked_dense
 from shortrt.kernels.weights import Weight
 
 Recognisers = Mapping[str, Callable[[Node], Layer | None]]
+
+_WORTH_PACKING = 32  # rows
 
 # Attention goes first, while the transposes and scalings around it are still there to be seen.
 _ROUNDS: list[Recognisers] = [
@@ -114,6 +116,19 @@ class _Selector(Fuser):
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
 
     def _matrices(self, layer: Matrices) -> str:
+        (x, weights), rows = layer.factors, sizes.product(dims(layer.result)[:-1])
+        many = not isinstance(rows, int) or rows >= _WORTH_PACKING
+        if (
+            many
+            and sizes.is_fixed(dims(weights))
+            and 0 < sizes.product(dims(weights)[-2:]) == sizes.product(dims(weights))
+            and rank(weights) <= rank(x)
+        ):
+            given, flat = self.operand(x), reshape(self.graph, weights, dims(weights)[-2:])
+            packed, epilogue = repacked(self, self._machine, flat, rows), Epilogue(self.name(layer.result))
+            self.grow(epilogue, channel_axis=-1)
+            self.define(epilogue.result, repacked_dense(self._machine, given, packed, epilogue))
+            return "its second factor is one matrix, which is packed on each call"
         shapes = [(1,) * (rank(layer.result) - rank(x)) + dims(x) for x in layer.factors]
         a, b = (self.operand(reshape(self.graph, x, shape)) for x, shape in zip(layer.factors, shapes, strict=True))
         epilogue = self.grow(Epilogue(self.name(layer.result)), channel_axis=-1)

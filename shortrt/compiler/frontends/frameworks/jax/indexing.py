@@ -1,4 +1,4 @@
-"""StableHLO's operations that read and write at computed places. A read is clamped, and a scatter outside is dropped."""
+"""StableHLO's reads and writes at computed places. A read is clamped, and a scatter outside is dropped."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -61,18 +61,36 @@ def only_step(op: Any) -> str:
 
 
 def elementwise(w: Writer, op: Any, *given: Tensor) -> Tensor | None:
+    """After a convolution it is done with the channels first as well, where the convolution's kernel can take it in."""
+    order = next((each.made[2] for each in given if each.made[:1] == ("transposed",)), None)
+    if order is None or not all(each.pending is not None or each.made[::2] == ("transposed", order) for each in given):
+        return _elementwise(w, op, *given)
+
+    def before(x: Tensor) -> Tensor:
+        if x.pending is None or x.omitted == x.rank:
+            return x if x.pending is not None else x.like(x.made[1])
+        whole = w.add("Unsqueeze", x.term, list(range(x.omitted))) if x.omitted else x.term
+        return replace(x, term=w.transpose(whole, np.argsort(order).tolist()), made=())
+
+    result = _elementwise(w, op, *map(before, given))
+    return result and result.like(w.transpose(result.term, order)).noted("transposed", result.term, order)
+
+
+def _elementwise(w: Writer, op: Any, *given: Tensor) -> Tensor | None:
     name, (shape, dtype), x = name_of(op), type_of(op.results[0]), [each.term for each in given]
     own, add = given[-1].dtype, w.add
-    if name == "maximum" and given[0].number == -math.inf:
+    if name == "maximum" and given[0].number == -math.inf and given[1].pending is None:
         return given[1]
     if name == "divide" and (found := _softmax(*given)):
         return found[0].like(add("Softmax", found[0], axis=found[1])).noted("softmax")
     if name == "multiply" and own == np.bool_:
         name = "and"
-    if name in _SAME:
+    if name == "maximum" and given[1].number == 0 and given[1].pending is not None and kind(dtype) == "f":
+        term = add("Relu", x[0])
+    elif name in _SAME:
         term = add(_ON_BOOLS.get(name, _SAME[name]) if own == np.bool_ else _SAME[name], *x)
     elif name == "compare" and "TOTALORDER" not in str(
-        op.attributes["compare_type"] if "compare_type" in op.attributes else ""
+        [str(op.attributes[key]) for key in ["compare_type"] if key in op.attributes]
     ):
         direction = word(op, "comparison_direction")
         term = add(_COMPARISONS[direction], *(w.cast(each, np.int32) if own == np.bool_ else each for each in x))
@@ -145,9 +163,8 @@ def _iota(w: Writer, op: Any, *sizes: Tensor) -> Tensor:
 
 
 def _slice(w: Writer, op: Any, x: Tensor, *bounds: Tensor) -> Term:
-    start, stop, step = list(map(w.cast, bounds)) or [
-        numbers(op, n) for n in ("start_indices", "limit_indices", "strides")
-    ]
+    given: list[Any] = list(map(w.cast, bounds))
+    start, stop, step = given or [numbers(op, n) for n in ("start_indices", "limit_indices", "strides")]
     return w.add("Slice", x, start, stop, list(range(x.rank)), step) if x.rank else x.whole
 
 
@@ -171,7 +188,7 @@ def _spread(w: Writer, x: Tensor, gaps: Sequence[int], filler: Any) -> Term:
 def _pad(w: Writer, op: Any, x: Tensor, filler: Tensor, *widths: Tensor) -> Term:
     if widths and widths[2].number != 0:
         raise Untranslatable("padding between elements by a dynamic amount")
-    edges = w.add("Concat", *map(w.cast, widths[:2]), axis=0) if widths else None
+    edges: Any = w.add("Concat", *map(w.cast, widths[:2]), axis=0) if widths else None
     edges = edges or numbers(op, "edge_padding_low") + numbers(op, "edge_padding_high")
     return w.add("Pad", _spread(w, x, numbers(op, "interior_padding"), filler), edges, filler) if x.rank else x.whole
 
@@ -198,7 +215,7 @@ def _padding(op: Any, count: int) -> Any:
     )
 
 
-def _convolution(w: Writer, op: Any, x: Tensor, weights: Tensor, *padding: Tensor) -> Term:
+def _convolution(w: Writer, op: Any, x: Tensor, weights: Tensor, *padding: Tensor) -> Tensor:
     axes, dtype = stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"]), type_of(op.results[0])[1]
     count, spatial = x.rank - 2, list(axes.input_spatial_dimensions)
     if (
@@ -220,7 +237,8 @@ def _convolution(w: Writer, op: Any, x: Tensor, weights: Tensor, *padding: Tenso
     options = {"strides": strides, "dilations": dilations, "group": op.attributes["feature_group_count"].value}
     result = w.add("Conv", image, w.transpose(w.cast(weights, dtype), order), pads=pads, **options)
     places = [axes.output_batch_dimension, axes.output_feature_dimension, *axes.output_spatial_dimensions]
-    return w.transpose(result, np.argsort(places).tolist())
+    order = np.argsort(places).tolist()
+    return Tensor(w.transpose(result, order), *type_of(op.results[0]), made=("transposed", result, order))
 
 
 def _reduce(w: Writer, op: Any, x: Tensor, *others: Tensor) -> Any:
@@ -230,7 +248,7 @@ def _reduce(w: Writer, op: Any, x: Tensor, *others: Tensor) -> Any:
     if (
         len(others) > 1
         or not (how := _REDUCTIONS.get(only_step(op)))
-        or (only_step(op) in ("and", "or") and dtype != bool)
+        or (only_step(op) in ("and", "or") and dtype != np.bool_)
     ):
         raise Untranslatable("a reduction by a function of its own")
     wide = np.int32 if dtype == np.bool_ else dtype
@@ -297,9 +315,17 @@ def _reshape(w: Writer, op: Any, x: Tensor, *sizes: Tensor) -> Tensor:
     return replace(Tensor(term, *type_of(op.results[0])), number=x.number)
 
 
+def _concatenate(w: Writer, op: Any, *parts: Tensor) -> Term:
+    return w.add("Concat", *parts, axis=op.attributes["dimension"].value)
+
+
+def _unchanged(w: Writer, op: Any, *given: Tensor) -> list[Tensor]:
+    return list(given)
+
+
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "chlo.top_k": _top_k,
-    "concatenate": lambda w, op, *parts: w.add("Concat", *parts, axis=op.attributes["dimension"].value),
+    "concatenate": _concatenate,
     "dot_general": _dot,
     "get_dimension_size": lambda w, op, x: w.cast(x.size(op.attributes["dimension"].value), np.int32),
     "reduce": _reduce,
@@ -309,7 +335,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("broadcast_in_dim", "dynamic_broadcast_in_dim"), _broadcast),
     **dict.fromkeys(("convolution", "dynamic_conv"), _convolution),
     **dict.fromkeys(("iota", "dynamic_iota"), _iota),
-    **dict.fromkeys(("optimization_barrier", "sdy.sharding_constraint"), lambda w, op, *given: list(given)),
+    "optimization_barrier": _unchanged,
+    "sdy.sharding_constraint": _unchanged,
     **dict.fromkeys(("pad", "dynamic_pad"), _pad),
     **dict.fromkeys(("reshape", "dynamic_reshape"), _reshape),
     **dict.fromkeys(("slice", "real_dynamic_slice"), _slice),

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -76,9 +77,7 @@ class JaxProgram(Exported):
             places = [re.findall(r'^loc\("(\w+)', str(each.location)) for each in given]
             found = dict(zip(self._export.module_kept_var_idx[::-1], places[::-1], strict=False))
             ends = np.cumsum([0, *(each.num_leaves for each in ordered.children())])
-            known = [
-                [n for at in range(*span) for n in found.get(at, ())] for span in zip(ends, ends[1:], strict=False)
-            ]
+            known = [[n for at in range(*span) for n in found.get(at, ())] for span in itertools.pairwise(ends)]
             names = [each[0] if each else f"input{at}" for at, each in enumerate(known)]
             names = names if len(set(names)) == len(names) else [f"input{at}" for at in range(len(names))]
         traced = iter(trees)

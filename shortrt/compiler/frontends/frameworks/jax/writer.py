@@ -127,8 +127,8 @@ class Writer:
         inputs = [each.like(self.fresh()) for each in like]
         outputs = [each.like(self.add("Identity", each)) for each in compute(*inputs)]
         inner, self.nodes = self.nodes, outer
-        sides = ([described(each.term.name, each) for each in side] for side in (inputs, outputs))
-        return helper.make_graph(inner, self.fresh().name, *sides)
+        taken, given = ([described(each.term.name, each) for each in side] for side in (inputs, outputs))
+        return helper.make_graph(inner, self.fresh().name, taken, given)
 
     def repeat(self, count: Any, start: Tensor, step: Callable[[Term, Term], Term]) -> Term:
         """`step(i, state)` for each i below `count`."""

@@ -105,12 +105,14 @@ class TorchProgram(Exported):
         from shortrt.compiler.frontends.frameworks.pytorch.converting import example_shape
         from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy
 
-        fakes, symbols, fixed = self._interface.tensors, {}, {}
+        fakes, symbols, fixed = self._interface.tensors, dict[Any, int](), dict[Any, int]()
         example = [to_numpy(x) for x in pytree.tree_leaves(self._program.example_inputs) if hasattr(x, "detach")] or [
             feeds.made_up(example_shape(x), BY_NAME[str(x.dtype).removeprefix("torch.")], at)
             for at, x in enumerate(fakes)
         ]
-        formulas = [[size if isinstance(size, int) else size.node.expr for size in x.shape] for x in fakes]
+        formulas: list[list[Any]] = [
+            [size if isinstance(size, int) else size.node.expr for size in x.shape] for x in fakes
+        ]
         for name, axes, array in zip(self._interface.inputs, formulas, example, strict=True):
             for axis, formula in enumerate(axes):
                 if getattr(formula, "is_Symbol", False):

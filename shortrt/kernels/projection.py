@@ -109,7 +109,7 @@ def embed(machine: Machine, ids: Tensor, table: Packed, scale: float = 1, added:
     result, item = k.output([rows, table.length]), k.distribute(rows, work=4 * table.length)
     known = k.compare("ult", number := (pointer + item * math.prod(map(static, rest))).read(), table.columns)
     row = k.select(known, number, 0).cast("index_cast", "index")
-    for column, _, load in numbers(k, [panel(row // k.lanes, row % k.lanes)], table.length, []):
-        x, at = k.select(known, load()[0] * scale, math.nan), item * table.length + column
+    for column, (weight,) in numbers(k, [panel(row // k.lanes, row % k.lanes)], table.length, []):
+        x, at = k.select(known, weight * scale, math.nan), item * table.length + column
         (result + at).store(x + (other + at).read() if other else x)
     return k
