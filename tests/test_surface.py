@@ -14,6 +14,7 @@ from shortrt.compiler.verdicts import OutputCheck
 from shortrt.execution.command.operations import Argument, Operation
 from shortrt.execution.signature import FunctionSignature, Port
 from shortrt.hal.memory import LiveAllocation, MemoryReport
+from shortrt.llm.model import Generation
 from shortrt.tools.check import CheckReport
 from shortrt.tools.compare import Comparison
 
@@ -22,6 +23,7 @@ RETURNED = [
     CheckReport,
     Comparison,
     FunctionSignature,
+    Generation,
     LiveAllocation,
     MemoryReport,
     Operation,
@@ -31,7 +33,7 @@ RETURNED = [
     Tile,
     Tiles,
 ]
-CONSTRUCTED = [srt.BlockedLayout, srt.DeviceArray, srt.Layout, srt.OffsetCalculator]
+CONSTRUCTED = [srt.BlockedLayout, srt.DeviceArray, srt.LanguageModel, srt.Layout, srt.OffsetCalculator]
 PROTOCOLS = "array await bool call contains dlpack enter getitem iter len setitem"
 
 

@@ -98,11 +98,16 @@ def compare(device: srt.Device) -> Iterator[Row]:
     if find_spec("onnx") and find_spec("onnxruntime"):
         run_onnx = partial(onnx_session().run, None, {"a": host, "b": host})
         yield row("NumPy in, NumPy out", lambda: add(host, host).numpy(), run_onnx, targets[4], calls, "ONNX Runtime")
-    # A dynamic shape is never small, so local-task hands this one to its workers.
     dynamic, dynamic_peer = srt.loads(DYNAMIC, device).add, Peer(device, build(DYNAMIC, unfenced))
     for name, length, inner in (("dynamic shape", 1, calls), (f"dynamic shape, {CHAIN} calls", CHAIN, calls // 20)):
         ours_dynamic = partial(lambda n: chain(dynamic, ours, n).wait(), length)
-        yield row(name, ours_dynamic, partial(chain, dynamic_peer.add, theirs, length), None, inner)
+        yield row(
+            name,
+            ours_dynamic,
+            partial(chain, dynamic_peer.add, theirs, length),
+            1 if device.uri.startswith("local") else None,
+            inner,
+        )
     if find_spec("iree.compiler"):
         foreign = compiled_elsewhere(device).add
         name = "a .vmfb from iree-compile"

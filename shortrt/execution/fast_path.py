@@ -1,6 +1,6 @@
 """A short path for calls whose cost is mostly the binding's own.
 
-It serves a function of small, fixed shapes and one result, which has finished when it returns. If no other thread
+It serves a function of small shapes and one result, which has finished when it returns. If no other thread
 is using the device, and the arguments have passed their checks before and have no queued work on them, barriers
 have nothing to order. Any other call, and every mistake, goes to `Caller.call`. Calling a Python function costs
 2% of the whole here, hence the one long one.
@@ -30,6 +30,7 @@ from shortrt.layout import Layout
 
 # Argument buffers and the last result are kept from one call to the next, so they must be small.
 _KEEP_UP_TO = 64 << 10
+_KEPT_SHAPES = 32
 
 
 class _Slot:
@@ -37,8 +38,8 @@ class _Slot:
 
     __slots__ = ("dtype", "host", "ref", "shape", "type")
 
-    def __init__(self, input: Input) -> None:
-        self.dtype, self.shape, self.type = input.host_dtype, input.value.shape, input.type
+    def __init__(self, input: Input, value: Value) -> None:
+        self.dtype, self.shape, self.type = input.host_dtype, value.shape, input.type
         self.host: Any = None  # the memory of the buffer view `ref`
         self.ref: Any = None
 
@@ -64,11 +65,53 @@ def _qualifies(signature: Signature) -> bool:
 
 def fast_call(caller: Caller) -> Callable[..., Any] | None:
     """The short path for a function, if it can have one."""
-    signature, device, general, label = caller.signature, caller.device, caller.call, caller.entry.label
+    signature = caller.signature
+    plain = all(value.kind == "tensor" for value in (*signature.inputs, *signature.outputs))
+    if signature.small_up_to and plain and signature.inputs and len(signature.outputs) == 1 and caller.device.is_cpu:
+        return _by_shapes(caller)
+    return _fixed_call(caller, signature)
+
+
+def _by_shapes(caller: Caller) -> Callable[..., Any]:
+    """For a function with dynamic axes. The first call with some shapes checks them, and shows its result's."""
+    signature, general, known = caller.signature, caller.call, dict[object, Callable[..., Any]]()
+
+    def call(*args: Any, **named: Any) -> Any:
+        try:
+            shapes = tuple([x.shape for x in args])
+            path = None if named else known.get(shapes)
+        except (AttributeError, TypeError):
+            return general(*args, **named)
+        if path:
+            return path(*args)
+        result = general(*args, **named)
+        if not named and not recorders:
+            pairs = list(zip(signature.inputs, map(tuple, shapes), strict=True))
+            most = max(prod(n for n, m in zip(own, v.shape or (), strict=True) if m is None) for v, own in pairs)
+            inputs, output = (
+                tuple(v._replace(shape=own) for v, own in pairs),
+                signature.outputs[0]._replace(shape=result.shape),
+            )
+            if len(known) >= _KEPT_SHAPES:
+                known.clear()
+            fixed = signature._replace(inputs=inputs, outputs=(output,), small=True)
+            known[shapes] = (most <= signature.small_up_to and _fixed_call(caller, fixed)) or general
+        return result
+
+    return call
+
+
+def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | None:
+    """`signature` is the caller's, or that with its dynamic axes fixed. Then the arguments' shapes must be those."""
+    device, general, label = caller.device, caller.call, caller.entry.label
     if not device.is_cpu or not _qualifies(signature):
         return None
-    foreign, result = not signature.described, signature.outputs[0]
-    slots: list[Any] = [_Slot(input) if input.value.kind == "tensor" else input for input in caller.inputs]
+    foreign, result, pairs = (
+        not signature.described,
+        signature.outputs[0],
+        zip(caller.inputs, signature.inputs, strict=True),
+    )
+    slots: list[Any] = [_Slot(input, value) if value.kind == "tensor" else input for input, value in pairs]
     context = caller.open_context()
     if signature.small:
         context = context.inline() or context
@@ -80,7 +123,7 @@ def fast_call(caller: Caller) -> Callable[..., Any] | None:
     no_fence = device.queue.no_fence.ref if signature.fenced else None  # a small function cannot fail once started
     layout, nbytes, outputs = Layout([size or 0 for size in result.shape or ()]), _nbytes(result), ValueList(1)
     dtype: Any = result.dtype
-    result_type = array_type(device, result.kind, dtype, result.shape, not foreign)
+    result_type = array_type(device, result.kind, dtype, caller.signature.outputs[0].shape, not foreign)
     host_inputs = None  # the argument list of a call on reused buffers alone
     freed, release = device.freed, partial(device.freed.append, nbytes)
     new, ndarray = object.__new__, np.ndarray

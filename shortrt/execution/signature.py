@@ -62,6 +62,7 @@ class Signature(NamedTuple):
     described: bool = True  # by shortrt's compiler, which sees to it that results alias nothing undeclared
     equal_axes: tuple[tuple[tuple[int, int], ...], ...] = ()  # groups of (input, axis) that must have one size
     structure: str | None = None  # how a framework's arguments and results nest
+    small_up_to: int = 0  # it is small while the dynamic axes of each input come to no more than this
 
     def __str__(self) -> str:
         results = ", ".join(map(str, self.outputs))
@@ -127,6 +128,7 @@ def parse_signature(export: ExportedFunction) -> Signature:
         "version" in facts,
         tuple(tuple((at, axis) for at, axis in group) for group in facts.get("equal_axes", ())),
         reflection.get("shortrt.structure"),
+        facts.get("small_up_to", 0),
     )
 
 

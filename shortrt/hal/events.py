@@ -1,5 +1,6 @@
 """Work in flight: one event for each queued operation."""
 
+import os
 import threading
 import time
 from collections.abc import Generator, Iterable, Sequence
@@ -20,6 +21,25 @@ def park_if_exiting() -> None:
     """Stop a daemon thread here. One that returns from native code during shutdown aborts the process."""
     if exiting.is_set() and threading.current_thread() is not threading.main_thread():
         threading.Event().wait()
+
+
+def _wait(semaphore: Any, nanoseconds: int) -> bool:
+    """A woken thread spins in IREE until its waker has taken one more step. If Linux has just given it the waker's
+    core, that takes until the next tick, 4 ms later. Under the batch policy a thread takes no core from another.
+    """
+    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        return bool(semaphore.wait(1, nanoseconds))
+    usual = os.sched_param(0)
+    try:
+        os.sched_setscheduler(0, os.SCHED_BATCH, usual)
+        return bool(semaphore.wait(1, nanoseconds))
+    except OSError:  # a sandbox may have only one policy
+        return bool(semaphore.wait(1, nanoseconds))
+    finally:
+        try:  # noqa: SIM105 (Ctrl-C could come as `suppress` starts)
+            os.sched_setscheduler(0, os.SCHED_OTHER, usual)
+        except OSError:
+            pass
 
 
 class Failure:
@@ -80,7 +100,7 @@ class Event:
         try:
             # A failed semaphore reads as a huge value, and only a wait tells why.
             state = self.semaphore.query()
-            if state != 1 and not ((state or nanoseconds) and self.semaphore.wait(1, nanoseconds)):
+            if state != 1 and not ((state or nanoseconds) and _wait(self.semaphore, nanoseconds)):
                 return False
         except FAILURES as error:
             # One failed input ends the operation early, while its other inputs may still be running.

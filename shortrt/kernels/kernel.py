@@ -54,6 +54,7 @@ class Kernel(Code):
         self._results: list[Buffer] = []
         self._checks: list[str] = []
         self._stack: list[str] = []
+        self._shared: dict[int, Pointer] = {}
         self.workers = Value(self, "%workers", "index")  # the threads of a CPU device
 
     def input(self, tensor: Tensor) -> Buffer:
@@ -105,8 +106,10 @@ class Kernel(Code):
             if a != b:
                 self.require(self.compare("eq", a, b), "the sizes of the inputs do not fit one another")
 
-    def stack(self, floats: int) -> Pointer:
-        """Uninitialised memory of an item's own, on a CPU."""
+    def stack(self, floats: int, shared: bool = False) -> Pointer:
+        """Uninitialised memory of an item's own, on a CPU. All who ask for as much that is `shared` get the same."""
+        if shared:
+            return self._shared.get(floats) or self._shared.setdefault(floats, self.stack(floats))
         base = self.fresh(ADDRESS)
         self._stack.append(f"""{base}_size = arith.constant {floats} : i64
             {base} = "llvm.alloca"({base}_size) <{{elem_type = f32, alignment = 64}}> : (i64) -> {ADDRESS}""")

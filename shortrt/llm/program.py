@@ -24,7 +24,7 @@ def packed_source(model: Architecture, types: Mapping[str, str], machine: Machin
     `prefill` is `forward` for tokens that follow one another in one slot.
     They trust their arguments. The cache is of the type `cached`.
     """
-    host, weights = Host(machine._replace(rows_per_block=96)), dict[str, Weight | Packed]()
+    host, weights = Host(machine._replace(rows_per_block=128)), dict[str, Weight | Packed]()
     for key, shape in model.weights().items():
         words = Tensor(
             f"%{key}", (stored_size(shape, types.get(key), machine.lanes),), "i32" if key in types else "f32"

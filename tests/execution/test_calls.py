@@ -239,3 +239,18 @@ def test_cache_update(device, programs):
         with pytest.raises(srt.Error, match=r"update\(\)"):
             update(cache[0], floats(4), position)
     assert_array_equal(cache.numpy(), expected)
+
+
+def test_small_calls_with_a_dynamic_axis_follow_their_shapes(device):
+    source = """func.func @f(%a: tensor<?xf32>, %b: tensor<?xf32>) -> tensor<?xf32> {
+      %y = arith.subf %a, %b : tensor<?xf32>
+      return %y : tensor<?xf32>
+    }"""
+    subtract, kept = srt.loads(source, device).f, []
+    for length in (3, 3, 5, 3, 70000, 70000, 5, 5):
+        a = np.arange(length, dtype=np.float32) + len(kept)
+        kept.append((subtract(subtract(a, a * 3), srt.asarray(a, device=device)), -3 * a))
+    assert all(srt.compare(*pair) for pair in kept)
+    for wrong in ((a, a[:3]), (a, a.astype(np.int32))):
+        with pytest.raises(srt.ArgumentError, match="argument 'b' must"):
+            subtract(*wrong)

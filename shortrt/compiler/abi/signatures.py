@@ -13,7 +13,7 @@ from shortrt.compiler.abi.axes import constraints
 from shortrt.compiler.abi.effects import STATE, Effects, Memory, overlap
 from shortrt.compiler.abi.interface import Interface, is_fenced
 from shortrt.compiler.abi.repairs import ownership as repairs
-from shortrt.compiler.abi.workload import is_small
+from shortrt.compiler.abi.workload import is_small, small_up_to
 
 VERSION = 1
 
@@ -61,6 +61,7 @@ class Signer:
                 "fixed_axes": self._axes[name].fixed,
                 "stateful": stateful,
                 "small": small,
+                "small_up_to": 0 if static or stateful or parameters else small_up_to(function, module),
                 "parameters": parameters,
             }
             fenced = is_fenced(function)

@@ -6,7 +6,7 @@ there are several, each begins with whole numbers that multiply those two. A wor
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shortrt.kernels.kernel import Kernel, Tensor
@@ -100,6 +100,10 @@ class Panel:
     def _field(self, offset: Index, element: str) -> Value:
         place = (self.start + offset * self.start.code.lanes).view(element)
         return place.load() if self.lane is None else (place + self.lane).read()
+
+    def after(self, count: Index) -> "Panel":
+        """Without its first numbers, which are whole blocks."""
+        return replace(self, start=self.start + count // self.type.block * (self.type.stride * self.start.code.lanes))
 
     def prefetch(self, block: Index, ahead: int, group: Index = 0) -> None:
         size = self.type.stride * self.start.code.lanes

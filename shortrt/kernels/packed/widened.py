@@ -1,11 +1,14 @@
-"""The inner loops of a product whose packed weights become floats in registers."""
+"""The inner loops of a product whose packed weights become floats: in registers, or for many rows on the stack."""
 
 from shortrt.kernels.kernel import Kernel
 from shortrt.kernels.language import Index, Value, static
 from shortrt.kernels.packed.layout import STREAMS, Packed, Panel, numbers
-from shortrt.kernels.panels import Place, Sums, on_stack
+from shortrt.kernels.panels import Place, Sums, accumulate, on_stack
 from shortrt.kernels.pointers import Pointer
 
+_SUMS = 2112  # floats on the stack, whose rows share the widening
+_PIECE = 4096  # weights that are widened together, and stay in the first-level cache
+_LONGEST_BLOCK = 256
 _FEW_ROWS = 2
 
 
@@ -13,37 +16,52 @@ class Widened:
     groups = 1
 
     def __init__(self, k: Kernel, weight: Packed, rows: Index) -> None:
-        self._k, self._length, self._panel, self._total, self.columns = (
-            k,
-            weight.length,
-            weight.bind(k),
-            rows,
-            weight.columns,
-        )
-        tile = (2, 1) if k.machine.gpu else (8, 3) if k.machine.registers > 16 else (6, 2)
-        self.rows, self._vectors = (1, 1 if k.machine.gpu else STREAMS) if rows == 1 else tile
-        self.width, self.work = self._vectors * k.lanes, weight.length * self._vectors * max(self.rows, 4)
+        self._k, self._length, self._panel, self._total = k, weight.length, weight.bind(k), rows
+        self._tile, vectors = (6, 2) if k.machine.registers <= 16 else (8, 2) if k.lanes > 4 else (6, 4)
+        if k.machine.gpu:
+            self.rows, self._vectors = 1 if rows == 1 else 2, 1
+        else:
+            self.rows, self._vectors = (
+                (1, STREAMS) if rows == 1 else (_SUMS // (vectors * k.lanes * self._tile) * self._tile, vectors)
+            )
+        self.columns, self.width = weight.columns, self._vectors * k.lanes
+        self.work = weight.length * self._vectors * (4 if rows == 1 else 8)
 
     def multiply(self, place: Place) -> Sums:
-        k, rows = self._k, [row(0) for row in place.rows]
+        k = self._k
         panels = [self._panel(place.panel * self._vectors + v) for v in range(self._vectors)]
-        if k.machine.gpu:
-            sums = self._sums(rows, panels)
-            return lambda r, _: sums[static(r)]
-        if self.rows == 1:
-            return on_stack(k, self._sums(rows, panels), self.width)
-        finished = k.stack(self.rows * self.width)
-        for test, count in (("sle", _FEW_ROWS), ("sgt", self.rows)):
-            for _ in k.when(k.compare(test, self._total - place.top, _FEW_ROWS)):
-                for i, total in enumerate(self._sums(rows[:count], panels)):
-                    (finished + i * k.lanes).store(total)
-        return lambda r, column: (finished + (r * self.width + column)).load()
-
-    def _sums(self, rows: list[Pointer], panels: list[Panel]) -> list[Value]:
-        k, sums = self._k, [self._k.lift(0)] * (len(rows) * len(panels))
+        if self.rows > 2:
+            return self._in_pieces(place.rows[0](0), k.at_most(self._total - place.top, self.rows), panels)
+        sums = [k.lift(0)] * (self.rows * len(panels))
         for column, weights in numbers(k, panels, self._length, sums):
-            for r, row in enumerate(rows):
-                x = (row + column).read()
+            for r, row in enumerate(place.rows):
+                x = (row(0) + column).read()
                 for i, weight in enumerate(weights, r * len(panels)):
                     sums[i] = k.fma(x, weight, sums[i])
-        return sums
+        return (lambda r, _: sums[static(r)]) if k.machine.gpu else on_stack(k, sums, self.width)
+
+    def _in_pieces(self, first: Pointer, height: Value, panels: list[Panel]) -> Sums:
+        k, width, length = self._k, self.width, self._length
+        sums, floats = k.stack(self.rows * width), k.stack(_LONGEST_BLOCK * width, shared=True)
+        step = min(max(_PIECE // width, panels[0].type.block), _LONGEST_BLOCK)
+
+        def piece(start: Index, depth: int) -> None:
+            for column, weights in numbers(k, [panel.after(start) for panel in panels], depth, []):
+                for v, weight in enumerate(weights):
+                    (floats + (column * width + v * k.lanes)).store(weight)
+            for top in k.range(0, height, self._tile):
+                for test, count in (("sle", _FEW_ROWS), ("sgt", self._tile)):
+                    for _ in k.when(k.compare(test, height - top, _FEW_ROWS)):
+                        rows = [first + (k.at_most(top + r, height - 1) * length + start) for r in range(count)]
+                        places = [sums + (top * width + at) for at in range(0, count * width, k.lanes)]
+                        accumulate(k, totals := [each.load() for each in places], rows, floats, depth)
+                        for each, total in zip(places, totals, strict=True):
+                            each.store(total)
+
+        for at in k.range(0, k.at_most(height + self._tile, self.rows) * width, k.lanes):
+            (sums + at).store(k.lift(0))
+        for start in k.range(0, length - length % step, step):
+            piece(start, step)
+        if length % step:
+            piece(length - length % step, length % step)
+        return lambda r, column: (sums + (r * width + column)).load()
