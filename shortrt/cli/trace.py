@@ -70,7 +70,7 @@ def _report(args: argparse.Namespace, tracer: "Tracer") -> None:
             for d in tracer.dispatches
         ]
         firsts = {"first_non_finite": first, "first_nan": first_nan}
-        found = {key: d and {"number": d.number, "name": d.name, "nodes": d.nodes} for key, d in firsts.items()}
+        found = {key: d and {"number": d.number, "name": d.name} for key, d in firsts.items()}
         print_json({"dispatches": dispatches, **found})
         return
     rows = [

@@ -9,6 +9,7 @@ have nothing to order. Any other call, and every mistake, goes to `Caller.call`.
 from collections.abc import Callable
 from functools import partial
 from math import prod
+from operator import attrgetter
 from threading import get_ident
 from typing import Any
 
@@ -31,6 +32,7 @@ from shortrt.layout import Layout
 # Argument buffers and the last result are kept from one call to the next, so they must be small.
 _KEEP_UP_TO = 64 << 10
 _KEPT_SHAPES = 32
+_SHAPE = attrgetter("shape")
 
 
 class _Slot:
@@ -78,7 +80,7 @@ def _by_shapes(caller: Caller) -> Callable[..., Any]:
 
     def call(*args: Any, **named: Any) -> Any:
         try:
-            shapes = tuple([x.shape for x in args])
+            shapes = tuple(map(_SHAPE, args))
             path = None if named else known.get(shapes)
         except (AttributeError, TypeError):
             return general(*args, **named)

@@ -146,7 +146,8 @@ class Panels:
     """Weights of the program, [groups, pieces, depth, columns], packed at compile time, or else `Repacked` ones."""
 
     def __init__(self, k: Kernel, weights: Array | Repacked, element: str, rows: Index, dot: Dot | None = None) -> None:
-        self._k, self._dot, (self.groups, self._pieces, self._depth, self.columns) = k, dot, weights.shape
+        shape: tuple[int, ...] = weights.shape
+        self._k, self._dot, (self.groups, self._pieces, self._depth, self.columns) = k, dot, shape
         self._terms = terms = dot.terms if dot else 1
         registers = k.machine.registers - bool(
             dot and dot.rows == "i16"

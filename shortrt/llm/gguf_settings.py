@@ -57,6 +57,8 @@ def settings_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry], origi
         rope["rope_type"] = "linear" if "factor" in rope and "rope_type" not in rope else "default"
     if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
         settings["layer_types"] = ["sliding_attention" if each else "full_attention" for each in pattern]
+    elif family == "gemma3" and not settings.get("sliding_window"):
+        pattern = 1  # every layer attends to all
     return settings | {
         "model_type": _FAMILIES[family],
         "vocab_size": entries["token_embd.weight"].shape[0],

@@ -14,7 +14,7 @@ from shortrt.compiler.driver.cache import hold
 from shortrt.compiler.driver.recipes import STACK, machine_for
 from shortrt.compiler.driver.targets import resolve_target
 from shortrt.dtypes import Array
-from shortrt.errors import ArgumentError
+from shortrt.errors import ArgumentError, DeviceError
 from shortrt.execution.loading import loads
 from shortrt.hal.device import Device, as_device
 from shortrt.kernels.packed import integers
@@ -198,6 +198,9 @@ class LanguageModel:
         cache = cache or Cache(self._program, self._model, self._dtype, slots)
         try:
             yield cache
+        except DeviceError:  # which leaves it undefined
+            slots = 0
+            raise
         finally:
             self._idle.extend([cache] * (slots == 1))
 

@@ -76,8 +76,9 @@ def time_beside_onnx_runtime(
         return [each.numpy() for each in (results if isinstance(results, tuple) else [results])]
 
     times: list[list[float]] = [[], []]
+    calls: list[Any] = [ours, partial(session.run, None, feed)]
     for _ in range(_TURNS):
-        for call, own in zip((ours, partial(session.run, None, feed)), times, strict=True):
+        for call, own in zip(calls, times, strict=True):
             time.sleep(0.05)  # the other's threads spin for a while after a run
             end = time.perf_counter() + seconds / _TURNS
             while True:

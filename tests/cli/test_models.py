@@ -64,4 +64,4 @@ def test_a_trace_tells_apart_layers_that_share_their_code(cli, model):
     assert rows["MatMul first"]["outputs"][0]["max"] == pytest.approx(first.max(), 1e-4)
     assert rows["MatMul second"]["inputs"][0]["max"] == pytest.approx(first.max(), 1e-4)
     assert all(each["inputs"] and each["outputs"] for each in report["dispatches"])
-    assert report["first_non_finite"]["nodes"] == ["Log root"]
+    assert report["dispatches"][report["first_non_finite"]["number"]]["nodes"] == ["Log root"]

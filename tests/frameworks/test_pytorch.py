@@ -100,6 +100,19 @@ def test_nested_values_writes_and_state(device):
         program(x, caches[0], {"q": 1})
 
 
+def test_a_cache_and_a_counter_with_attention_of_three_axes():
+    def forward(self, x, cache):
+        cache.index_copy_(1, self.position, x)
+        self.position = self.position + 1
+        return nn.functional.scaled_dot_product_attention(x, cache, cache)
+
+    net, wanted = module(forward, position=torch.zeros(1, dtype=torch.long)), torch.zeros(1, 5, 8)
+    program, cache = srt.load(net, example=(torch.ones(1, 1, 8), wanted)), srt.asarray(wanted)
+    for x in torch.randn(3, 1, 1, 8):
+        same(program(x, cache), net(x, wanted))
+    same(cache, wanted)
+
+
 def test_sizes_that_would_take_another_branch_are_refused():
     net = module(lambda self, x: x * 2 if x.shape[0] > 3 and x.shape[0] % 2 == 0 else x - 1)
     program = srt.load(net, example=(torch.ones(6),), dynamic_shapes=({0: AUTO},))

@@ -140,7 +140,7 @@ def random_model(family, folder):
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
     sizes |= {"intermediate_size": 96, "num_key_value_heads": 2} if family != "GPT2" else {}
     tokens = {"vocab_size": 131, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    config = getattr(transformers, f"{family}Config")(**sizes, **tokens, **copy.deepcopy(FAMILIES[family]))
+    config = getattr(transformers, f"{family}Config")(**sizes | tokens | copy.deepcopy(FAMILIES[family]))
     torch.manual_seed(0)
     model = (
         transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)

@@ -33,15 +33,15 @@ def declare_writes(module: ir.Operation, written: Sequence[int], state: Sequence
         values = str(array.tolist()).lower() if element == "i1" else f'"0x{array.tobytes().hex()}"'
         holder = ir.Module.parse(f"util.global private mutable {symbol} = dense<{values}> : {kind}")
         holder.body.operations[0].move_before(function)
-        with ir.InsertionPoint(first):
-            loaded = ir.Operation.create("util.global.load", [ir.Type.parse(kind)], [], {"global": symbol}).result
-            argument.replace_all_uses_with(
-                ir.Operation.create("torch_c.from_builtin_tensor", [argument.type], [loaded]).result
-            )
-        with ir.InsertionPoint(end):
-            same = ir.Operation.create("torch.tensor_static_info_cast", [argument.type], [new]).result
-            stored = ir.Operation.create("torch_c.to_builtin_tensor", [loaded.type], [same]).result
-            ir.Operation.create("util.global.store", [], [stored], {"global": symbol})
+        pure, at_start, at_end = str(argument.type), ir.InsertionPoint(first), ir.InsertionPoint(end)
+        loaded = ir.Operation.create("util.global.load", [ir.Type.parse(kind)], [], {"global": symbol}, ip=at_start)
+        text = f"""%same = torch.tensor_static_info_cast %new : {new.type} to {pure}
+            %result = torch_c.to_builtin_tensor %same : {pure} -> {kind}"""
+        ir.Operation.create(
+            "util.global.store", [], [irtools.splice(end, text, kind, new=new)], {"global": symbol}, ip=at_end
+        )
+        text = f"%result = torch_c.from_builtin_tensor %x : {kind} -> {pure}"
+        argument.replace_all_uses_with(irtools.splice(first, text, pure, x=loaded.result))
     ir.Operation.create("func.return", [], results[:kept], ip=ir.InsertionPoint(end))
     end.erase()
     for at in reversed(range(taken, len(arguments))):

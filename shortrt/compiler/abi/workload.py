@@ -21,7 +21,7 @@ _UNBOUNDED = (
 
 
 def small_up_to(function: ir.Operation, module: ir.Operation) -> int:
-    """The most that dynamic axes may be for a function to be small, or 0. Its results' shapes follow from its inputs'."""
+    """The most that dynamic axes may be for a function to be small, or 0. No shape may depend on values."""
     if any(op.name == "stream.resource.load" for op in irtools.descendants(function)):
         return 0
     return max(takewhile(partial(is_small, function, module), (4**n for n in range(1, 8))), default=0)

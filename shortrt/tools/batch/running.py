@@ -67,7 +67,7 @@ def batch(
     >>> rows = np.ones((5, 16), np.float32)
     >>> shapes = {"w1": (16, 32), "b1": 32, "w2": (32, 4), "b2": 4}
     >>> weights = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
-    >>> batch("programs/mlp.mlir", {"x": rows}, "results", parameters=weights)["y"].shape
+    >>> batch("programs/mlp.mlir", {"x": rows}, "results", batch_size=4, parameters=weights)["y"].shape
     (5, 4)
     """
     started = time.monotonic()

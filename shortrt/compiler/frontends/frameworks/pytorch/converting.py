@@ -47,7 +47,10 @@ def convert(program: Any, interface: Interface, structure: str, name: str, path:
     names = [*interface.inputs, *(f"\1state{at}" for at in range(len(state)))]
     with explained(name):
         flat = program if regular and not written and not state else _on_tensors(program, interface, written, state)
-        model = torch.onnx.export(flat, input_names=names, verbose=False).model
+        try:
+            model = torch.onnx.export(flat, input_names=names, verbose=False).model
+        except torch.onnx.OnnxExporterError:  # it takes some operators in only one form, such as attention with 4 axes
+            model = torch.onnx.export(flat.run_decompositions(), input_names=names, verbose=False).model
     add_conditions(model, interface)
     first = [f"\1first{at}" for at in range(len(state))]
     for key, target in zip(first, state, strict=True):
