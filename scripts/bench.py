@@ -14,7 +14,8 @@ from pathlib import Path
 
 from benchmarks.harness import Row, settings
 
-SUITES = ["calls", "transfers", "memory", "views", "models", "zoo", "published", "frameworks", "llm", "cli", "batch"]
+SUITES = ["calls", "transfers", "memory", "views", "kernels", "models", "zoo", "published", "frameworks", "llm"]
+SUITES += ["cli", "batch"]
 
 
 def quantity(value: float, unit: str) -> str:

@@ -2,12 +2,21 @@
 
 import mmap
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import shortrt as srt
+
+# A child's peak starts at its parent's size, so a small process stands between this one and the script.
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
 
 
 @dataclass
@@ -49,6 +58,11 @@ class Row:
 def resident_mib() -> float:
     """This process's memory, on Linux."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+
+
+def peak_mib(command: list[str]) -> float:
+    """The most memory that a command holds."""
+    return int(subprocess.check_output([sys.executable, "-c", _LAUNCHER, *command])) / 2**20
 
 
 def interleave(*contenders: Callable[[], object], rounds: int = 15, inner: int = 1) -> list[float]:

@@ -19,19 +19,12 @@ from shortrt.kernels.kernel import Kernel
 from shortrt.kernels.machine import Machine
 from shortrt.llm.model import SLOTS, text_of
 
-from benchmarks.harness import Row, interleave, settings
+from benchmarks.harness import Row, interleave, peak_mib, settings
 from benchmarks.llama_cpp_peer import Peer, model_file
 from benchmarks.peers import THREADS
 
 FILES = [f"{name}-{kind}" for name in ("135M", "1B") for kind in ("BF16", "Q8_0", "Q4_0", "Q4_K_M")]
 PAST, MIB = 256, 2**20
-
-# A child's peak starts at its parent's size, so a small process stands between this one and the script.
-LAUNCHER = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
-"""
 
 
 def bandwidth_probe(device: srt.Device, nbytes: int) -> Callable[[], object]:
@@ -73,11 +66,9 @@ def from_the_command(name: str, path: Path, cache_bytes: int) -> Iterator[Row]:
     command = [sys.executable, "-m", "shortrt", "generate", "--model", str(path), "--prompt"]
     (seconds,) = interleave(lambda: subprocess.check_output([*command, "Once upon a time", "--tokens=1"]), rounds=3)
     yield Row(f"{name}, from the command to the first token", seconds, target=1.5)
-    peak = int(
-        subprocess.check_output([sys.executable, "-c", LAUNCHER, *command, "Once upon a time, " * 50, "--tokens=8"])
-    )
+    peak = peak_mib([*command, "Once upon a time, " * 50, "--tokens=8"])
     budget = (path.stat().st_size + cache_bytes) / MIB + 200
-    yield Row(f"{name}, peak memory", peak / MIB, "file + cache + 200 MiB", budget, unit="MiB", target=1)
+    yield Row(f"{name}, peak memory", peak, "file + cache + 200 MiB", budget, unit="MiB", target=1)
 
 
 def measure(name: str) -> Iterator[Row]:

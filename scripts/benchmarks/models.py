@@ -19,7 +19,7 @@ from huggingface_hub import hf_hub_download
 
 import shortrt as srt
 
-from benchmarks.harness import Row, interleave
+from benchmarks.harness import Row, interleave, peak_mib
 from benchmarks.peers import ONNX_RUNTIME, THREADS, session
 
 PEER = ONNX_RUNTIME
@@ -78,6 +78,17 @@ def against_tool(name: str, path: Path, feed: Feed) -> Row:
     return Row(name, statistics.median(ours), "iree-benchmark-module", statistics.median(theirs), target=1.03)
 
 
+def memory(name: str, path: Path, feed: Feed) -> Row:
+    """The peak of a process that loads the model, from a warm cache, and calls it once."""
+    ours = "import shortrt; shortrt.load(path, shapes={key: x.shape for key, x in feed.items()})(**feed).numpy()"
+    theirs = "import onnxruntime; onnxruntime.InferenceSession(path).run(None, feed)"
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(inputs := Path(folder, "feed.npz"), **feed)
+        start = "import sys, numpy; path, feed = sys.argv[1], dict(numpy.load(sys.argv[2])); "
+        peaks = [peak_mib([sys.executable, "-c", start + code, str(path), str(inputs)]) for code in (ours, theirs)]
+    return Row(f"{name}, peak memory", peaks[0], PEER, peaks[1], unit="MiB", target=1.0)
+
+
 def run() -> Iterator[Row]:
     minilm = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     image = {"image": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
@@ -93,6 +104,7 @@ def run() -> Iterator[Row]:
         if name == "MiniLM 1×128":
             builds["dynamic shapes"] = srt.load(path, srt.device(workers=THREADS)), 2.3
         yield from against_peer(name, path, feed, builds, inner)
+        yield memory(name, path, feed)
 
     feed = tokens(1)
     yield against_tool("MiniLM 1×128, the same .vmfb", minilm, feed)

@@ -10,6 +10,7 @@ from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver.recipes import default_recipes, machine_for
 from shortrt.compiler.frontends.onnx.importing import import_onnx
 from shortrt.compiler.graph.recognition.levels import weight_levels
+from shortrt.formats.vmfb import cpu
 from shortrt.kernels.machine import Machine
 
 from onnx_support import Net, made, reference
@@ -87,6 +88,19 @@ def test_bf16_is_used_only_when_asked_for_and_stays_close(tmp_path):
         assert (built.recipe, built.kernels.get("elementwise")) == ("kernels", count)
     with pytest.raises(srt.ArgumentError, match='precision must be "bf16" or None'):
         srt.load(path, precision="fp16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("instructions", ["avx512vnni", "avx512bf16"])
+def test_a_cpu_without_the_instructions_refuses_the_file(instructions, tmp_path, monkeypatch):
+    eight_bits, exact, _ = quantized("QDQ", tmp_path)
+    source, precision = (exact, "bf16") if "bf16" in instructions else (eight_bits, None)
+    vmfb = srt.compile(source, "cpu:znver4", precision=precision)
+    if cpu.host_architecture() != "x86_64":
+        pytest.skip("the file is refused for its architecture")
+    monkeypatch.setattr(cpu, "_host_features", lambda: {instructions: False})
+    with pytest.raises(srt.LoadError, match=f"features that this one lacks: {instructions}"):
+        srt.load(vmfb, "local-task")
 
 
 def test_whole_numbers_are_found_in_floats_and_in_nothing_else():
