@@ -16,7 +16,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("docs/images/performance.png"))
     options = parser.parse_args()
     rows = [row for report in options.reports for row in json.loads(report.read_text())]
-    rows = [row for row in rows if row["peer_name"] in PEERS and not row["name"].startswith("vulkan")]
+    rows = [row for row in rows if row["peer_name"] in PEERS and row["unit"] == "s"]
+    rows = [row for row in rows if not row["name"].startswith("vulkan")]
     rows.sort(key=lambda row: list(PEERS).index(row["peer_name"]))
 
     figure = Figure(figsize=(9, 1.2 + 0.24 * len(rows)), layout="constrained")

@@ -49,7 +49,7 @@ def test_what_is_no_source_is_named(tmp_path, content, message):
         (tmp_path / "model.mlir").write_bytes(content)
     with pytest.raises(srt.CompileError, match=message):
         build(tmp_path / "model.mlir", TARGET)
-    assert not [path for path in tmp_path.glob("cache/*/*")]
+    assert [path.name for path in tmp_path.glob("cache/*/*")] in ([], ["in-use"])  # the cache's one lock
 
 
 def test_a_folder_and_a_compiled_program_are_no_sources(tmp_path):

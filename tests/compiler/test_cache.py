@@ -25,7 +25,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def files(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in folder.rglob("*") if path.is_file() and path.name != "in-use"]  # the one lock
 
 
 def test_a_moved_cache_serves_a_moved_source_without_the_compiler(folder, tmp_path, run_python):

@@ -106,7 +106,7 @@ def test_a_match_is_recorded_and_not_checked_again(path, own_cache, monkeypatch,
     assert srt.compile(path, device) == srt.compile(path, device, check=False) == vmfb
     assert main(["inspect", str(vmfb)]) == 0
     assert f"recipe        {made(vmfb).recipe}" in (shown := capsys.readouterr().out)
-    assert "check         matches ONNX Runtime" in shown
+    assert "check         matches its reference" in shown
 
 
 def test_the_report(path, capsys):
