@@ -1,6 +1,7 @@
 """Winograd's 3x3 convolution: a tile of m x m results for (m + 2)^2 multiplications instead of 9 m^2.
 
-Three kernels in a row: `to_tiles`, a grouped product with `tile_weights`, and `from_tiles`.
+It is one kernel, `in_blocks`, or for a small image with many channels three in a row: `to_tiles`, a grouped product
+with `tile_weights`, and `from_tiles`.
 
 The transforms mix all the pixels of a tile, and rely on cancellation to part them again. A NaN, an infinity or a pixel
 far larger than its neighbours would spoil results whose windows do not cover it, so such a tile is convolved directly.
@@ -17,9 +18,9 @@ import numpy as np
 from shortrt.dtypes import Array
 from shortrt.kernels.epilogue import Epilogue, Output
 from shortrt.kernels.kernel import Kernel, Tensor
-from shortrt.kernels.language import Code, Value, product, unravel
+from shortrt.kernels.language import Code, Value, ceil_div, product, unravel
 from shortrt.kernels.machine import Machine
-from shortrt.kernels.panels import accumulate, pack
+from shortrt.kernels.panels import accumulate, choose_tile, pack
 from shortrt.kernels.pointers import Pointer
 from shortrt.kernels.window import Image, Window
 
@@ -27,6 +28,13 @@ from shortrt.kernels.window import Image, Window
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
 # A tile's sum of squares may be this many times that of its weakest central pixel. For like pixels the ratio is 36.
 _MOST_CONTRAST = 8192
+# The tiles in a block. It is short where the weights for one point are few enough for all to stay near the core.
+_SHORT_BLOCK, _LONG_BLOCK, _FEW_WEIGHTS = 12, 48, 128 * 128
+
+
+def _count(m: int, result: Sequence[int]) -> int:
+    batch, height, width, _ = result
+    return batch * math.ceil(height / m) * math.ceil(width / m)
 
 
 def choose_size(machine: Machine, window: Window, result: Sequence[int], channels: int) -> int:
@@ -42,7 +50,7 @@ def choose_size(machine: Machine, window: Window, result: Sequence[int], channel
         fetch = 1.5 * machine.lanes
         if m == 0:
             return 9 * channels * columns * (batch * height * width + fetch) * 0.9  # the rounding is better, too
-        tiles = batch * math.ceil(height / m) * math.ceil(width / m)
+        tiles = _count(m, result)
         return (m + 2) ** 2 * (channels * columns * (tiles + fetch) + tiles * (channels + columns) * fetch)
 
     return min((m for m in (0, *_POINTS) if m <= machine.winograd), key=cost)
@@ -87,19 +95,14 @@ def _tiled(k: Kernel, x: Tensor, window: Window, m: int) -> Image:
     return Image(k, x, Window((m + 2, m + 2), (m, m), (1, 1), window.before, after))
 
 
-def to_tiles(machine: Machine, x: Tensor, window: Window, m: int) -> Kernel:
-    """From [batch, height, width, channels] to [batch, tiles down, tiles across, (m + 2)^2 * channels]."""
-    k, side = Kernel("to_tiles", machine), m + 2
-    image = _tiled(k, x, window, m)
-    size = side * side * image.channels
-    pointer, tile = k.output([*image.positions, size]), k.distribute(product(image.positions), work=size)
+def _spread(k: Kernel, image: Image, tile: Value, m: int, target: Pointer, stride: int) -> None:
+    """Transform one tile of the image. The channels of each of its points lie `stride` after those of the last."""
     corner = image.corner(tile)
-    pixels = [[image.pixel(corner, (i, j)) for j in range(side)] for i in range(side)]
+    pixels = [[image.pixel(corner, (i, j)) for j in range(m + 2)] for i in range(m + 2)]
     for channel in k.range(0, image.channels, k.lanes):
         square = _transform(k, _matrices(m)[0], [[(pixel + channel).load() for pixel in row] for row in pixels])
         for i, value in enumerate(itertools.chain(*square)):
-            (pointer + (tile * size + i * image.channels + channel)).store(value)
-    return k
+            (target + channel + i * stride).store(value)
 
 
 def _is_uneven(k: Kernel, image: Image, corner: Sequence[Value], m: int) -> Value:
@@ -126,37 +129,98 @@ def _is_uneven(k: Kernel, image: Image, corner: Sequence[Value], m: int) -> Valu
     return k.select(k.compare("uge", whole, k.fma(weakest, _MOST_CONTRAST, 1e-30)), 1, 0)
 
 
+class _Result:
+    """The convolution's result. `weights` are its own, for the tiles that are convolved directly."""
+
+    def __init__(self, k: Kernel, image: Image, window: Window, weights: Array, m: int, epilogue: Epilogue) -> None:
+        self._k, self._image, self._m, self._columns = k, image, m, weights.shape[-1]
+        self._panels = k.constant(pack(weights.reshape(-1, self._columns), k.lanes))
+        self._sizes = [window.positions(axis, length) for axis, length in enumerate(image.sizes)]
+        self._output = Output(k, [image.positions[0], *self._sizes, self._columns], epilogue)
+
+    def gather(self, tile: Value, source: Pointer, stride: int) -> None:
+        """Transform one tile's products back and store them. They lie as `_spread` leaves its points."""
+        k, image, m, (height, width) = self._k, self._image, self._m, self._sizes
+        (batch, down, across), corner = unravel(tile, image.positions), image.corner(tile)
+        uneven, finished, channels = _is_uneven(k, image, corner, m), k.stack(m * m * k.lanes), image.channels
+        for column in k.range(0, self._columns, k.lanes):
+            start = source + column
+            square = [[(start + (i * (m + 2) + j) * stride).load() for j in range(m + 2)] for i in range(m + 2)]
+            for n, value in enumerate(itertools.chain(*_transform(k, _matrices(m)[2], square))):
+                (finished + n * k.lanes).store(value)
+            for i in k.range(0, uneven * m):
+                sums = [k.lift(0)] * m
+                for tap in k.range(0, 9, carry=sums):
+                    pixels = [image.pixel(corner, (i + tap // 3, tap % 3 + j)) for j in range(m)]
+                    accumulate(k, sums, pixels, self._panels + (column * 9 + tap * k.lanes) * channels, channels)
+                for j, value in enumerate(sums):
+                    (finished + (i * m + j) * k.lanes).store(value)
+            for i in k.range(0, k.at_most(m, height - down * m)):
+                for at in k.range(0, k.at_most(m, width - across * m)):
+                    position = (batch * height + down * m + i) * width + across * m + at
+                    self._output.store(position, column, (finished + (i * m + at) * k.lanes).load())
+
+
+def to_tiles(machine: Machine, x: Tensor, window: Window, m: int) -> Kernel:
+    """From [batch, height, width, channels] to [batch, tiles down, tiles across, (m + 2)^2 * channels]."""
+    k = Kernel("to_tiles", machine)
+    image = _tiled(k, x, window, m)
+    size = (m + 2) ** 2 * image.channels
+    pointer, tile = k.output([*image.positions, size]), k.distribute(product(image.positions), work=size)
+    _spread(k, image, tile, m, pointer + tile * size, image.channels)
+    return k
+
+
 def from_tiles(
     machine: Machine, products: Tensor, x: Tensor, window: Window, weights: Array, m: int, epilogue: Epilogue
 ) -> Kernel:
-    """From [batch, tiles down, tiles across, (m + 2)^2 * columns] to [batch, height, width, columns].
-
-    `x` and `weights` are the convolution's own, for the tiles that are convolved directly.
-    """
-    k, side = Kernel("from_tiles", machine), m + 2
+    """From [batch, tiles down, tiles across, (m + 2)^2 * columns] to [batch, height, width, columns]."""
+    k = Kernel("from_tiles", machine)
     pointer, (*tiles, size) = k.input(products)
-    image, (channels, columns) = _tiled(k, x, window, m), weights.shape[2:]
-    panels = k.constant(pack(weights.reshape(-1, columns), k.lanes))
-    height, width = (window.positions(axis, length) for axis, length in enumerate(image.sizes))
-    output, item = Output(k, [tiles[0], height, width, columns], epilogue), k.distribute(product(tiles), work=size)
-    batch, down, across = unravel(item, tiles)
-    corner = image.corner(item)
-    uneven = _is_uneven(k, image, corner, m)
-    finished = k.stack(m * m * k.lanes)
-    for column in k.range(0, columns, k.lanes):
-        start = pointer + (item * size + column)
-        square = [[(start + (i * side + j) * columns).load() for j in range(side)] for i in range(side)]
-        for n, value in enumerate(itertools.chain(*_transform(k, _matrices(m)[2], square))):
-            (finished + n * k.lanes).store(value)
-        for i in k.range(0, uneven * m):
-            sums = [k.lift(0)] * m
-            for tap in k.range(0, 9, carry=sums):
-                pixels = [image.pixel(corner, (i + tap // 3, tap % 3 + j)) for j in range(m)]
-                accumulate(k, sums, pixels, panels + (column * 9 + tap * k.lanes) * channels, channels)
-            for j, value in enumerate(sums):
-                (finished + (i * m + j) * k.lanes).store(value)
-        for i in k.range(0, k.at_most(m, height - down * m)):
-            for at in k.range(0, k.at_most(m, width - across * m)):
-                position = (batch * height + down * m + i) * width + across * m + at
-                output.store(position, column, (finished + (i * m + at) * k.lanes).load())
+    result = _Result(k, _tiled(k, x, window, m), window, weights, m, epilogue)
+    tile = k.distribute(product(tiles), work=size)
+    result.gather(tile, pointer + tile * size, weights.shape[-1])
+    return k
+
+
+def suits_blocks(m: int, result: Sequence[int], channels: int) -> bool:
+    """Every block reads all the weights, which costs too much where they are many and the tiles are few."""
+    return channels * result[-1] <= _FEW_WEIGHTS or _count(m, result) >= 2 * _LONG_BLOCK
+
+
+def in_blocks(machine: Machine, x: Tensor, window: Window, weights: Array, m: int, epilogue: Epilogue) -> Kernel:
+    """All three steps for a few tiles at a time, in a second result that is small enough to stay in the cache."""
+    k, points, (channels, columns) = Kernel("winograd", machine), (m + 2) ** 2, weights.shape[2:]
+    image, (rows, vectors) = _tiled(k, x, window, m), choose_tile(machine, _LONG_BLOCK, columns)
+    result, width = _Result(k, image, window, weights, m, epilogue), vectors * k.lanes
+    panels, padded = k.constant(pack(tile_weights(weights, m).mT, width)), columns + -columns % width
+    sharers = math.ceil((_SHORT_BLOCK if channels * columns <= _FEW_WEIGHTS else _LONG_BLOCK) / rows)
+    # A point's products take the place of the point before it. The extra line keeps the points in different cache sets.
+    slot, tiles = sharers * rows * max(channels, padded) + 16, product(image.positions)
+    groups, share = ceil_div(tiles, rows), math.ceil(width / sharers / 4) * 4
+    rounds = k.at_most(k.at_least(groups // (k.workers * sharers), 1), machine.tasks_per_worker)
+    parts = k.at_most(groups, k.workers * rounds)
+    rooms, part = k.output([parts, (points + 1) * slot]), k.distribute(parts, work=1 << 20)
+    room, end = rooms + part * ((points + 1) * slot), k.at_most((part + 1) * groups // parts * rows, tiles)
+
+    def multiply(point: Value, count: Value) -> None:
+        source, target = room + (point + 1) * slot, room + point * slot
+        for left in k.range(0, padded, width):
+            panel = panels + (point * padded + left) * channels
+            for top in k.range(0, count, rows):
+                # Rows past the last tile repeat it, since leftover memory may hold numbers that are slow to multiply.
+                given = [source + k.at_most(top + r, count - 1) * channels for r in range(rows)]
+                sums, ahead = [k.lift(0)] * (rows * vectors), panel + (top // rows * share + width) * channels
+                accumulate(k, sums, given, panel, channels, ahead=(ahead, share))
+                for i, total in enumerate(sums):
+                    (target + (top * padded + left) + (i // vectors * padded + i % vectors * k.lanes)).store(total)
+
+    for first in k.range(part * groups // parts * rows, end, sharers * rows):
+        count = k.at_most(sharers * rows, end - first)
+        for at in k.range(0, count):
+            _spread(k, image, first + at, m, room + (slot + at * channels), slot)
+        for point in k.range(0, points):
+            multiply(point, count)
+        for at in k.range(0, count):
+            result.gather(first + at, room + at * padded, slot)
     return k

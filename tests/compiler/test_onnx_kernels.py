@@ -124,13 +124,18 @@ def stem(net):
     return net.MaxPool(net.Sub(x, 9.0), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
 
 
-@case("to_tiles", "dense", "from_tiles", left=["Transpose"], quick=True)
+@case("winograd", left=["Transpose"], quick=True)
 def residual_block(net):
     x = net.input("b", 48, 27, 23)
     return net.Relu(net.Add(net.Conv(x, net.weights(48, 48, 3, 3), net.weights(48), pads=[1] * 4), x))
 
 
 @case("to_tiles", "dense", "from_tiles", left=["Transpose"])
+def many_channels_on_a_small_image(net):
+    return net.Relu(net.Conv(net.input(1, 144, 15, 14), net.weights(128, 144, 3, 3), pads=[1] * 4))
+
+
+@case("winograd", left=["Transpose"])
 def unevenly_padded_3x3(net):
     return net.Conv(net.input(1, 64, 21, 26), net.weights(80, 64, 3, 3), pads=[0, 2, 1, 0])
 
@@ -288,7 +293,7 @@ def test_one_extreme_pixel_reaches_only_the_windows_that_cover_it(machine):
     net = Net()
     source = net.model([net.Conv(net.input(1, 64, 26, 27), net.weights(64, 64, 3, 3), pads=[1] * 4)])
     recipe = Recipe("test", (), True, machine)
-    assert "from_tiles" in prepared(source, recipe)[0]
+    assert "winograd" in prepared(source, recipe)[0]
     program = srt.load(build(source.SerializeToString(), resolve_target("local-task"), recipe=recipe))
     (name, x), peer = net.feed({}).popitem(), reference(source.SerializeToString())
     for value, (row, column) in itertools.product((-9999, 1e30, np.nan, np.inf), ((5, 5), (0, 0), (25, 26), (8, 11))):

@@ -227,4 +227,9 @@ def test_windows(bench):
         (sums,) = bench.host.call(dense(machine, tiles, Part(Weight(winograd.tile_weights(weights, m)), plain)))
         kernel = winograd.from_tiles(machine, sums, image, window, weights, m, plain)
         bench.expect(kernel, np.einsum("...cij,ijco", patches(x, window), weights))
+    # Less than a block, and several blocks for each worker with a short one last. The second has panels with padding.
+    for m, shape, columns in ((4, (1, 3, 5, 32), 16), (2, (3, 41, 30, 16), 80), (4, (2, 33, 70, 144), 128)):
+        x, weights = bench.floats(*shape), bench.floats(3, 3, shape[-1], columns) / (3 * shape[-1] ** 0.5)
+        result, _ = bench.host.call(winograd.in_blocks(machine, bench.given(x, 0, 1), window, weights, m, plain))
+        bench.expected[result] = np.einsum("...cij,ijco", patches(x, window), weights, optimize=True)
     bench.check(tolerance=1e-4)

@@ -59,7 +59,8 @@ def test_any_batch(reference, exported):
     recipe, kernels, verdict, _ = made(srt.compile(exported))
     assert (recipe, verdict) == ("kernels", "match")
     # Winograd's method takes the larger images, and how many depends on the width of the CPU's vectors.
-    assert kernels["convolution"] + kernels["from_tiles"] == 20 and kernels["max_pool"] == 1
+    assert sum(kernels.get(name, 0) for name in ("convolution", "winograd", "from_tiles")) == 20
+    assert kernels["max_pool"] == 1
 
 
 def test_the_script(reference, device, tmp_path):

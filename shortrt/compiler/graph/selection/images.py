@@ -97,6 +97,9 @@ class Images:
         result = [batch if isinstance(batch, int) else 1, *likely, weights.shape[-1]]
         if not (m := winograd.choose_size(machine, window, result, weights.shape[-2])):
             return False
+        if winograd.suits_blocks(m, result, weights.shape[-2]):
+            self._define(epilogue, winograd.in_blocks(machine, x, window, weights, m, epilogue))
+            return True
 
         def run(kernel: Kernel) -> Tensor:
             shape = (batch, *(sizes.steps(size, m) for size in image), kernel.results[0].shape[-1])
