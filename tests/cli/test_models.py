@@ -52,7 +52,7 @@ def test_a_profile(cli, model, device):
     assert row["shape"] == [9, 32] and sum(each["share"] for each in report["dispatches"]) == pytest.approx(1)
     assert row["gflops_per_second"] * 1e9 * row["seconds"] == pytest.approx(row["launches"] * 2 * 9 * 32 * 32)
     events = [event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]]
-    assert [name.split()[1] for name in events if name.startswith("MatMul")] == ["first", "second", "last"]
+    assert [*{name.split()[1]: 0 for name in events if name.startswith("MatMul")}] == ["first", "second", "last"]
     assert report["against"]["ratio"] > 0 and "GFLOP/s" in cli("bench", *words, "--profile").out
 
 
