@@ -133,6 +133,16 @@ class Output:
             return self._k.lift((buffer.pointer + row).floats(lanes=1))
         return (buffer.pointer + (row * width + column)).floats(count)
 
+    def prefetch(self, row: Value, column: Value) -> None:
+        """Ask for the lines that `store` will touch there, so that they arrive while the sums are formed."""
+        whole = [
+            buffer.pointer
+            for buffer in self._tensors.values()
+            if not any(n == 1 != m for n, m in zip(buffer.shape, self._shape, strict=True))
+        ]
+        for pointer in (self._pointer, *whole):
+            (pointer + (row * self._width + column)).prefetch()
+
     def store(
         self, row: Value, column: Value, x: Value, count: "Index | None" = None, others: Mapping[str, Value] = {}
     ) -> None:

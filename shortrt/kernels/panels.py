@@ -28,7 +28,10 @@ class Tile(NamedTuple):
 
 
 class Place(NamedTuple):
-    """One tile of a product. `sharers` tiles in a row meet the same panel, and this is number `down` of them."""
+    """One tile of a product. `sharers` tiles in a row meet the same panel, and this is number `down` of them.
+
+    There are no `sharers` where all the panels stay in the cache.
+    """
 
     rows: Sequence[Callable[[Index], Pointer]]  # where each piece of each row lies
     group: Value
@@ -157,6 +160,7 @@ class Panels:
         self.width = self._vectors * k.lanes
         self._size = self._pieces * self._depth * self.width
         self.work = self._size * self.rows // (k.lanes * terms) + 1
+        self.nbytes = math.prod(shape) * WIDTHS[dot.weights if dot else element]
         if isinstance(weights, Repacked):
             self._packed = k.input(weights.panels).pointer
             return
@@ -174,5 +178,6 @@ class Panels:
             start = self._packed + (place.panel * self._size + piece * (depth * width))
             ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (steps * share) % self._size
             rows = [row(piece) + place.group * depth for row in place.rows]
-            accumulate(k, sums, rows, start, steps, ahead=(self._packed + ahead, share), dot=self._dot)
+            fetched = (self._packed + ahead, share) if place.sharers else None
+            accumulate(k, sums, rows, start, steps, ahead=fetched, dot=self._dot)
         return on_stack(k, sums, width)

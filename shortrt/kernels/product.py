@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,14 @@ from shortrt.kernels.rows import Rows
 from shortrt.kernels.weights import Weight
 from shortrt.kernels.window import Image, Window
 
-Locate = Callable[[Value], Callable[[Index], Pointer]]  # `locate(row)(piece)` points at `groups * depth` elements
+# `locate(rows)[r](piece)` points at `groups * depth` elements. Each of the rows equals the last or follows it.
+Locate = Callable[[Sequence[Value]], Sequence[Callable[[Index], Pointer]]]
+_FEW_BYTES = 256 << 10  # of weights, which then stay in a core's own cache
+_MANY_TILES = 32  # of rows, enough to share out by themselves
+
+
+def in_rows(pointer: Pointer, length: Index) -> Locate:
+    return lambda rows: [lambda _, row=row: pointer + row * length for row in rows]  # type: ignore[misc]
 
 
 class Part(NamedTuple):
@@ -32,7 +40,10 @@ class Part(NamedTuple):
 
 
 class Tiles:
-    """The items of one result. They run down a block of rows, then across the panels, so both stay in the cache."""
+    """The items of one result. They run down a block of rows, then across the panels, so both stay in the cache.
+
+    Where the weights are few, an item takes its rows across all the panels, and so finds them once and writes in order.
+    """
 
     def __init__(
         self, k: Kernel, positions: Sequence[Index], factors: Mapping[str, Factor], epilogue: Epilogue
@@ -43,28 +54,46 @@ class Tiles:
         tiles, self._per_block = ceil_div(self._rows, first.rows), math.ceil(k.machine.rows_per_block / first.rows)
         blocks = ceil_div(tiles, self._per_block + self._per_block // 4)
         height = ceil_div(tiles, blocks if isinstance(blocks, int) else k.at_least(blocks, 1))
-        self._grid = [blocks, first.groups * self._per_group, height]
+        self._grid = [blocks, panels := first.groups * self._per_group, height]
         self.items, self.work = product(self._grid), first.work * len(factors)
+        few = isinstance(first, Panels) and first.nbytes * len(factors) <= _FEW_BYTES
+        self._across = few and (isinstance(tiles, Value) or tiles >= _MANY_TILES)
+        if self._across:
+            self.items, self.work = tiles, self.work * panels
         self._output = Output(k, [*positions, first.groups * first.columns], epilogue)
 
     def compute(self, item: Value, locate: Locate) -> None:
-        k, rows, (_, panels, height) = self._k, self._rows, self._grid
-        tile, width, columns = self._first.rows, self._first.width, self._first.columns
+        k, rows, (_, panels, height), tile = self._k, self._rows, self._grid, self._first.rows
+
+        def located(top: Value) -> Sequence[Callable[[Index], Pointer]]:
+            """A tile that hangs over the last row repeats that row, and drops the repeats when it is stored."""
+            return locate([k.at_most(top + r, rows - 1) for r in range(tile)])
+
+        if self._across:
+            found = located(top := item * tile)
+            for panel in k.range(0, panels):
+                self._tile(Place(found, panel // self._per_group, panel, panel, item, 0, top))
+            return
         block, panel, down = unravel(item, self._grid)
-        group, left = panel // self._per_group, panel % self._per_group * width
         sharers = height if isinstance(height, int) else self._per_block
         next_panel = k.upcoming(height - down) // height % panels
         first = (block * height + down) * tile
         for top in k.range(first, k.at_most(first + 1, rows)):  # once, unless the last block is short
-            # A tile that hangs over the last row repeats that row, and drops the repeats below.
-            located = [locate(k.at_most(top + r, rows - 1)) for r in range(tile)]
-            place = Place(located, group, panel, next_panel, down, sharers, top)
-            finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
-            for r in k.up_to(rows - top, tile):
-                for column in k.range(0, k.at_most(width, columns - left), k.lanes):
-                    sums = {name: get(r, column) for name, get in finished.items()}
-                    count = columns - column - left if columns % k.lanes else None
-                    self._output.store(top + r, group * columns + left + column, sums.pop(self._source), count, sums)
+            self._tile(Place(located(top), panel // self._per_group, panel, next_panel, down, sharers, top))
+
+    def _tile(self, place: Place) -> None:
+        k, width, columns = self._k, self._first.width, self._first.columns
+        left = place.panel % self._per_group * width
+        for r, column in itertools.product(range(self._first.rows), range(0, width, 16)):
+            self._output.prefetch(place.top + r, place.group * columns + left + column)
+        finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
+        for r in k.up_to(self._rows - place.top, self._first.rows):
+            for column in k.range(0, k.at_most(width, columns - left) if columns % width else width, k.lanes):
+                sums = {name: get(r, column) for name, get in finished.items()}
+                count = columns - column - left if columns % k.lanes else None
+                self._output.store(
+                    place.top + r, place.group * columns + left + column, sums.pop(self._source), count, sums
+                )
 
 
 def multiply(k: Kernel, results: Sequence[Tiles], locate: Locate, first: Callable[[], None] | None = None) -> Kernel:
@@ -93,7 +122,7 @@ def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
         factors = {name: _panels(k, each, rows, x) if packs else Rows(k, each, rows) for name, each in weights.items()}
         k.require_equal([length], [factors[epilogue.source].groups * weight.length])
         results.append(Tiles(k, positions, factors, epilogue))
-    return multiply(k, results, lambda row: lambda _: pointer + row * length)
+    return multiply(k, results, in_rows(pointer, length))
 
 
 def repacked_dense(machine: Machine, x: Tensor, weights: Repacked, epilogue: Epilogue) -> Kernel:
@@ -102,9 +131,7 @@ def repacked_dense(machine: Machine, x: Tensor, weights: Repacked, epilogue: Epi
     pointer, (*positions, length) = k.input(x)
     k.require_equal([length], weights.shape[:1])
     factor = Panels(k, weights._replace(shape=(1, 1, *weights.shape)), "f32", product(positions))
-    return multiply(
-        k, [Tiles(k, positions, {epilogue.source: factor}, epilogue)], lambda row: lambda _: pointer + row * length
-    )
+    return multiply(k, [Tiles(k, positions, {epilogue.source: factor}, epilogue)], in_rows(pointer, length))
 
 
 def _dot(x: Tensor, weights: Array) -> Dot | None:
@@ -132,9 +159,13 @@ def convolution(
     if groups == 1 and window.dilations[-1] == 1 and not any(window.before + window.after):
         taps = (*taps[:-1], 1)  # the taps along the last axis are one run of memory
 
-    def locate(row: Value) -> Callable[[Index], Pointer]:
-        corner = image.corner(row)
-        return lambda piece: image.pixel(corner, unravel(k.lift(piece, "index"), taps))
+    def pixel(corner: Sequence[Value], piece: Index) -> Pointer:
+        return image.pixel(corner, unravel(k.lift(piece, "index"), taps))
+
+    def locate(rows: Sequence[Value]) -> Sequence[Callable[[Index], Pointer]]:
+        if {*window.sizes, *window.strides} == {1} and not any(window.before + window.after):
+            return in_rows(image.pointer, image.channels)(rows)
+        return [partial(pixel, corner) for corner in image.corners(rows)]
 
     if isinstance(weights, Repacked):
         shape = (1, math.prod(taps), math.prod(weights.shape[:-1]) // math.prod(taps), weights.shape[-1])

@@ -14,7 +14,7 @@ from shortrt.kernels.packed import integers
 from shortrt.kernels.packed.layout import GROUP, Packed, numbers
 from shortrt.kernels.packed.widened import Widened
 from shortrt.kernels.pointers import Pointer
-from shortrt.kernels.product import Part, Tiles, dense, multiply
+from shortrt.kernels.product import Part, Tiles, dense, in_rows, multiply
 from shortrt.kernels.weights import Weight
 
 _STACK_WORDS = 7168  # IREE allows a kernel 32 KiB
@@ -68,7 +68,7 @@ def project(host: Host, x: Tensor, parts: Sequence[Part], norm: Norm | None = No
             n: integers.Integers(k, w, count, source) if rounds else Widened(k, w, count) for n, w in own.items()
         }
         results.append(Tiles(k, [count], factors, epilogue))
-    return host.call(multiply(k, results, lambda row: lambda _: source + row * words, prepare if inline else None))
+    return host.call(multiply(k, results, in_rows(source, words), prepare if inline else None))
 
 
 def _reader(k: Kernel, norm: Norm | None, length: int) -> Callable[[Pointer], Callable[[Index], Value]]:

@@ -11,7 +11,9 @@ from shortrt.formats.mapping import map_file
 from shortrt.formats.vmfb.module import read_info
 
 # How the names of our kernels and of IREE's begin. A node's name follows.
-_PRODUCTS = re.compile(r"(.*?_dispatch_\d+_)?(batch_)?(dense|conv|matrices|attention|per_channel|matmul|matvec|vecmat)")
+_PRODUCTS = re.compile(
+    r"(.*?_dispatch_\d+_)?(batch_)?(dense|conv|winograd|depthwise|matrices|attention|matmul|matvec|vecmat)"
+)
 _OPERATIONS: dict[str, Callable[..., int]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),

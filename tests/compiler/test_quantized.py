@@ -57,8 +57,8 @@ def quantized(form, folder):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_on_each_machine(form, machine, tmp_path):
     (path, exact, feeds), target = quantized(form, tmp_path), resolve_target("local-task")
-    choices = import_onnx(path, None, True, MACHINES[machine]).choices
-    assert sum("integers" in each.why for each in choices.values()) == (2 if form == "dynamic" else 4)
+    layers = import_onnx(path, None, True, MACHINES[machine]).origins["layers"]
+    assert sum("integers" in layer["why"] for layer in layers) == (2 if form == "dynamic" else 4)
     recipe = default_recipes(target, "onnx")[0]._replace(machine=MACHINES[machine])
     program = srt.load(build(path, target, recipe=recipe))
     for feed in feeds:
