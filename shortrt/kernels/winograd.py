@@ -5,6 +5,8 @@ with `tile_weights`, and `from_tiles`.
 
 The transforms mix all the pixels of a tile, and rely on cancellation to part them again. A NaN, an infinity or a pixel
 far larger than its neighbours would spoil results whose windows do not cover it, so such a tile is convolved directly.
+
+Integers of 16 bits take tiles of 2 x 2, for which four times the transformed weights are whole. Their sums are exact.
 """
 
 import functools
@@ -16,6 +18,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shortrt.dtypes import Array
+from shortrt.kernels.dots import MOST_TERMS, Dot
 from shortrt.kernels.epilogue import Epilogue, Output
 from shortrt.kernels.kernel import Kernel, Tensor
 from shortrt.kernels.language import Code, Value, ceil_div, product, unravel
@@ -73,10 +76,11 @@ def _transform(k: Code, matrix: Array, square: Sequence[Sequence[Value]]) -> Seq
     """matrix @ square @ matrix.T"""
 
     def dot(factors: Array, values: Sequence[Value]) -> Value:
-        (factor, total), *rest = [(float(f), value) for f, value in zip(factors, values, strict=True) if f]
+        number = float if values[0].element == "f32" else round
+        (factor, total), *rest = [(number(f), value) for f, value in zip(factors, values, strict=True) if f]
         total = total * factor
         for factor, value in rest:
-            total = k.fma(value, factor, total)
+            total = k.fma(value, factor, total) if number is float else total + value * factor
         return total
 
     for _ in range(2):
@@ -90,9 +94,9 @@ def tile_weights(weights: Array, m: int) -> Array:
     return np.asarray(np.kron(matrix, matrix) @ weights.reshape(9, -1), np.float32).reshape(-1, *weights.shape[2:]).mT
 
 
-def _tiled(k: Kernel, x: Tensor, window: Window, m: int) -> Image:
+def _tiled(k: Kernel, x: Tensor, window: Window, m: int, fill: Tensor | float = 0.0) -> Image:
     after = tuple(pad + m - 1 for pad in window.after)  # so that the last, partial tile counts
-    return Image(k, x, Window((m + 2, m + 2), (m, m), (1, 1), window.before, after))
+    return Image(k, x, Window((m + 2, m + 2), (m, m), (1, 1), window.before, after), fill)
 
 
 def _spread(k: Kernel, image: Image, tile: Value, m: int, target: Pointer, stride: int) -> None:
@@ -134,7 +138,8 @@ class _Result:
 
     def __init__(self, k: Kernel, image: Image, window: Window, weights: Array, m: int, epilogue: Epilogue) -> None:
         self._k, self._image, self._m, self._columns = k, image, m, weights.shape[-1]
-        self._panels = k.constant(pack(weights.reshape(-1, self._columns), k.lanes))
+        exact = weights.dtype.kind == "i"
+        self._panels = None if exact else k.constant(pack(weights.reshape(-1, self._columns), k.lanes))
         self._sizes = [window.positions(axis, length) for axis, length in enumerate(image.sizes)]
         self._output = Output(k, [image.positions[0], *self._sizes, self._columns], epilogue)
 
@@ -142,19 +147,20 @@ class _Result:
         """Transform one tile's products back and store them. They lie as `_spread` leaves its points."""
         k, image, m, (height, width) = self._k, self._image, self._m, self._sizes
         (batch, down, across), corner = unravel(tile, image.positions), image.corner(tile)
-        uneven, finished, channels = _is_uneven(k, image, corner, m), k.stack(m * m * k.lanes), image.channels
+        uneven, finished = _is_uneven(k, image, corner, m) if self._panels else 0, k.stack(m * m * k.lanes)
         for column in k.range(0, self._columns, k.lanes):
-            start = source + column
+            start, channels = source + column, image.channels
             square = [[(start + (i * (m + 2) + j) * stride).load() for j in range(m + 2)] for i in range(m + 2)]
             for n, value in enumerate(itertools.chain(*_transform(k, _matrices(m)[2], square))):
-                (finished + n * k.lanes).store(value)
-            for i in k.range(0, uneven * m):
-                sums = [k.lift(0)] * m
-                for tap in k.range(0, 9, carry=sums):
-                    pixels = [image.pixel(corner, (i + tap // 3, tap % 3 + j)) for j in range(m)]
-                    accumulate(k, sums, pixels, self._panels + (column * 9 + tap * k.lanes) * channels, channels)
-                for j, value in enumerate(sums):
-                    (finished + (i * m + j) * k.lanes).store(value)
+                (finished + n * k.lanes).store(value if self._panels else value.cast("sitofp", "f32") * 0.25)
+            if self._panels:
+                for i in k.range(0, uneven * m):
+                    sums = [k.lift(0)] * m
+                    for tap in k.range(0, 9, carry=sums):
+                        pixels = [image.pixel(corner, (i + tap // 3, tap % 3 + j)) for j in range(m)]
+                        accumulate(k, sums, pixels, self._panels + (column * 9 + tap * k.lanes) * channels, channels)
+                    for j, value in enumerate(sums):
+                        (finished + (i * m + j) * k.lanes).store(value)
             for i in k.range(0, k.at_most(m, height - down * m)):
                 for at in k.range(0, k.at_most(m, width - across * m)):
                     position = (batch * height + down * m + i) * width + across * m + at
@@ -188,12 +194,24 @@ def suits_blocks(m: int, result: Sequence[int], channels: int) -> bool:
     return channels * result[-1] <= _FEW_WEIGHTS or _count(m, result) >= 2 * _LONG_BLOCK
 
 
-def in_blocks(machine: Machine, x: Tensor, window: Window, weights: Array, m: int, epilogue: Epilogue) -> Kernel:
+def suits_integers(machine: Machine, window: Window, result: Sequence[int], channels: int) -> bool:
+    """Whether `in_blocks` with m = 2 is faster than a direct convolution of i16, and cannot overflow."""
+    pays = choose_size(machine._replace(winograd=min(machine.winograd, 2)), window, result, channels) == 2
+    return pays and _count(2, result) >= _LONG_BLOCK and 4 * 9 * channels <= MOST_TERMS
+
+
+def in_blocks(
+    machine: Machine, x: Tensor, window: Window, weights: Array, m: int, epilogue: Epilogue, fill: Tensor | float = 0.0
+) -> Kernel:
     """All three steps for a few tiles at a time, in a second result that is small enough to stay in the cache."""
     k, points, (channels, columns) = Kernel("winograd", machine), (m + 2) ** 2, weights.shape[2:]
-    image, (rows, vectors) = _tiled(k, x, window, m), choose_tile(machine, _LONG_BLOCK, columns)
-    result, width = _Result(k, image, window, weights, m, epilogue), vectors * k.lanes
-    panels, padded = k.constant(pack(tile_weights(weights, m).mT, width)), columns + -columns % width
+    dot, terms, kind = (Dot("i16", "i16"), 2, "i32") if x.element == "i16" else (None, 1, "f32")
+    rows, vectors = choose_tile(machine._replace(registers=machine.registers - bool(dot)), _LONG_BLOCK, columns)
+    image, width = _tiled(k, x, window, m, fill), vectors * k.lanes
+    result, factors = _Result(k, image, window, weights, m, epilogue), tile_weights(weights, m)
+    words = ((4 * factors).astype(np.int16) if dot else factors).reshape(points, columns, -1, terms).swapaxes(1, 2)
+    panels = k.constant(pack(words.reshape(points, -1, columns * terms), width * terms), x.element)
+    padded = columns + -columns % width
     sharers = math.ceil((_SHORT_BLOCK if channels * columns <= _FEW_WEIGHTS else _LONG_BLOCK) / rows)
     # A point's products take the place of the point before it. The extra line keeps the points in different cache sets.
     slot, tiles = sharers * rows * max(channels, padded) + 16, product(image.positions)
@@ -204,23 +222,26 @@ def in_blocks(machine: Machine, x: Tensor, window: Window, weights: Array, m: in
     room, end = rooms + part * ((points + 1) * slot), k.at_most((part + 1) * groups // parts * rows, tiles)
 
     def multiply(point: Value, count: Value) -> None:
-        source, target = room + (point + 1) * slot, room + point * slot
+        source, target = (room + (point + 1) * slot).view(x.element), (room + point * slot).view(kind)
         for left in k.range(0, padded, width):
             panel = panels + (point * padded + left) * channels
             for top in k.range(0, count, rows):
                 # Rows past the last tile repeat it, since leftover memory may hold numbers that are slow to multiply.
                 given = [source + k.at_most(top + r, count - 1) * channels for r in range(rows)]
-                sums, ahead = [k.lift(0)] * (rows * vectors), panel + (top // rows * share + width) * channels
-                accumulate(k, sums, given, panel, channels, ahead=(ahead, share))
+                sums, ahead = (
+                    [k.lift(0, kind, k.lanes)] * (rows * vectors),
+                    panel + (top // rows * share + width) * channels,
+                )
+                accumulate(k, sums, given, panel, channels // terms, ahead=(ahead, share * terms), dot=dot)
                 for i, total in enumerate(sums):
                     (target + (top * padded + left) + (i // vectors * padded + i % vectors * k.lanes)).store(total)
 
     for first in k.range(part * groups // parts * rows, end, sharers * rows):
         count = k.at_most(sharers * rows, end - first)
         for at in k.range(0, count):
-            _spread(k, image, first + at, m, room + (slot + at * channels), slot)
+            _spread(k, image, first + at, m, (room + slot).view(x.element) + at * channels, slot * terms)
         for point in k.range(0, points):
             multiply(point, count)
         for at in k.range(0, count):
-            result.gather(first + at, room + at * padded, slot)
+            result.gather(first + at, room.view(kind) + at * padded, slot)
     return k

@@ -67,6 +67,24 @@ def test_each_form_on_each_machine(form, machine, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("machine", [MACHINES["host"], MACHINES["arm"]], ids=["host", "arm"])
+def test_sums_of_integers_are_exact_at_their_extremes(machine):
+    """Weights of 9 bits, less their zero point, are widened on every CPU, and so go through Winograd's method."""
+    net, random = Net(), np.random.default_rng(0)
+    weights = random.choice(np.uint8([0, 255, 254]), (48, 256, 3, 3))
+    weights[:2] = 255
+    x = net.input("b", 256, 15, 17, dtype=np.uint8)
+    y = net.Cast(net.ConvInteger(x, weights, np.uint8(3), np.uint8(1), pads=[1, 2, 0, 1]), to=1)
+    source, target = net.model([y]).SerializeToString(), resolve_target("local-task")
+    recipe = default_recipes(target, "onnx")[0]._replace(machine=machine)
+    program = srt.load(vmfb := build(source, target, recipe=recipe))
+    assert "winograd" in made(vmfb).kernels
+    images = random.choice(np.uint8([0, 255, 3]), (2, 256, 15, 17))
+    images[0, :, :8] = 255
+    np.testing.assert_array_equal(program(images).numpy(), reference(source).run(None, {x: images})[0])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("chip", ["x86-64", "alderlake", "skylake-avx512", "znver4", "neoverse-n1"])
 def test_it_compiles_for_other_chips(chip, tmp_path):
     assert made(srt.compile(quantized("QDQ", tmp_path)[0], f"cpu:{chip}")).recipe == "kernels"

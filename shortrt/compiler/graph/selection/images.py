@@ -62,11 +62,12 @@ class Images:
         if alone:
             self._define(epilogue, per_channel(machine, x, window, weights, epilogue, fill))
             return "each channel is convolved alone"
-        if depth == channels and not chosen.are_integers:
-            if self._winograd(x, window, weights, epilogue):
-                return "Winograd's algorithm is faster at this size"
-            if depth < _FEW_CHANNELS and any(window.before + window.after):
-                x, window = self._padded(x, window)
+        if depth == channels and self._winograd(chosen, window, epilogue):
+            return (
+                "Winograd's algorithm is faster at this size" + ", and both factors are integers" * chosen.are_integers
+            )
+        if depth == channels < _FEW_CHANNELS and not chosen.are_integers and any(window.before + window.after):
+            x, window = self._padded(x, window)
         x, weights, fill = rounded(fuser, machine, Operands(x, weights, fill))
         self._define(epilogue, convolution(machine, x, window, weights, epilogue, fill))
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
@@ -86,15 +87,19 @@ class Images:
         self._define(epilogue, convolution(self._machine, x, window, weights, epilogue))
         return "it has one group, and its weights are packed on each call"
 
-    def _winograd(self, x: Tensor, window: Window, weights: Array, epilogue: Epilogue) -> bool:
+    def _winograd(self, given: Operands, window: Window, epilogue: Epilogue) -> bool:
         """Use Winograd's algorithm if it applies and is faster, which depends on the size of the image."""
-        fuser, machine = self._fuser, self._machine
+        fuser, machine, (x, weights, fill) = self._fuser, self._machine, given
         batch, _, *image = dims(fuser.values[epilogue.result])
         if len(image) != 2 or not np.isfinite(weights).all():
             return False
         guesses = dict.fromkeys(sizes.symbols_in(image), _LIKELY_SIDE)
         likely = [max(sizes.substitute(size, guesses), 1) for size in image]
         result = [batch if isinstance(batch, int) else 1, *likely, weights.shape[-1]]
+        if given.are_integers:  # with VNNI, a direct convolution of bytes is faster still
+            if suits := x.element == "i16" and winograd.suits_integers(machine, window, result, weights.shape[-2]):
+                self._define(epilogue, winograd.in_blocks(machine, x, window, weights, 2, epilogue, fill))
+            return suits
         if not (m := winograd.choose_size(machine, window, result, weights.shape[-2])):
             return False
         if winograd.suits_blocks(m, result, weights.shape[-2]):
