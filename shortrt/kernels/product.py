@@ -24,11 +24,12 @@ from shortrt.kernels.window import Image, Window
 # `locate(rows)[r](piece)` points at `groups * depth` elements. Each of the rows equals the last or follows it.
 Locate = Callable[[Sequence[Value]], Sequence[Callable[[Index], Pointer]]]
 _FEW_BYTES = 256 << 10  # of weights, which then stay in a core's own cache
+_LINE = 16  # floats in a cache line
 _MANY_TILES = 32  # of rows, enough to share out by themselves
 
 
 def in_rows(pointer: Pointer, length: Index) -> Locate:
-    return lambda rows: [lambda _, row=row: pointer + row * length for row in rows]  # type: ignore[misc]
+    return lambda rows: [lambda _, row=row: pointer + row * length for row in rows]
 
 
 class Part(NamedTuple):
@@ -84,8 +85,8 @@ class Tiles:
     def _tile(self, place: Place) -> None:
         k, width, columns = self._k, self._first.width, self._first.columns
         left = place.panel % self._per_group * width
-        for r, column in itertools.product(range(self._first.rows), range(0, width, 16)):
-            self._output.prefetch(place.top + r, place.group * columns + left + column)
+        for row, line in itertools.product(range(self._first.rows), range(0, width, _LINE)):
+            self._output.prefetch(place.top + row, place.group * columns + left + line)
         finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
         for r in k.up_to(self._rows - place.top, self._first.rows):
             for column in k.range(0, k.at_most(width, columns - left) if columns % width else width, k.lanes):

@@ -102,6 +102,7 @@ def per_channel(
 
     *place, left = unravel(item, grid)
     left *= run
+    start = item // grid[-1] * length + left
     *corner, first = image.corner_at([*place, left])
     stride, dilation, finished = window.strides[-1], window.dilations[-1], k.stack(run * k.lanes)
     offsets = sorted({at * stride + tap * dilation for at in range(run) for tap in range(window.sizes[-1])})
@@ -129,6 +130,6 @@ def per_channel(
                     results = [k.fma(x, factor, total) for x, total in zip(under, results, strict=True)]
         for at, result in enumerate(results):
             (finished + at * k.lanes).store(result)
-        for at in k.range(0, k.at_most(run, length - left)):
-            output.store(item // grid[-1] * length + left + at, column, (finished + at * k.lanes).load(), count)
+        for i in k.range(0, k.at_most(run, length - left)):
+            output.store(start + i, column, (finished + i * k.lanes).load(), count)
     return k

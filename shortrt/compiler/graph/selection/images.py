@@ -66,7 +66,7 @@ class Images:
             return (
                 "Winograd's algorithm is faster at this size" + ", and both factors are integers" * chosen.are_integers
             )
-        if depth == channels < _FEW_CHANNELS and not chosen.are_integers and any(window.before + window.after):
+        if channels == depth < _FEW_CHANNELS and not chosen.are_integers and any(window.before + window.after):
             x, window = self._padded(x, window)
         x, weights, fill = rounded(fuser, machine, Operands(x, weights, fill))
         self._define(epilogue, convolution(machine, x, window, weights, epilogue, fill))
