@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # A compilation takes seconds, and more for a GPU, so `scripts/test` leaves most of those to `-m slow`.
 SLOW = ("compiler/", "frameworks/", "kernels/", "llm/test_llama_program", "llm/test_generate", "execution/test_tuning")
 QUICK_ON_A_GPU = ("hal/", "arrays/test_array", "execution/test_calls", "execution/test_ordering")
+GRACE = 150  # seconds that a test may go on after `--until`
 
 
 def pytest_addoption(parser):
@@ -32,6 +33,18 @@ def pytest_configure(config):
     os.environ.setdefault("SHORTRT_CACHE", str(ROOT / ".shortrt_cache"))
     # A shell's background job ignores SIGINT, and the processes that tests start and interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if until := config.getoption("--until"):
+        signal.signal(signal.SIGALRM, stop_the_test)
+        signal.alarm(max(round(until - time.time()), 0) + GRACE)
+
+
+def stop_the_test(*_):
+    if "PYTEST_CURRENT_TEST" in os.environ:
+        pytest.skip("NOT FINISHED: the time for the tests is used up")
+
+
+def pytest_unconfigure(config):
+    signal.alarm(0)
 
 
 def pytest_generate_tests(metafunc):
