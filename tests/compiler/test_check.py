@@ -137,7 +137,7 @@ def test_what_cannot_be_checked_says_why(path, programs):
     assert "changes the precision" in made(srt.compile(path, flags=["--iree-input-demote-f32-to-f16"])).reason
     assert made(srt.compile(programs / "add.mlir")) == ("plain", {}, "unchecked", "MLIR has no reference")
     for call in (lambda: srt.check(programs / "add.mlir"), lambda: srt.load(programs / "add.mlir", check=[1, 2])):
-        with pytest.raises(srt.ArgumentError, match="no reference to check"):
+        with pytest.raises(srt.ArgumentError, match="has no reference"):
             call()
 
 
