@@ -16,6 +16,13 @@ def has_byte_products(machine: Machine) -> bool:
     return "vnni" in machine.features
 
 
+def intrinsic(name: str, element: str, lanes: int, *given: Value) -> Value:
+    """The result of an x86 instruction, by LLVM's name for it."""
+    operands = f"({listed(given)}) : ({listed(each.type for each in given)})"
+    text = f'llvm.call_intrinsic "llvm.x86.{name}"{operands} -> {vector_type(element, lanes)}'
+    return given[0].code.op(text, element, lanes)
+
+
 class Dot(NamedTuple):
     """Rows of u8 times weights of i8, rows of i16 times weights of i8 or i16, or both of bf16."""
 
@@ -51,8 +58,7 @@ class Dot(NamedTuple):
         k, (feature, pairs), features = total.code, _PAIRS[total.lanes], set(total.code.machine.features)
 
         def call(name: str, *given: Value) -> Value:
-            operands = f"({listed(given)}) : ({listed(each.type for each in given)})"
-            return k.op(f'llvm.call_intrinsic "llvm.x86.{name}"{operands} -> {total.type}', total.element, total.lanes)
+            return intrinsic(name, total.element, total.lanes, *given)
 
         if self.rows == "u8" and {"vnni", "x86"} <= features:
             return call(f"avx512.vpdpbusd.{32 * total.lanes}", total, row, weights)

@@ -15,7 +15,7 @@ from shortrt.kernels.kernel import Kernel, Tensor
 from shortrt.kernels.language import Index, Value, ceil_div, product, unravel
 from shortrt.kernels.machine import Machine
 from shortrt.kernels.packed.layout import Packed
-from shortrt.kernels.panels import Factor, Panels, Place, Repacked, choose_tile
+from shortrt.kernels.panels import Factor, Panels, Place, Repacked, choose_tile, on_stack
 from shortrt.kernels.pointers import Pointer
 from shortrt.kernels.rows import Rows
 from shortrt.kernels.weights import Weight
@@ -207,11 +207,9 @@ def matrices(machine: Machine, a: Tensor, b: Tensor, epilogue: Epilogue) -> Kern
         run(None)
     for _ in k.when(k.compare("sgt", start + width, columns), sums) if columns % width else ():
         run(columns - start)
-    finished = k.stack(tile.rows * width)
-    for at, total in enumerate(sums):
-        (finished + at * k.lanes).store(total)
+    finished = on_stack(k, sums, width)
     for r in k.up_to(rows - top, tile.rows):
         for column in k.range(0, k.at_most(width, columns - start), k.lanes):
             count = columns - start - column if columns % k.lanes else None
-            output.store(matrix * rows + top + r, start + column, (finished + (r * width + column)).load(), count)
+            output.store(matrix * rows + top + r, start + column, finished(r, column), count)
     return k

@@ -58,13 +58,15 @@ class _Graph:
         self._numbers = [at for at in numbers if at not in self._sizes]
         self._programs: dict[object, list[Program]] = {}
 
+    def _key(self, args: Sequence[Any]) -> object:
+        return *(_fingerprint(args[at]) for at in self._weights), *(args[at] for at in self._numbers)
+
     def call(self, *args: Any) -> Any:
-        key = *(_fingerprint(args[at]) for at in self._weights), *(args[at] for at in self._numbers)
-        for program in self._programs.get(key, ()):
+        for program in self._programs.get(self._key(args), ()):
             with suppress(ArgumentError):  # it was exported for other sizes
                 return self._run(program, args)
         program = self._load(args)
-        key = *(_fingerprint(args[at]) for at in self._weights), *(args[at] for at in self._numbers)
+        key = self._key(args)  # anew, since loading may find that some weights are arguments
         self._programs = dict(list(self._programs.items())[1 - _KEPT :]) | {
             key: [*self._programs.get(key, ()), program]
         }

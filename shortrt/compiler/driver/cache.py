@@ -80,14 +80,23 @@ def claim(key: str) -> Iterator[None]:
 
 def store(key: str, program: bytes) -> Path:
     """Make `program` the entry for a key. If the cache cannot be written, it is kept until the process ends."""
-    try:
+
+    def in_the_cache() -> Path:
         upkeep.trim(folder(), upkeep.limit() - len(program))
         upkeep.use(folder() / key)
         return _publish(folder(), key, program)
+
+    return _here_or_spare(in_the_cache, lambda root: _publish(root, key, program))
+
+
+def _here_or_spare(in_the_cache: Callable[[], Path], under: Callable[[Path], Path]) -> Path:
+    """Make an entry in the cache, or else, with a warning, under a temporary folder."""
+    try:
+        return in_the_cache()
     except OSError as error:
         problem = f"The cache folder {folder().parent} cannot be written ({error.strerror or error})"
     try:
-        entry = _publish(_spare(), key, program)
+        entry = under(_spare())
     except OSError as error:
         raise CompileError(f"{problem}, nor can a temporary one ({error.strerror or error}).\n{_ADVICE}") from None
     _warn_once(f"{problem}, so programs are compiled again in each process. {_ADVICE}")
@@ -114,16 +123,7 @@ def derived(key: str, fill: Callable[[Path], None]) -> Path:
         return entry
 
     with claim(key):
-        try:
-            return made(folder())
-        except OSError as error:
-            problem = f"The cache folder {folder().parent} cannot be written ({error.strerror or error})"
-    try:
-        entry = made(_spare())
-    except OSError as error:
-        raise CompileError(f"{problem}, nor can a temporary one ({error.strerror or error}).\n{_ADVICE}") from None
-    _warn_once(f"{problem}, so programs are compiled again in each process. {_ADVICE}")
-    return entry
+        return _here_or_spare(lambda: made(folder()), made)
 
 
 def hold(file: Path, user: object) -> None:

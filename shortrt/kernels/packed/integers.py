@@ -6,9 +6,9 @@ subtract for its zero or its minimum. A tile's lines lie by group and then by ro
 
 from collections.abc import Callable, Sequence
 
-from shortrt.kernels.dots import Dot
+from shortrt.kernels.dots import Dot, intrinsic
 from shortrt.kernels.kernel import Kernel
-from shortrt.kernels.language import Index, Value, listed, vector_type
+from shortrt.kernels.language import Index, Value, vector_type
 from shortrt.kernels.machine import Machine
 from shortrt.kernels.packed.layout import AHEAD, GROUP, STREAMS, Group, Packed, Packing
 from shortrt.kernels.panels import Place, Sums, on_stack
@@ -112,31 +112,27 @@ class _Step:
     def _dot(self, pairs: Sequence[tuple[Value, Value]]) -> Value:
         k, wide = self._k, self._k.lanes == 16
 
-        def call(name: str, element: str, lanes: int, *given: Value) -> Value:
-            operands = f"({listed(given)}) : ({listed(each.type for each in given)})"
-            return k.op(
-                f'llvm.call_intrinsic "llvm.x86.{name}"{operands} -> {vector_type(element, lanes)}', element, lanes
-            )
-
         def product(weights: Value, row: Value) -> Value:
             if self._signed:  # the weights' signs move to the row
                 negated = k.select(k.compare("slt", weights, 0), 0 - row, row)
                 row, weights = (
-                    negated if wide else call("avx2.psign.b", "i8", 32, row, weights),
+                    negated if wide else intrinsic("avx2.psign.b", "i8", 32, row, weights),
                     k.apply("math.absi", weights),
                 )
-            return call("avx512.pmaddubs.w.512" if wide else "avx2.pmadd.ub.sw", "i16", 2 * k.lanes, weights, row)
+            return intrinsic("avx512.pmaddubs.w.512" if wide else "avx2.pmadd.ub.sw", "i16", 2 * k.lanes, weights, row)
 
         if self._vnni:
             totals = [k.lift(0, "i32", k.lanes)] * 2
             for at, (weights, row) in enumerate(pairs):
-                totals[at % 2] = call(f"avx512.vpdpbusd.{32 * k.lanes}", "i32", k.lanes, totals[at % 2], weights, row)
+                totals[at % 2] = intrinsic(
+                    f"avx512.vpdpbusd.{32 * k.lanes}", "i32", k.lanes, totals[at % 2], weights, row
+                )
             return totals[0] + totals[1]
         run, totals = 2 ** max(7 - self._kind.bits, 0), []  # as many as add up within 16 bits
         for start in range(0, len(pairs), run):
             first, *others = (product(*pair) for pair in pairs[start : start + run])
             ones = k.lift(1, "i16", 2 * k.lanes)
             totals.append(
-                call("avx512.pmaddw.d.512" if wide else "avx2.pmadd.wd", "i32", k.lanes, sum(others, first), ones)
+                intrinsic("avx512.pmaddw.d.512" if wide else "avx2.pmadd.wd", "i32", k.lanes, sum(others, first), ones)
             )
         return sum(totals[1:], totals[0])

@@ -21,6 +21,7 @@ from shortrt.errors import ArgumentError, CompileError, require
 
 # For a platform that it does not know, JAX spells out what it would otherwise leave to LAPACK or to a GPU's libraries.
 _PLATFORM = "iree"
+_SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")  # in the formula of a size
 
 
 def from_function(function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> "JaxProgram":
@@ -151,7 +152,7 @@ class JaxProgram(Exported):
             known |= {n: size for n, size in zip(declared[name], shape, strict=True) if str(n).isidentifier()}  # type: ignore[misc]
 
         def put_in(size: int | str) -> int | str:
-            text = re.sub(r"\b[A-Za-z_]\w*\b(?!\()", lambda name: str(known.get(name[0], name[0])), str(size))
+            text = _SYMBOL.sub(lambda name: str(known.get(name[0], name[0])), str(size))
             (found,) = require("jax", "jax").export.symbolic_shape(text)
             return found if isinstance(found, int) else size
 
@@ -175,12 +176,7 @@ class JaxProgram(Exported):
             raise ArgumentError(f"shapes: {self.name} cannot take these.\n{str(error).splitlines()[0][:400]}") from None
 
     def feeds(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[list[Array]]:
-        symbols = {
-            n: None
-            for shape in self._shapes(shapes, {})
-            for size in shape
-            for n in re.findall(r"\b[A-Za-z_]\w*\b(?!\()", str(size))
-        }
+        symbols = {n: None for shape in self._shapes(shapes, {}) for size in shape for n in _SYMBOL.findall(str(size))}
         first = {name: 3 + 2 * at for at, name in enumerate(symbols)}
         others = [*feeds.other_sizes(first), *(dict.fromkeys(first, size) for size in (32, 64, 256))]
         for seed, values in enumerate([first, *others] if first else [first, first]):

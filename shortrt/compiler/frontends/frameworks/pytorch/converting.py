@@ -31,10 +31,14 @@ def functional(program: Any, name: str) -> Any:
         return program.run_decompositions({})
 
 
+def _tensor_inputs(signature: Any) -> list[str]:
+    return [s.arg.name for s in signature.input_specs if s.kind.name == "USER_INPUT" and not is_constant(s.arg)]
+
+
 def mutated(program: Any) -> tuple[list[int], list[str]]:
     """The tensor inputs, by place, and the buffers and parameters that a functional program changes."""
     signature = program.graph_signature
-    inputs = [s.arg.name for s in signature.input_specs if s.kind.name == "USER_INPUT" and not is_constant(s.arg)]
+    inputs = _tensor_inputs(signature)
     changes = [spec for spec in signature.output_specs if spec.kind.name.endswith("_MUTATION")]
     written = [inputs.index(spec.target) for spec in changes if spec.kind.name.startswith("USER")]
     return sorted(written), [spec.target for spec in changes if not spec.kind.name.startswith("USER")]
@@ -63,7 +67,7 @@ def convert(program: Any, interface: Interface, structure: str, name: str, path:
 def _on_tensors(program: Any, interface: Interface, written: list[int], state: list[str]) -> Any:
     """The same from tensors to tensors, in the order of the contract. The ONNX exporter drops all else."""
     signature, weights = program.graph_signature, weights_of(program)
-    inputs = [s.arg.name for s in signature.input_specs if s.kind.name == "USER_INPUT" and not is_constant(s.arg)]
+    inputs = _tensor_inputs(signature)
     outputs = signature.output_specs
     kept = [at for at, spec in enumerate(outputs) if spec.kind.name == "USER_OUTPUT" and not is_constant(spec.arg)]
     for is_input, target in [*((True, inputs[at]) for at in written), *((False, target) for target in state)]:
