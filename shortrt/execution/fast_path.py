@@ -195,9 +195,12 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
                 allocation.origin = label
                 allocation.view = ref
                 allocation.release = release
-                while freed:
-                    size = freed.pop()
-                    device.counted_bytes -= size
+                try:
+                    while freed:
+                        size = freed.pop()
+                        device.counted_bytes -= size
+                except IndexError:
+                    pass
                 device.counted_bytes = live = device.counted_bytes + nbytes
                 if live > device.peak_bytes:
                     device.peak_bytes = live

@@ -38,9 +38,12 @@ class Backend:
 
     def account(self, nbytes: int) -> Callable[[], object]:
         """Count new memory. Gives what to call just before it is freed, by whichever thread lets go of it."""
-        while self.freed:
-            size = self.freed.pop()  # apart, since another thread may run after a call
-            self.counted_bytes -= size
+        try:
+            while self.freed:
+                size = self.freed.pop()  # apart, since another thread may run after a call
+                self.counted_bytes -= size
+        except IndexError:  # another thread took the last one
+            pass
         self.counted_bytes = live = self.counted_bytes + nbytes
         if live > self.peak_bytes:
             self.peak_bytes = live

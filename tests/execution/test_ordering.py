@@ -206,3 +206,22 @@ def test_ctrl_c_interrupts_a_wait(async_device, run_on):
                     pass
         assert y.numpy()[1] == 2
     """)
+
+
+def test_threads_that_allocate_and_free_together_keep_the_count(run_on):
+    run_on("""
+        from concurrent.futures import ThreadPoolExecutor
+        from shortrt.hal.device import backend_of
+        sys.setswitchinterval(1e-6)
+        backend = backend_of(device)
+        before = backend.live_bytes
+
+        def work(_):
+            for _ in range(20000):
+                for release in [backend.account(8) for _ in range(3)]:
+                    release()
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+        assert backend.live_bytes == before
+    """)
