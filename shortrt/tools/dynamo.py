@@ -10,7 +10,7 @@ import torch
 from shortrt.arrays.creation import asarray, from_dlpack
 from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor
 from shortrt.compiler.frontends.frameworks.pytorch.programs import from_module
-from shortrt.errors import ArgumentError, Error
+from shortrt.errors import ArgumentError, Error, require
 from shortrt.execution.loading import load
 from shortrt.execution.program import Program
 from shortrt.hal.device import as_device
@@ -122,12 +122,9 @@ def _is_weight(node: Any) -> bool:
     return bool(static) and all(isinstance(size, int) for size in fake.shape)
 
 
-def _fingerprint(weight: Any) -> tuple[int, ...]:
-    """A change through `.data` or NumPy leaves the version as it was, hence the sum."""
-    data = to_numpy(weight).reshape(-1).view(np.uint8)
-    whole = len(data) - len(data) % 8
-    version = 0 if weight.is_inference() else weight._version
-    return weight.data_ptr(), version, int(data[:whole].view(np.uint64).sum()), *data[whole:].tolist()
+def _fingerprint(weight: Any) -> int:
+    """A change through `.data` or NumPy leaves PyTorch's version counter as it was, so only the bytes can tell."""
+    return int(require("xxhash", "torch").xxh3_128_intdigest(to_numpy(weight).reshape(-1).view(np.uint8)))
 
 
 def _result(value: Any, node: Any) -> Any:

@@ -211,7 +211,9 @@ def test_torch_compile(run_python):
                 torch.testing.assert_close(fast(x := torch.randn(rows, 4)), net(x))
             net.layer.weight.data.mul_(2)
             torch.testing.assert_close(fast(x), net(x))
-        assert net.calls == 8
+            net.layer.weight.data.copy_(net.layer.weight.flip(0))  # the same numbers, and the same version
+            torch.testing.assert_close(fast(x), net(x))
+        assert net.calls == 10
         torch.compile(net.layer, backend="shortrt")(x).sum().backward()
         """,
         600,
