@@ -43,6 +43,8 @@ def _gelu(k: Code, x: Value, approximate: str = "none") -> Value:
 
 def _round(k: Code, x: Value) -> Value:
     """To the nearest even number. Not every CPU has an instruction for it, and from 2^23 on all floats are whole."""
+    if "avx" in k.machine.features:
+        return k.op(f"llvm.intr.roundeven({x}) : ({x.type}) -> {x.type}", "f32", x.lanes)
     size = k.apply("math.absf", x)
     return k.select(k.compare("olt", size, 2**23), k.apply("math.copysign", size + 2**23 - 2**23, x), x)
 

@@ -117,10 +117,21 @@ def accumulate(
         step(i)
 
 
+def vacate_registers(k: Code) -> None:
+    """An empty instruction that claims every vector register, for the end of a tile that needs all 16 of them.
+
+    LLVM would keep an epilogue's constant in one throughout, and a sum in memory, which halves the inner loop's speed.
+    """
+    if "x86" in k.machine.features and k.machine.registers == 16:
+        claimed = ",".join(f"~{{xmm{n}}}" for n in range(16))
+        k.lines.append(f'llvm.inline_asm has_side_effects "", "{claimed}" : () -> ()')
+
+
 def on_stack(k: Kernel, sums: Sequence[Value], width: int) -> Sums:
     finished = k.stack(len(sums) * k.lanes).view(sums[0].element)
     for i, total in enumerate(sums):
         (finished + i * k.lanes).store(total)
+    vacate_registers(k)
     return lambda r, column: (finished + (r * width + column)).floats()
 
 

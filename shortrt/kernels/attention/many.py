@@ -24,13 +24,14 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
     query, key, value, masks, scale, epilogue, stored_shape, axes, zero_if_masked, past = operands
     *batches, queries, _ = query.shape
     keys, depth, width = value.shape[-2], static(query.shape[-1]), static(value.shape[-1])
-    lanes, block, rows = k.lanes, _VECTORS * k.lanes, k.machine.registers // 4
+    lanes, block = k.lanes, _VECTORS * k.lanes
+    rows = min((k.machine.registers - 4) // _VECTORS, 8)  # two multipliers need 10 or more sums to be kept busy
     grid, result = [*batches, ceil_div(queries, block)], view(k.output(stored_shape), stored_shape, axes)
     item = k.distribute(product(grid), work=keys * (depth + width) * _VECTORS)
 
     # Each of these has one row of `block` queries for every feature or key, and room for a last, partial tile.
     widens = key.pointer.element != "f32"
-    step = _NARROW_KEYS if widens else _KEYS
+    step = static(ceil_div(_NARROW_KEYS if widens else _KEYS, rows)) * rows
     query_block, weights, sums = (k.stack((n + max(lanes, rows)) * block) for n in (depth, step, width))
     *batch, top = unravel(item, grid)
     oldest: Index = 0
