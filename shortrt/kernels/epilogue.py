@@ -10,6 +10,12 @@ from shortrt.kernels.kernel import Buffer, Kernel, Tensor
 from shortrt.kernels.language import Code, Index, Value, unravel
 from shortrt.kernels.weights import Weight
 
+# The normal distribution function is 1/2 + x above(x²) / below(x²) up to the tails, by a minimax fit. In float32 that
+# is right to 2e-7, and cheaper than math.erf.
+_NORMAL_ABOVE = (0.398942232, 0.0343761668, 0.00470726332, 0.000173851397, 6.35654169e-06, 2.21452989e-08)
+_NORMAL_BELOW = (1.0, 0.252833992, 0.0289401226, 0.00191298185, 7.51021653e-05, 1.18021228e-06)
+_TAIL = 5.6
+
 
 def exp_of_negative(k: Code, x: Value) -> Value:
     """e^x for x <= 0, to two units in the last place, and 0 below the normal floats. Half the work of math.exp."""
@@ -38,7 +44,9 @@ def _hard_sigmoid(k: Code, x: Value, alpha: float = 0.2, beta: float = 0.5) -> V
 def _gelu(k: Code, x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         return x * _sigmoid(k, x * k.fma(x * x, 0.044715, 1) * math.sqrt(8 / math.pi))
-    return x * k.fma(k.apply("math.erf", x * math.sqrt(0.5)), 0.5, 0.5)
+    near = k.at_most(x, _TAIL)
+    ratio = k.polynomial(square := near * near, _NORMAL_ABOVE) / k.polynomial(square, _NORMAL_BELOW)
+    return x * k.select(k.compare("olt", x, -_TAIL), 0, k.fma(near, ratio, 0.5))
 
 
 def _round(k: Code, x: Value) -> Value:

@@ -113,16 +113,22 @@ def accumulate(
                 (ahead[0] + (i * ahead[1] + line)).prefetch()
         for j in range(_UNROLL):
             step(i + j)
+            if _is_cramped(k) and not dot:  # or LLVM may load ahead for later steps, and spill what it has loaded
+                k.lines.append('llvm.inline_asm has_side_effects "", "" : () -> ()')
     for i in k.range(unrolled, depth, carry=sums):
         step(i)
 
 
-def vacate_registers(k: Code) -> None:
+def _is_cramped(k: Code) -> bool:
+    return "x86" in k.machine.features and k.machine.registers == 16
+
+
+def _vacate_registers(k: Code) -> None:
     """An empty instruction that claims every vector register, for the end of a tile that needs all 16 of them.
 
     LLVM would keep an epilogue's constant in one throughout, and a sum in memory, which halves the inner loop's speed.
     """
-    if "x86" in k.machine.features and k.machine.registers == 16:
+    if _is_cramped(k):
         claimed = ",".join(f"~{{xmm{n}}}" for n in range(16))
         k.lines.append(f'llvm.inline_asm has_side_effects "", "{claimed}" : () -> ()')
 
@@ -131,7 +137,7 @@ def on_stack(k: Kernel, sums: Sequence[Value], width: int) -> Sums:
     finished = k.stack(len(sums) * k.lanes).view(sums[0].element)
     for i, total in enumerate(sums):
         (finished + i * k.lanes).store(total)
-    vacate_registers(k)
+    _vacate_registers(k)
     return lambda r, column: (finished + (r * width + column)).floats()
 
 

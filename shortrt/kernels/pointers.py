@@ -91,13 +91,15 @@ class Address(Pointer):
             x = x.cast("truncf", "f16")
         elif self.element in _SHORT:
             x = (x.cast("fptosi", "i32") if x.element == "f32" else x).cast("trunci", self._stored)
-        aligned = f"<{{alignment = {WIDTHS[self.element]} : i64}}>"
-        if count is None:
-            self.code.lines.append(f"llvm.store {x}, {self.base} {aligned} : {x.type}, {ADDRESS}")
-        else:
-            mask = self.code.first_lanes(count)
-            operands = f"({x}, {self.base}, {mask}) {aligned} : ({x.type}, {ADDRESS}, {mask.type})"
-            self.code.lines.append(f'"llvm.intr.masked.store"{operands} -> ()')
+        k, aligned = self.code, f"<{{alignment = {WIDTHS[self.element]} : i64}}>"
+        # Before AVX-512 a masked store can take tens of cycles, so a whole vector does without.
+        for _ in [0] if count is None else k.when(k.compare("sge", count, x.lanes)):
+            k.lines.append(f"llvm.store {x}, {self.base} {aligned} : {x.type}, {ADDRESS}")
+        if count is not None:
+            for _ in k.when(k.compare("slt", count, x.lanes)):
+                mask = k.first_lanes(count)
+                operands = f"({x}, {self.base}, {mask}) {aligned} : ({x.type}, {ADDRESS}, {mask.type})"
+                k.lines.append(f'"llvm.intr.masked.store"{operands} -> ()')
 
     def prefetch(self) -> None:
         options = "rw = 0 : i32, hint = 2 : i32, cache = 1 : i32"

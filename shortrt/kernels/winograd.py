@@ -40,12 +40,15 @@ def _count(m: int, result: Sequence[int]) -> int:
     return batch * math.ceil(height / m) * math.ceil(width / m)
 
 
-def choose_size(machine: Machine, window: Window, result: Sequence[int], channels: int) -> int:
-    """The fastest m for a result of shape [batch, height, width, columns], or 0 if a direct convolution is."""
+def choose_size(machine: Machine, window: Window, result: Sequence[int], channels: int, groups: int = 1) -> int:
+    """The fastest m for a result of shape [batch, height, width, columns], or 0 if a direct convolution is.
+
+    `channels` are those of one group.
+    """
     batch, height, width, columns = result
     plain = window.sizes == (3, 3) and window.strides == window.dilations == (1, 1)
     plain = plain and max(window.before + window.after) < 3  # every window covers a pixel
-    if not plain or channels % machine.lanes or columns % machine.lanes:
+    if not plain or channels % machine.lanes or columns % (groups * machine.lanes):
         return 0
 
     def cost(m: int) -> float:
@@ -54,7 +57,7 @@ def choose_size(machine: Machine, window: Window, result: Sequence[int], channel
         if m == 0:
             return 9 * channels * columns * (batch * height * width + fetch) * 0.9  # the rounding is better, too
         tiles = _count(m, result)
-        return (m + 2) ** 2 * (channels * columns * (tiles + fetch) + tiles * (channels + columns) * fetch)
+        return (m + 2) ** 2 * (channels * columns * (tiles + fetch) + tiles * (groups * channels + columns) * fetch)
 
     return min((m for m in (0, *_POINTS) if m <= machine.winograd), key=cost)
 
@@ -138,7 +141,8 @@ class _Result:
 
     def __init__(self, k: Kernel, image: Image, window: Window, weights: Array, m: int, epilogue: Epilogue) -> None:
         self._k, self._image, self._m, self._columns = k, image, m, weights.shape[-1]
-        exact = weights.dtype.kind == "i"
+        exact, self._depth = weights.dtype.kind == "i", weights.shape[-2]
+        self._per_group = self._columns * self._depth // image.channels
         self._panels = None if exact else k.constant(pack(weights.reshape(-1, self._columns), k.lanes))
         self._sizes = [window.positions(axis, length) for axis, length in enumerate(image.sizes)]
         self._output = Output(k, [image.positions[0], *self._sizes, self._columns], epilogue)
@@ -149,7 +153,7 @@ class _Result:
         (batch, down, across), corner = unravel(tile, image.positions), image.corner(tile)
         uneven, finished = _is_uneven(k, image, corner, m) if self._panels else 0, k.stack(m * m * k.lanes)
         for column in k.range(0, self._columns, k.lanes):
-            start, channels = source + column, image.channels
+            start, depth = source + column, self._depth
             square = [[(start + (i * (m + 2) + j) * stride).load() for j in range(m + 2)] for i in range(m + 2)]
             for n, value in enumerate(itertools.chain(*_transform(k, _matrices(m)[2], square))):
                 (finished + n * k.lanes).store(value if self._panels else value.cast("sitofp", "f32") * 0.25)
@@ -158,7 +162,8 @@ class _Result:
                     sums = [k.lift(0)] * m
                     for tap in k.range(0, 9, carry=sums):
                         pixels = [image.pixel(corner, (i + tap // 3, tap % 3 + j)) for j in range(m)]
-                        accumulate(k, sums, pixels, self._panels + (column * 9 + tap * k.lanes) * channels, channels)
+                        given = [pixel + column // self._per_group * depth for pixel in pixels]
+                        accumulate(k, sums, given, self._panels + (column * 9 + tap * k.lanes) * depth, depth)
                     for j, value in enumerate(sums):
                         (finished + (i * m + j) * k.lanes).store(value)
             for i in k.range(0, k.at_most(m, height - down * m)):
@@ -203,16 +208,22 @@ def suits_integers(machine: Machine, window: Window, result: Sequence[int], chan
 def in_blocks(
     machine: Machine, x: Tensor, window: Window, weights: Array, m: int, epilogue: Epilogue, fill: Tensor | float = 0.0
 ) -> Kernel:
-    """All three steps for a few tiles at a time, in a second result that is small enough to stay in the cache."""
-    k, points, (channels, columns) = Kernel("winograd", machine), (m + 2) ** 2, weights.shape[2:]
+    """All three steps for a few tiles at a time, in a second result that is small enough to stay in the cache.
+
+    The weights may have only one group's channels.
+    """
+    k, points, (depth, columns) = Kernel("winograd", machine), (m + 2) ** 2, weights.shape[2:]
+    image = _tiled(k, x, window, m, fill)
+    channels, per_group = image.channels, columns * depth // image.channels
     dot, terms, kind = (Dot("i16", "i16"), 2, "i32") if x.element == "i16" else (None, 1, "f32")
-    rows, vectors = choose_tile(machine._replace(registers=machine.registers - bool(dot)), _LONG_BLOCK, columns)
-    image, width = _tiled(k, x, window, m, fill), vectors * k.lanes
+    rows, vectors = choose_tile(machine._replace(registers=machine.registers - bool(dot)), _LONG_BLOCK, per_group)
+    vectors = vectors if depth == channels else math.gcd(vectors, per_group // k.lanes)  # a panel lies in one group
+    width = vectors * k.lanes
     result, factors = _Result(k, image, window, weights, m, epilogue), tile_weights(weights, m)
     words = ((4 * factors).astype(np.int16) if dot else factors).reshape(points, columns, -1, terms).swapaxes(1, 2)
     panels = k.constant(pack(words.reshape(points, -1, columns * terms), width * terms), x.element)
     padded = columns + -columns % width
-    sharers = math.ceil((_SHORT_BLOCK if channels * columns <= _FEW_WEIGHTS else _LONG_BLOCK) / rows)
+    sharers = math.ceil((_SHORT_BLOCK if depth * columns <= _FEW_WEIGHTS else _LONG_BLOCK) / rows)
     # A point's products take the place of the point before it. The extra line keeps the points in different cache sets.
     slot, tiles = sharers * rows * max(channels, padded) + 16, product(image.positions)
     groups, share = ceil_div(tiles, rows), math.ceil(width / sharers / 4) * 4
@@ -224,15 +235,15 @@ def in_blocks(
     def multiply(point: Value, count: Value) -> None:
         source, target = (room + (point + 1) * slot).view(x.element), (room + point * slot).view(kind)
         for left in k.range(0, padded, width):
-            panel = panels + (point * padded + left) * channels
+            panel, start = panels + (point * padded + left) * depth, source + left // per_group * depth
             for top in k.range(0, count, rows):
                 # Rows past the last tile repeat it, since leftover memory may hold numbers that are slow to multiply.
-                given = [source + k.at_most(top + r, count - 1) * channels for r in range(rows)]
+                given = [start + k.at_most(top + r, count - 1) * channels for r in range(rows)]
                 sums, ahead = (
                     [k.lift(0, kind, k.lanes)] * (rows * vectors),
-                    panel + (top // rows * share + width) * channels,
+                    panel + (top // rows * share + width) * depth,
                 )
-                accumulate(k, sums, given, panel, channels // terms, ahead=(ahead, share * terms), dot=dot)
+                accumulate(k, sums, given, panel, depth // terms, ahead=(ahead, share * terms), dot=dot)
                 for i, total in enumerate(sums):
                     (target + (top * padded + left) + (i // vectors * padded + i % vectors * k.lanes)).store(total)
 

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+import re
 
 import numpy as np
 import pytest
@@ -138,6 +140,11 @@ def many_channels_on_a_small_image(net):
 @case("winograd", left=["Transpose"])
 def unevenly_padded_3x3(net):
     return net.Conv(net.input(1, 64, 21, 26), net.weights(80, 64, 3, 3), pads=[0, 2, 1, 0])
+
+
+@case("winograd", left=["Transpose"])
+def grouped_3x3(net):
+    return net.Relu(net.Conv(net.input("b", 192, 19, 22), net.weights(240, 64, 3, 3), group=3, pads=[1] * 4))
 
 
 @case("convolution", left=["Transpose"])
@@ -288,10 +295,11 @@ def test_winograd_is_chosen_by_size():
     assert chosen == [4, 0, 0]
 
 
-@pytest.mark.parametrize("machine", [AVX512, NEON])
-def test_one_extreme_pixel_reaches_only_the_windows_that_cover_it(machine):
+@pytest.mark.parametrize(("machine", "groups"), [(AVX512, 1), (NEON, 1), (AVX2, 2)])
+def test_one_extreme_pixel_reaches_only_the_windows_that_cover_it(machine, groups):
     net = Net()
-    source = net.model([net.Conv(net.input(1, 64, 26, 27), net.weights(64, 64, 3, 3), pads=[1] * 4)])
+    x, weights = net.input(1, 64, 26, 27), net.weights(64, 64 // groups, 3, 3)
+    source = net.model([net.Conv(x, weights, group=groups, pads=[1] * 4)])
     recipe = Recipe("test", (), True, machine)
     assert "winograd" in prepared(source, recipe)[0]
     program = srt.load(build(source.SerializeToString(), resolve_target("local-task"), recipe=recipe))
@@ -300,3 +308,29 @@ def test_one_extreme_pixel_reaches_only_the_windows_that_cover_it(machine):
         image = x.copy()
         image[0, 3, row, column] = value
         np.testing.assert_allclose(program(image).numpy(), peer.run(None, {name: image})[0], rtol=1e-4, atol=1e-4)
+
+
+def test_gelu_is_as_exact_as_float32_allows():
+    net = Net()
+    source = net.model([net.Gelu(net.MatMul(net.input("n", 1), np.ones((1, 1), np.float32)))])
+    assert prepared(source, Recipe("test", (), True, AVX2)) == (["dense"], [])
+    x = np.float32([*np.linspace(-9, 9, 20001), -1e30, 1e30, -1e-30, 0])
+    expected = np.array([0.5 * at * math.erfc(-at / math.sqrt(2)) for at in x.tolist()])
+    program = srt.load(source)
+    assert (abs(program(x[:, None]).numpy()[:, 0] - expected) <= 3e-7 * abs(x)).all()
+    assert program(np.float32([[-1e30], [-6], [np.inf]])).numpy().ravel().tolist() == [0, 0, np.inf]
+    assert np.isnan(program(np.float32([[np.nan]])).numpy())
+
+
+def test_no_sum_leaves_the_registers_of_an_avx2_product(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path / "cache"))  # a cached program leaves no assembly
+    net = Net()
+    x = net.MatMul(net.input(256, 576), net.weights(576, 96))
+    stem = net.Conv(net.input(1, 3, 64, 64), net.weights(32, 3, 3, 3), strides=[2, 2])
+    source = net.model([net.Mul(x, net.Sigmoid(x)), stem])
+    flags = [f"--iree-hal-dump-executable-intermediates-to={tmp_path}"]
+    srt.compile(source, target="cpu:znver2", flags=flags, check=False)
+    blocks = re.split(r"\n\.LBB\w+:|\n\tj", "".join(path.read_text() for path in tmp_path.glob("*.s")))
+    loops = [block for block in blocks if block.count("vfmadd") == 48]
+    assert len(loops) == 2
+    assert not any(re.search(r"%ymm\d+, -?\d*\(%r[sb]p\)", loop) for loop in loops)

@@ -62,7 +62,7 @@ class Images:
         if alone:
             self._define(epilogue, per_channel(machine, x, window, weights, epilogue, fill))
             return "each channel is convolved alone"
-        if depth == channels and self._winograd(chosen, window, epilogue):
+        if self._winograd(chosen, window, epilogue):
             return (
                 "Winograd's algorithm is faster at this size" + ", and both factors are integers" * chosen.are_integers
             )
@@ -96,13 +96,14 @@ class Images:
         guesses = dict.fromkeys(sizes.symbols_in(image), _LIKELY_SIDE)
         likely = [max(sizes.substitute(size, guesses), 1) for size in image]
         result = [batch if isinstance(batch, int) else 1, *likely, weights.shape[-1]]
+        groups = (x.shape[-1] or 0) // (depth := weights.shape[-2])
         if given.are_integers:  # with VNNI, a direct convolution of bytes is faster still
-            if suits := x.element == "i16" and winograd.suits_integers(machine, window, result, weights.shape[-2]):
+            if suits := x.element == "i16" and groups == 1 and winograd.suits_integers(machine, window, result, depth):
                 self._define(epilogue, winograd.in_blocks(machine, x, window, weights, 2, epilogue, fill))
             return suits
-        if not (m := winograd.choose_size(machine, window, result, weights.shape[-2])):
+        if not (m := winograd.choose_size(machine, window, result, depth, groups)):
             return False
-        if winograd.suits_blocks(m, result, weights.shape[-2]):
+        if groups > 1 or winograd.suits_blocks(m, result, depth):
             self._define(epilogue, winograd.in_blocks(machine, x, window, weights, m, epilogue))
             return True
 
