@@ -156,8 +156,7 @@ def add_program_flags(parser: argparse.ArgumentParser) -> None:
     add("--parameters", action="append", default=[], metavar="[SCOPE=]FILE", help=".irpa, .safetensors or .gguf")
     add("--task_topology_group_count", type=count, default=0, metavar="N", help="the worker threads of local-task")
     add("--task_topology_max_group_count", type=count, default=0, metavar="N", help="at most this many of them")
-    # Files are always mapped, which gives the same results as any of these modes.
-    add("--module_mode", choices=["preload", "mmap"], help=argparse.SUPPRESS)
+    add("--module_mode", choices=["preload", "mmap"], help="mmap maps large files, which must not change")
     add("--parameter_mode", choices=["preload", "mmap", "file"], help=argparse.SUPPRESS)
     add_compiler_flags(parser)
 

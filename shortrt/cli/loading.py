@@ -81,6 +81,8 @@ def scoped_parameters(args: argparse.Namespace, modules: list[Path]) -> list[tup
 
 def load_program(args: argparse.Namespace, paths: list[Path], on_trace: OnTrace | None = None) -> Program:
     options: dict[str, Any] = {"parameters": parameters(args), "flags": args.flags, "shapes": dict(args.shapes) or None}
+    modes = {args.module_mode, args.parameter_mode}
+    options["mmap"] = "mmap" in modes and "preload" not in modes
     return load_traced(paths, choose_device(args), on_trace, check=args.check, **options)
 
 

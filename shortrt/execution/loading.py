@@ -76,6 +76,7 @@ def load(
     precision: Precision = None,
     example: Any = None,
     dynamic_shapes: Any = None,
+    mmap: bool = False,
 ) -> Program:
     """Load a .vmfb, or a source through the cache. Several paths are linked in order.
 
@@ -86,11 +87,14 @@ def load(
     `parameters` is a path, paths, or a dict from scope to those or to a dict of arrays. The rest is as for
     `compile()`. A .vmfb is native code: load it only from a source that you trust.
 
+    Files are read into memory, and may change afterwards. With `mmap`, a large .vmfb or parameter file is mapped
+    instead, and you vouch that it stays as it is for as long as the program lives.
+
     >>> load("programs/add.mlir")(np.ones(8, np.float32), [2] * 8).numpy().sum()
     np.float32(24.0)
     """
     flags = _with_precision(flags, precision)
-    return _load(_sources(path, example, dynamic_shapes), device, None, parameters, flags, shapes, tune, check)
+    return _load(_sources(path, example, dynamic_shapes), device, None, parameters, flags, shapes, tune, check, mmap)
 
 
 def loads(
@@ -125,9 +129,10 @@ def load_traced(
     shapes: Shapes | None = None,
     tune: Samples = False,
     check: Samples = True,
+    mmap: bool = False,
 ) -> Program:
     """`load()`, with `on_trace` called for every set of tensors that the program traces."""
-    return _load(_sources(path), device, on_trace, parameters, flags, shapes, tune, check)
+    return _load(_sources(path), device, on_trace, parameters, flags, shapes, tune, check, mmap)
 
 
 def _sources(given: Any, *options: Any) -> list[Path | str | bytes | Exported]:
@@ -145,7 +150,10 @@ def _load(
     shapes: Shapes | None,
     tune: Samples,
     check: Samples,
+    mmap: bool = False,
 ) -> Program:
+    if not isinstance(mmap, bool):
+        raise ArgumentError(f"mmap must be True or False, but got {mmap!r}.")
     target, given = as_device(device), normalise(parameters)
     flags = flags if isinstance(flags, str) else tuple(flags)
     compiled = [is_compiled(source) for source in sources]
@@ -163,11 +171,13 @@ def _load(
                 source = _build(source, target, flags, shapes, tune, check, parameters)
             else:  # a library's inputs are not the program's
                 source = _build(source, target, flags, None, False, check is not False, parameters)
-        assert not isinstance(source, Exported)
-        modules.append(Module.from_bytes(source, name) if isinstance(source, bytes) else Module.open(source, name))
-        if isinstance(source, Path):
+        assert isinstance(source, Path | bytes)
+        if isinstance(source, bytes):
+            modules.append(Module.from_bytes(source, name))
+        else:  # What was just built lies in the cache, where no file is ever overwritten.
+            modules.append(Module.read(source, name) if is_ready and not mmap else Module.open(source, name))
             cache.hold(source, modules[-1])
-    return Program(Code(target, modules, given), on_trace)
+    return Program(Code(target, modules, given, mmap), on_trace)
 
 
 def _with_precision(flags: Iterable[str], precision: object) -> Iterable[str]:

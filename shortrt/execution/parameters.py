@@ -2,13 +2,14 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shortrt.arrays.values import as_numbers
+from shortrt.compiler.driver import cache
 from shortrt.dtypes import BITS, as_dtype, describe, kind, pack_nibbles
 from shortrt.errors import ArgumentError, LoadError
 from shortrt.execution.signature import parse_tensor_type
@@ -56,28 +57,30 @@ def _entries(arrays: Mapping[str, Any]) -> dict[str, Entry]:
     return entries
 
 
-def resolve(given: Given, modules: Sequence[Module]) -> dict[str, dict[str, Entry]]:
+def resolve(given: Given, modules: Sequence[Module], mmap: bool) -> dict[str, dict[str, Entry]]:
     """The entries to serve, by scope. IREE itself would take one that is too large, or of another type."""
-    offered = {scope: source if isinstance(source, dict) else _read(source) for scope, source in given.items()}
-    unscoped = offered.pop(None, None)
     needs = [(module.info.source, need) for module in modules for need in module.info.parameters]
+    # The list of needs of a program that was compiled elsewhere may be incomplete.
+    described = all(any("shortrt.signature" in f.reflection for f in module.info.functions) for module in modules)
+    wanted = {need.key for _, need in needs} if described else None
+    offered = {scope: each if isinstance(each, dict) else _read(each, wanted, mmap) for scope, each in given.items()}
+    unscoped = offered.pop(None, None)
     scopes = {str(scope): entries for scope, entries in offered.items()}
     if unscoped is not None:  # they serve every scope that was not given
         scopes = {need.scope or "": unscoped for _, need in needs} | {"": unscoped} | scopes
     for source, need in needs:
         if need.scope is not None:
             _check(source, need, scopes)
-    described = all(any("shortrt.signature" in f.reflection for f in module.info.functions) for module in modules)
-    if not described:  # its list of needs may be incomplete
+    if not described:
         return scopes
     keys = {(need.scope, need.key) for _, need in needs}
     return {scope: {k: e for k, e in entries.items() if (scope, k) in keys} for scope, entries in scopes.items()}
 
 
-def _read(paths: list[Path]) -> dict[str, Entry]:
+def _read(paths: list[Path], wanted: Container[str] | None, mmap: bool) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for path in dict.fromkeys(paths):
-        for key, entry in read_entries(path).items():
+        for key, entry in read_entries(path, wanted, mapped=mmap or cache.owns(path)).items():
             if key in entries and not np.array_equal(entry.data, entries[key].data):
                 raise LoadError(f"The parameter {key!r} differs between {entries[key].source} and {path}.\nGive one.")
             entries[key] = entry

@@ -12,7 +12,7 @@ import numpy as np
 
 from shortrt.dtypes import FROM_HAL, Array, unpack_nibbles
 from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
-from shortrt.formats.mapping import aligned_copy, map_file
+from shortrt.formats.mapping import aligned_copy, map_file, read_file
 from shortrt.formats.vmfb.container import Container
 from shortrt.formats.vmfb.module import ExportedFunction, read_info, why_not_runnable
 from shortrt.hal import single_queue
@@ -51,7 +51,12 @@ class Module:
 
     @staticmethod
     def open(path: str | os.PathLike[str], source: str | None = None) -> "Module":
+        """Map a file that will not change, such as one in the cache."""
         return Module(map_file(path, writable=True), source or os.fspath(path))
+
+    @staticmethod
+    def read(path: str | os.PathLike[str], source: str) -> "Module":
+        return Module(read_file(path), source)
 
     @staticmethod
     def from_bytes(data: bytes, source: str) -> "Module":

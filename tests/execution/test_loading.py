@@ -135,6 +135,35 @@ def test_overwriting_a_loaded_file_is_harmless(run_on, tmp_path):
     """)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_large_files_are_mapped_only_on_request(run_on, device, tmp_path):
+    for name in ("w.safetensors", "w.irpa", "w.gguf"):
+        save(tmp_path / name)
+    (tmp_path / "scale.mlir").write_text(SCALE)
+    srt.compile(tmp_path / "scale.mlir", device, output=tmp_path / "large")
+    run_on(f"""
+        import gc, os, pickle, shutil
+        os.chdir({str(tmp_path)!r})
+        from shortrt.formats import mapping
+        mapping._MAP_FROM = 1  # every file is large
+        is_mapped = lambda name: os.path.realpath(name) in Path("/proc/self/maps").read_text()
+        for weights in ("w.safetensors", "w.irpa", "w.gguf"):
+            shutil.copy("large", "p.vmfb")
+            with srt.load("p.vmfb", device, parameters=weights, mmap=True) as program:
+                assert is_mapped("p.vmfb") and (weights != "w.irpa" or is_mapped(weights))
+                expected = pickle.loads(pickle.dumps(program))(np.ones((2, 4), "f4")).tolist()
+            del program
+            device.synchronize()
+            gc.collect()
+            program = srt.load("p.vmfb", device, parameters=weights)
+            assert not is_mapped("p.vmfb") and not is_mapped(weights)
+            os.truncate("p.vmfb", 0)
+            os.truncate(weights, 0)
+            for each in (program, program.instance(), pickle.loads(pickle.dumps(program))):
+                assert each(np.ones((2, 4), "f4")).tolist() == expected == {WEIGHT.tolist()}
+    """)
+
+
 def test_running_a_vmfb_never_imports_the_compiler(run_on, device):
     run_on(f"""
         sys.modules["iree.compiler"] = None

@@ -126,6 +126,11 @@ def derived(key: str, fill: Callable[[Path], None]) -> Path:
         return _here_or_spare(lambda: made(folder()), made)
 
 
+def owns(file: Path) -> bool:
+    """Whether a file is the cache's. Those are replaced and never overwritten, so they are safe to map."""
+    return file.parent.parent in (folder(), *_spares)
+
+
 def hold(file: Path, user: object) -> None:
     """If a file lies in the cache, keep it there for as long as `user` lives."""
     if file.parent.parent == folder():
