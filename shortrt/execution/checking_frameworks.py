@@ -9,6 +9,7 @@ import numpy as np
 
 from shortrt.arrays.values import as_ndarray
 from shortrt.compiler.driver.jobs import Job
+from shortrt.compiler.frontends.frameworks import feeds
 from shortrt.compiler.frontends.onnx.reference.comparing import Difference, difference
 from shortrt.compiler.frontends.sources import Exported
 from shortrt.compiler.verdicts import OutputCheck, Verdict
@@ -34,7 +35,7 @@ def judge(source: Exported, device: Device | str, samples: list[Array] | None, j
     if reason := checking_runs.loses_precision(job):
         return Verdict("unchecked", reason)
     trials, problem = [], None
-    for feed in source.feeds(job.shapes) if samples is None else [samples]:
+    for feed in feeds.of(source.ports(job.shapes)) if samples is None else [samples]:
         try:
             trials.append((feed, source.run(feed)))
         except Exception as error:  # the user's code, on sizes or values that it may not take

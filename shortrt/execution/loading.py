@@ -229,13 +229,14 @@ def _build(
     checks = checks_for(check, source, target)
     if tune is False or tune is None:
         return [build(source, resolve_target(target), flags=flags, shapes=shapes, check=each) for each in checks][-1]
+    from shortrt.compiler.frontends.frameworks import feeds
     from shortrt.execution.tuning import tuned
 
     if is_chip(target):
         raise ArgumentError(f"Tuning runs the program, so it needs a device, but {target!r} is a chip.")
     samples, content = None if tune is True else tune, source
     if isinstance(content, Exported):
-        samples = next(content.feeds(shapes or {})) if tune is True else host_samples(tune, "tune", content)
+        samples = next(feeds.of(content.ports(shapes or {}))) if tune is True else host_samples(tune, "tune", content)
         content = next(content.conversions(shapes or {})).content
     return tuned(
         content, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples, checks=checks

@@ -32,6 +32,15 @@ class Source(NamedTuple):
     content: Path | bytes
 
 
+class Port(NamedTuple):
+    """One input of a model. A dynamic axis is a symbol, or a formula of symbols such as `2*half + 1`."""
+
+    name: str
+    dtype: Any
+    axes: Sequence[int | str]
+    example: Any = None
+
+
 class Exported(ABC):
     """A framework's program. It is converted only if it is not in the cache, and is its own reference."""
 
@@ -68,8 +77,8 @@ class Exported(ABC):
         """The sources to try, best first."""
 
     @abstractmethod
-    def feeds(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[list[Any]]:
-        """Inputs for a check: first like the example, then of other sizes."""
+    def ports(self, shapes: Mapping[str, Sequence[int]]) -> list[Port]:
+        """Its inputs, with the axes that `shapes` fixes as numbers."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Any]) -> list[Any]:

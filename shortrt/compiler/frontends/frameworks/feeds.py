@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from shortrt.compiler.frontends.sources import Port
 from shortrt.dtypes import Array, DType, kind
 
 
@@ -26,3 +27,9 @@ def other_sizes(example: Mapping[str, int]) -> Iterator[dict[str, int]]:
     yield {name: size + (32 if size >= 32 else 2) for name, size in example.items()}
     yield {name: 2 * size for name, size in example.items()}
     yield {name: max(size - 1, 1) for name, size in example.items()}
+
+
+def of(ports: Sequence[Port]) -> Iterator[list[Array]]:
+    """The example, or else made-up inputs."""
+    shapes = [[n if isinstance(n, int) else 3 for n in port.axes] for port in ports]
+    yield [made_up(s, p.dtype, 0) if p.example is None else p.example for p, s in zip(ports, shapes, strict=True)]

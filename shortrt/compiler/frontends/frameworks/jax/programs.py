@@ -14,8 +14,7 @@ import numpy as np
 
 from shortrt.compiler import contracts
 from shortrt.compiler.failures import ELSEWHERE, foreign_call
-from shortrt.compiler.frontends.frameworks import feeds
-from shortrt.compiler.frontends.sources import Exported, Source
+from shortrt.compiler.frontends.sources import Exported, Port, Source
 from shortrt.dtypes import Array, DType
 from shortrt.errors import ArgumentError, CompileError, require
 
@@ -116,7 +115,7 @@ class JaxProgram(Exported):
             raise CompileError(f"{self.name} is for several devices, or has effects.\nExport it without them.")
         inputs = [(name, *_stored(aval)) for name, aval in zip(self._inputs, export.in_avals, strict=True)]
         contract = contracts.Contract(self.structure, contracts.result_names(_tree(export.out_tree)))
-        sizes = self._shapes(shapes, {})
+        sizes = self._shapes(shapes)
         fixed = all(isinstance(size, int) for shape in sizes for size in shape)
         module = self._specialised(sizes) if fixed and shapes else self._module
         kept = range(len(inputs)) if module is not self._module else export.module_kept_var_idx
@@ -137,12 +136,10 @@ class JaxProgram(Exported):
         if fixed:
             yield Source(self.name, "text", _signed(self._specialised(sizes), self._inputs, contract))
 
-    def _shapes(self, shapes: Mapping[str, Sequence[int]], values: Mapping[str, int]) -> list[Sequence[int | str]]:
-        """Those of the inputs, with the symbols that `shapes` fixes or `values` has put in."""
-        declared, known = (
-            dict(zip(self._inputs, (_stored(a)[0] for a in self._export.in_avals), strict=True)),
-            dict(values),
-        )
+    def _shapes(self, shapes: Mapping[str, Sequence[int]]) -> list[Sequence[int | str]]:
+        """Those of the inputs, with the symbols that `shapes` fixes put in."""
+        declared = dict(zip(self._inputs, (_stored(aval)[0] for aval in self._export.in_avals), strict=True))
+        known: dict[str, int] = {}
         for name, shape in shapes.items():
             if name not in declared or len(shape) != len(declared[name]):
                 listed = ", ".join(f"{name!r} {shape}" for name, shape in declared.items())
@@ -175,21 +172,9 @@ class JaxProgram(Exported):
         except (ValueError, TypeError, RuntimeError) as error:
             raise ArgumentError(f"shapes: {self.name} cannot take these.\n{str(error).splitlines()[0][:400]}") from None
 
-    def feeds(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[list[Array]]:
-        symbols = {n: None for shape in self._shapes(shapes, {}) for size in shape for n in _SYMBOL.findall(str(size))}
-        first = {name: 3 + 2 * at for at, name in enumerate(symbols)}
-        others = [*feeds.other_sizes(first), *(dict.fromkeys(first, size) for size in (32, 64, 256))]
-        for seed, values in enumerate([first, *others] if first else [first, first]):
-            pairs = zip(self._shapes(shapes, values), self._export.in_avals, strict=True)
-            feed = [
-                feeds.made_up(list(map(int, s)), _stored(a)[1], 1000 * seed + at) for at, (s, a) in enumerate(pairs)
-            ]
-            yield [
-                np.asarray(x / np.sqrt(x.size // x.shape[-1]), x.dtype)
-                if x.ndim > 1 and x.size and x.dtype.kind == "f"
-                else x
-                for x in feed
-            ]
+    def ports(self, shapes: Mapping[str, Sequence[int]]) -> list[Port]:
+        described = zip(self._inputs, self._export.in_avals, self._shapes(shapes), strict=True)
+        return [Port(name, _stored(aval)[1], axes) for name, aval, axes in described]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         import jax

@@ -1,6 +1,7 @@
 """A module, an ExportedProgram or a .pt2 file as a source. A file that is in the cache needs no PyTorch."""
 
 import io
+import itertools
 import json
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from shortrt.compiler import contracts
-from shortrt.compiler.frontends.frameworks import feeds
-from shortrt.compiler.frontends.sources import Exported, Source
+from shortrt.compiler.frontends.sources import Exported, Port, Source
 from shortrt.dtypes import BY_NAME, Array
 from shortrt.errors import CompileError, require
 
@@ -99,34 +99,25 @@ class TorchProgram(Exported):
             convert(self._functional, self._interface, self.structure, self.name, path)
         yield Source(self.name, "onnx", path)
 
-    def feeds(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[list[Array]]:
+    def ports(self, shapes: Mapping[str, Sequence[int]]) -> list[Port]:
         from torch.utils import _pytree as pytree
 
-        from shortrt.compiler.frontends.frameworks.pytorch.converting import example_shape
         from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy
 
-        fakes, symbols, fixed = self._interface.tensors, dict[Any, int](), dict[Any, int]()
-        example = [to_numpy(x) for x in pytree.tree_leaves(self._program.example_inputs) if hasattr(x, "detach")] or [
-            feeds.made_up(example_shape(x), BY_NAME[str(x.dtype).removeprefix("torch.")], at)
-            for at, x in enumerate(fakes)
+        fakes = dict(zip(self._interface.inputs, self._interface.tensors, strict=True))
+        examples = [to_numpy(x) for x in pytree.tree_leaves(self._program.example_inputs) if hasattr(x, "detach")]
+        formulas = {name: [n if isinstance(n, int) else n.node.expr for n in x.shape] for name, x in fakes.items()}
+        pairs = (pair for name in shapes for pair in zip(formulas.get(name, ()), shapes[name], strict=False))
+        fixed = {formula: size for formula, size in pairs if not isinstance(formula, int)}
+
+        def axis(formula: Any) -> int | str:
+            formula = formula if isinstance(formula, int) else formula.subs(fixed)
+            return int(formula) if getattr(formula, "is_number", True) else str(formula)
+
+        return [
+            Port(name, BY_NAME[str(x.dtype).removeprefix("torch.")], list(map(axis, formulas[name])), example)
+            for (name, x), example in itertools.zip_longest(fakes.items(), examples)
         ]
-        formulas: list[list[Any]] = [
-            [size if isinstance(size, int) else size.node.expr for size in x.shape] for x in fakes
-        ]
-        for name, axes, array in zip(self._interface.inputs, formulas, example, strict=True):
-            for axis, formula in enumerate(axes):
-                if getattr(formula, "is_Symbol", False):
-                    symbols[formula] = array.shape[axis]
-                    fixed |= {formula: shapes[name][axis]} if name in shapes else {}
-        for sizes in [symbols, *feeds.other_sizes(symbols)] if symbols.keys() - fixed.keys() else [symbols]:
-            feed = []
-            for name, axes, array in zip(self._interface.inputs, formulas, example, strict=True):
-                found = [n if isinstance(n, int) else n.subs(sizes | fixed) for n in axes]
-                shape = [
-                    int(n) if getattr(n, "is_number", True) else m for n, m in zip(found, array.shape, strict=True)
-                ]
-                feed.append(feeds.resized(array, shapes.get(name, shape)))
-            yield feed
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         import torch
