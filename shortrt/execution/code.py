@@ -6,7 +6,7 @@ from typing import Any
 from shortrt.execution.parameters import Given, resolve
 from shortrt.hal.device import Device, backend_of
 from shortrt.hal.modules import Module
-from shortrt.hal.parameters import aligned, providers
+from shortrt.hal.parameters import aligned
 from shortrt.hal.weights import Weights
 
 
@@ -24,7 +24,7 @@ class Code:
         # A pickle holds the weights themselves, since their files may have changed by then. Mapped ones do not.
         self._pickled_parameters = parameters if is_mapped else scopes
         needs_weights = any("io_parameters" in module.info.modules for module in modules)
-        self.weights = Weights(self.backend, providers(scopes)) if needs_weights else None
+        self.weights = Weights(self.backend, scopes) if needs_weights else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Code, (self.device, self.modules, self._pickled_parameters, self._mmap)

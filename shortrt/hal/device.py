@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shortrt.errors import ArgumentError, DeviceError
-from shortrt.hal import locks
+from shortrt.hal import loans, locks
 from shortrt.hal.backend import DRIVERS, Backend
 from shortrt.hal.driver import Driver
 from shortrt.hal.events import completion, deadline_for, exiting
@@ -204,6 +204,7 @@ def _at_exit() -> None:
                     event.wait(deadline)
         while any(isinstance(key, int) for key in held.copy()) and time.monotonic() < deadline:
             time.sleep(0.005)
+    loans.settle_modules()
 
 
 if hasattr(os, "register_at_fork"):

@@ -19,6 +19,7 @@ from shortrt.hal import single_queue
 from shortrt.hal.backend import Backend
 from shortrt.hal.device import backend_of
 from shortrt.hal.events import Event
+from shortrt.hal.loans import lend_module
 from shortrt.hal.locks import FORKED, Locked
 from shortrt.hal.queue import NativeCall, settle
 from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, python_module, reason, rt, value_list
@@ -45,7 +46,7 @@ class Module:
         self.data = data
         self.info = read_info(data, source)
         try:
-            self.vm = rt.VmModule.wrap_buffer(INSTANCE, data)
+            self.vm = lend_module(data, self)
         except FAILURES as error:
             raise LoadError(f"{source} cannot be loaded: {reason(error)}.\nCompile it again.") from None
 
@@ -73,7 +74,7 @@ class Module:
         module.data = aligned_copy(bytes(self.data))
         at, length = Container(self.data, checked=False).root.vector(0, 1)
         module.data[at : at + length] = name.encode()
-        module.info, module.vm = self.info._replace(name=name), rt.VmModule.wrap_buffer(INSTANCE, module.data)
+        module.info, module.vm = self.info._replace(name=name), lend_module(module.data, module)
         return module
 
     def exports(self) -> dict[str, ExportedFunction]:

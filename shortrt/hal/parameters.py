@@ -14,6 +14,7 @@ from shortrt.errors import ArgumentError, LoadError
 from shortrt.formats import arrays
 from shortrt.formats.mapping import aligned_block, map_opened, opened, read_into
 from shortrt.hal.allocation import ALIGNMENT
+from shortrt.hal.loans import ParameterLoan, reclaim_parameters
 from shortrt.hal.runtime import rt
 
 _STEP = 16 << 20
@@ -34,6 +35,7 @@ def read_entries(path: Path, wanted: Container[str] | None, mapped: bool) -> dic
 
     Unless they are `mapped`, they are copies, and the file may change afterwards.
     """
+    reclaim_parameters()
     name, entries = os.fspath(path), {}
     with opened(path) as file:
         contents = map_opened(file)
@@ -86,7 +88,7 @@ def _read_aligned(file: BufferedReader, offset: int, nbytes: int) -> Array:
     return data
 
 
-def providers(scopes: Mapping[str, Mapping[str, Entry]]) -> list[Any]:
+def providers(scopes: Mapping[str, Mapping[str, Entry]], loan: ParameterLoan) -> list[Any]:
     """IREE's providers for these entries, which are `aligned`. Any number of contexts can share them."""
     made = []
     for scope, entries in scopes.items():
@@ -95,7 +97,7 @@ def providers(scopes: Mapping[str, Mapping[str, Entry]]) -> list[Any]:
             if entry.data.ndim == 2 and entry.data.size:
                 index.add_splat(key, entry.data[0].tobytes(), entry.data.size)
             else:
-                index.add_buffer(key, entry.data)
+                index.add_buffer(key, loan.lend(entry.data))
         made.append(index.create_provider(scope=scope))
     return made
 

@@ -4,11 +4,13 @@ Left to itself, IREE uploads a GPU's weights again for every instance. On a CPU 
 for a mutable global, so that instances share their state, and the first write to a mapped file crashes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shortrt.hal.allocation import DEVICE_MEMORY
 from shortrt.hal.backend import Backend
+from shortrt.hal.loans import ParameterLoan
+from shortrt.hal.parameters import Entry, providers
 from shortrt.hal.runtime import INSTANCE, ValueList, python_module, rt, value_list
 
 _IMMUTABLE = int(rt.BufferUsage.SHARING_IMMUTABLE)
@@ -17,12 +19,14 @@ _IMMUTABLE = int(rt.BufferUsage.SHARING_IMMUTABLE)
 class Weights:
     """IREE's `io_parameters` module, and the constants that initialisers have loaded through it."""
 
-    def __init__(self, device: Backend, providers: Sequence[Any]) -> None:
+    def __init__(self, device: Backend, scopes: Mapping[str, Mapping[str, Entry]]) -> None:
+        loan = ParameterLoan()
         self._device = device
         self._queue = device.call_queue
-        self._real = rt.create_io_parameters_module(INSTANCE, *providers)
+        self._real = rt.create_io_parameters_module(INSTANCE, *providers(scopes, loan))
         self._context = rt.VmContext(INSTANCE, [self._real])
         self._constants: dict[tuple[Any, ...], Any] = {}
+        self._loan = loan  # set last, so that it goes after all that holds the parameters
 
     def module(self, is_starting: Callable[[], bool]) -> Any:
         """A stand-in for one context. What that loads once it has started is not kept: it may be streaming."""

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import shortrt as srt
 
-from support import floats, load_kit
+from support import KIT, floats, load_kit
 
 
 @pytest.mark.slow
@@ -45,6 +45,46 @@ def test_exit_with_work_in_flight_is_quiet(run_on, ending):
         {ending}
     """
     assert run_on(code) == ""
+
+
+LATE = """
+util.global private @w = #flow.parameter.named<"w"> : tensor<64xf32>
+func.func @f(%x: tensor<64xf32>) -> tensor<64xf32> {
+  %w = util.global.load @w : tensor<64xf32>
+  %c = arith.constant dense<RANGE> : tensor<64xf32>
+  %product = arith.mulf %x, %w : tensor<64xf32>
+  %y = arith.addf %product, %c : tensor<64xf32>
+  return %y : tensor<64xf32>
+}
+""".replace("RANGE", str(list(map(float, range(64)))))
+
+
+@pytest.mark.parametrize("held", ["parameters", "module", "module that lives until the shutdown"])
+def test_a_worker_may_be_the_last_to_let_go_of_a_program(run_python, held):
+    """A worker does so just after its signal. Here the call lets go while it is queued, which makes the moment long."""
+    done = run_python(f"""
+        import sys, time
+        sys.path.append({str(KIT.parent)!r})
+        from support import *
+
+        class SlowShutdown:
+            def __del__(self, sleep=time.sleep):
+                self.program = None
+                sleep(0.7)
+
+        sys.slow = SlowShutdown()
+        sys.slow.program = srt.loads({LATE!r}, parameters={{"w": floats(64)}})
+        y = sys.slow.program(load_kit("local-task").slow(floats(64), 1.0, 3_000_000))
+        for event in backend_of("local-task").queue.pending()[-1:]:
+            event.keep = event.keep[1]
+        if "shutdown" not in {held!r}:
+            sys.slow.program = None
+        if {held!r} == "parameters":
+            assert (y.numpy() == floats(64) ** 2 + floats(64)).all()
+            time.sleep(0.1)
+            del sys.slow
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_closed_program_says_so_and_its_results_stay(device):
