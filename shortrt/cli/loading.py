@@ -14,6 +14,7 @@ from shortrt.execution.loading import compile, is_compiled, load_traced
 from shortrt.execution.program import Program, main_functions
 from shortrt.formats.mapping import map_file
 from shortrt.formats.vmfb.module import is_vmfb, read_info
+from shortrt.hal.cores import allowed_cpus, workers_within_quota
 from shortrt.hal.device import Device, device
 from shortrt.hal.modules import OnTrace
 
@@ -48,7 +49,8 @@ def choose_device(args: argparse.Namespace) -> Device | None:
     if len(args.device) > 1:
         raise ArgumentError("--device is given more than once, which is not supported: a program runs on one device.")
     uri = args.device[0] if args.device else None
-    workers = args.task_topology_group_count or min(args.task_topology_max_group_count, os.cpu_count() or 1)
+    usable = workers_within_quota() or len(allowed_cpus())
+    workers = args.task_topology_group_count or min(args.task_topology_max_group_count, usable)
     if workers and (uri or "local-task").startswith("local-task"):  # as in IREE, other drivers ignore the count
         return device(uri or "local-task", workers=workers)
     return None if uri is None else device(uri)

@@ -12,13 +12,12 @@ from typing import Any
 from shortrt.errors import ArgumentError, DeviceError
 from shortrt.hal import loans, locks
 from shortrt.hal.backend import DRIVERS, Backend
+from shortrt.hal.cores import MAX_WORKERS, confining, workers_within_quota
 from shortrt.hal.driver import Driver
 from shortrt.hal.events import completion, deadline_for, exiting
 from shortrt.hal.memory import MemoryReport, report
 from shortrt.hal.runtime import FAILURES, pin, reason, rt
 from shortrt.hal.vulkan import quiet_mesa
-
-MAX_WORKERS = 64  # the size of IREE's worker mask
 
 
 class Device:
@@ -70,6 +69,8 @@ _drivers: dict[tuple[str, int | None], tuple[Any, list[dict[str, Any]]]] = {}
 
 def device(uri: str | Device = "local-task", *, workers: int | None = None) -> Device:
     """The device with this URI. `workers` sets the thread count of `local-task`, by default one a core.
+
+    The default keeps within a container's CPU quota, and all workers keep to the caller's affinity mask.
 
     >>> device("local-task", workers=2) is device("local-task", workers=2)
     True
@@ -152,7 +153,8 @@ def _driver(name: str, workers: int | None) -> tuple[Any, list[dict[str, Any]]]:
         raise DeviceError(f"there is no driver named {name!r}")
     with _lock:
         if (name, workers) not in _drivers:
-            with _opening(), _settings(name, workers), DRIVERS.get(name, Driver()).loading():
+            count = workers or (workers_within_quota() if name == "local-task" else None)
+            with _opening(), confining(count), _settings(name, count), DRIVERS.get(name, Driver()).loading():
                 hal_driver = pin(rt.create_hal_driver(name))
                 _drivers[name, workers] = hal_driver, hal_driver.query_available_devices()
         return _drivers[name, workers]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shortrt.errors import DeviceError
+from shortrt.hal.cores import MAX_WORKERS, workers_within_quota
 from shortrt.hal.device import Device, backend_of
 
 
@@ -41,13 +42,14 @@ def check_driver(device: Device) -> None:
 def profile(flags: Sequence[str], device: Device, calls: int) -> list[DispatchTime]:
     """Call a function, named with its modules and inputs by `flags`, in iree-benchmark-module. Slowest first."""
     mode = "host-execution" if backend_of(device, start=False).is_cpu else "dispatch-events"
+    workers = backend_of(device, start=False).workers or workers_within_quota() or MAX_WORKERS
     with tempfile.TemporaryDirectory() as folder:
         capture = Path(folder, "calls.ireeprof")
         _run(
             "iree-benchmark-module",
             *flags,
             f"--device={device.uri}",
-            f"--task_topology_group_count={backend_of(device, start=False).workers or 0}",
+            f"--task_topology_max_group_count={workers}",  # an exact count would leave the affinity mask
             f"--benchmark_min_time={calls}x",
             f"--device_profiling_mode={mode},executable-metadata",
             f"--device_profiling_output={capture}",

@@ -15,6 +15,7 @@ from shortrt.errors import ArgumentError, require
 from shortrt.execution.function import Function, flat_call
 from shortrt.hal import profiling
 from shortrt.hal.copies import download
+from shortrt.hal.cores import workers_within_quota
 from shortrt.hal.device import Device, backend_of
 from shortrt.hal.storage import Storage
 from shortrt.tools.literals import element_name
@@ -64,7 +65,8 @@ def time_beside_onnx_runtime(
     """Our median time and that of ONNX Runtime on the CPU, in turns, from NumPy to NumPy and on the same threads."""
     runtime, backend, arrays = require("onnxruntime", "onnx"), backend_of(device), list(map(np.asarray, arguments))
     options = runtime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, (backend.workers or 0) if backend.is_async else 1
+    threads = (backend.workers or workers_within_quota() or 0) if backend.is_async else 1
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
     feed = {port.name: array for port, array in zip(function.signature.inputs, arrays, strict=True)}
     try:
         (session := runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])).run(None, feed)
