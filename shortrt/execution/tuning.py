@@ -12,7 +12,7 @@ from typing import Any
 
 from shortrt.compiler import build, request_key, resolve_target
 from shortrt.compiler.driver import cache
-from shortrt.compiler.driver.fingerprints import digest
+from shortrt.compiler.driver.fingerprints import Digest, digest, original_digest
 from shortrt.compiler.driver.recipes import Kind, Recipe, candidates, default_recipes, plain_recipes
 from shortrt.compiler.driver.targets import host_cpu
 from shortrt.compiler.frontends.sources import open_source
@@ -52,7 +52,6 @@ def tuned(
     target, opened, samples = resolve_target(device), open_source(source), as_samples(samples)
     kind: Kind = "onnx" if opened.form == "onnx" else "mlir"
     flags = flags if isinstance(flags, str) else tuple(flags)
-    request = request_key(opened.content, target, flags=flags, shapes=shapes)
     defaults = default_recipes(target, kind, flags)
     recipes = candidates(target, kind, flags) if recipes is None else recipes
     setup = trial.Setup(opened.content, device, flags, shapes and dict(shapes), parameters)
@@ -60,13 +59,18 @@ def tuned(
     by_name = {recipe.name: recipe for recipe in (*plain, *recipes)}
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    facts = request, host_cpu(), cores, str(device), describe_samples(samples)
-    key = digest(repr(facts).encode())
-    record = cache.folder() / "tuning" / f"{key}.json"
+
+    def record_by(digest: Digest) -> Path:
+        request = request_key(opened.content, target, flags=flags, shapes=shapes, digest=digest)
+        facts = request, host_cpu(), cores, str(device), describe_samples(samples)
+        return cache.folder() / "tuning" / f"{digest(repr(facts).encode())}.json"
+
+    record = record_by(digest)
     if (name := _recall(record, by_name)) is None:
-        with cache.claim(key):  # two searches at once would spoil each other's times
+        with cache.claim(record.stem):  # two searches at once would spoil each other's times
             if (name := _recall(record, by_name)) is None:
-                name = _search(setup, opened.name, plain, recipes, samples, budget)
+                name = _recall(record_by(original_digest), by_name)
+                name = name or _search(setup, opened.name, plain, recipes, samples, budget)
                 with suppress(OSError):  # without a record the next load tunes again, no more
                     record.parent.mkdir(parents=True, exist_ok=True)
                     with atomic_write(record) as file:

@@ -45,8 +45,8 @@ def prepare(name: str | Path, quantize: str | None, lanes: int) -> Prepared:
     ]
     code = [each.read_bytes() for each in shaping]
     try:
-        key = digest(repr((list(map(cache.file_digest, files)), quantize, lanes, digest(b"".join(code)))).encode())
-        folder = cache.derived(key, partial(_write, path, quantize, lanes))
+        settings = quantize, lanes, digest(b"".join(code))
+        folder = cache.derived(files, settings, partial(_write, path, quantize, lanes))
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename}: {error.strerror}.\nDownload the model again.") from None
     except ArgumentError as error:

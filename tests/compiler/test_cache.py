@@ -1,14 +1,17 @@
+import io
+import itertools
 import logging
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import shortrt as srt
 from shortrt.compiler import CompilerMissing, build, request_key, resolve_target
-from shortrt.compiler.driver import attempts, cache, fingerprints
+from shortrt.compiler.driver import attempts, building, cache
 
 pytestmark = pytest.mark.needs_compiler
 
@@ -38,7 +41,8 @@ def test_a_moved_cache_serves_a_moved_source_without_the_compiler(folder, tmp_pa
         sys.modules["iree.compiler"] = None
         import shortrt as srt
         print(srt.load({str(tmp_path / "f.mlir")!r}, "local-sync")(7))
-        print(sorted({{"onnx", "tqdm", "platformdirs", "shortrt.compiler.driver.process"}} & set(sys.modules)))
+        slow = {{"onnx", "tqdm", "platformdirs", "filelock", "shortrt.compiler.driver.process"}}
+        print(sorted(slow & set(sys.modules)))
         srt.loads({SOURCE!r} + " ", "local-sync")
         """,
         env={"SHORTRT_CACHE": str(tmp_path / "moved")},
@@ -161,26 +165,63 @@ def test_damage_is_seen_whatever_the_size_and_the_times(size, damage):
     assert cache.find("key") is None
 
 
-def test_a_large_file_is_read_once(tmp_path, monkeypatch):
-    path, data = tmp_path / "large", os.urandom(LARGE)
-    path.write_bytes(data)
-    monkeypatch.setattr(fingerprints.time, "time", lambda: path.stat().st_ctime + 10)
-    assert cache.file_digest(path) == fingerprints.digest(data)
-    [note] = files(cache.folder())
-    with monkeypatch.context() as patch:
-        patch.delattr("hashlib.file_digest")
-        assert cache.file_digest(path) == fingerprints.digest(data)
-    identity, _, check = note.read_text().split()
-    note.write_text(f"{identity} {'0' * 32} {check}")
-    assert cache.file_digest(path) == fingerprints.digest(data)
+def test_a_change_that_leaves_the_size_and_the_times_is_seen(tmp_path):
+    """Only the first write to a mapped page moves the file's times."""
+    path = tmp_path / "large.mlir"
+    path.write_text(" " * LARGE)
+    mapping, keys = np.memmap(path, np.uint8, "r+"), set()
+    for letter in b"abc":
+        mapping[-1] = letter
+        keys.add(request_key(path, TARGET))
+    assert len(keys) == 3
 
 
-def test_a_file_that_could_still_change_unnoticed_is_not_remembered(folder, tmp_path, monkeypatch):
-    path = tmp_path / "large"
-    path.write_bytes(bytes(LARGE))
-    monkeypatch.setattr(fingerprints.time, "time", lambda: path.stat().st_ctime + 0.001)
-    cache.file_digest(path)
-    assert not files(folder)
+@pytest.mark.parametrize("form", ["utf-8", "utf-16", "bytecode"])
+def test_the_files_that_the_compiler_finds_for_itself_are_in_the_key(tmp_path, form):
+    text = 'module attributes {test.objects = [#hal.executable.object<{path = "k\\C3\\A9rnel.o"}>]} {}'
+    if form == "bytecode":
+        from iree.compiler import ir
+
+        with ir.Context():
+            ir.Module.parse(text).operation.write_bytecode(data := io.BytesIO())
+    source = building.open_source(data.getvalue() if form == "bytecode" else text.encode(form))
+    (tmp_path / "others").mkdir()
+    flags = (
+        f"--iree-hal-executable-object-search-path={tmp_path}",
+        f"--iree-hal-substitute-executable-objects-from={tmp_path / 'others'}",
+    )
+    keys = []
+    for name, contents in itertools.product(["kérnel.o", "others/dispatch.o"], ["one", "two"]):
+        (tmp_path / name).write_text(contents)
+        keys.append(building._key(source, TARGET, flags, {}, []))
+    assert len(set(keys)) == len(keys)
+
+
+def test_derived_files_are_made_again_after_any_change_or_damage(tmp_path):
+    source, made = tmp_path / "source", []
+
+    def fill(entry):
+        (entry / "packed").write_bytes(source.read_bytes() * LARGE)
+        made.append(entry)
+
+    def fill_during_a_save(entry):
+        source.write_bytes(b"c")
+        fill(entry)
+
+    def packed():
+        return cache.derived([source], "settings", fill) / "packed"
+
+    source.write_bytes(b"a")
+    assert packed() == packed() and len(made) == 1
+    np.memmap(packed(), np.uint8, "r+")[LARGE // 2] ^= 1
+    assert packed().read_bytes() == b"a" * LARGE
+    packed().unlink()
+    assert packed().read_bytes() == b"a" * LARGE
+    source.write_bytes(b"b")
+    with pytest.raises(srt.LoadError, match="changed while it was read"):
+        cache.derived([source], "settings", fill_during_a_save)
+    source.write_bytes(b"b")
+    assert packed().read_bytes() == b"b" * LARGE
 
 
 def test_a_source_that_is_saved_while_it_compiles_poisons_nothing(tmp_path, monkeypatch):

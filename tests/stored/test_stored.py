@@ -3,6 +3,7 @@
 The batch folders are opened in tests/tools/test_batch_resume.py.
 """
 
+import json
 import pickle
 import platform
 from pathlib import Path
@@ -37,15 +38,27 @@ def test_pickles():
         assert update(np.zeros((2, 4), np.float32), [1, 2, 3, 4], 1).numpy().tolist() == [[0] * 4, [1, 2, 3, 4]]
 
 
-def test_a_tuning_record(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("contents", "name"),
+    [
+        (b"func.func @f() { return }", "94a54be335a52d51bb5e5cc6b7d42269"),
+        (b"\x08\x0a" * 200_000, "fe11e46b7a30d440580971cbcc0fe058"),
+    ],
+    ids=["small MLIR", "large ONNX"],
+)
+def test_a_tuning_record(tmp_path, monkeypatch, contents, name):
     """It is found under the name that it was given, and the recipe that it names is the one that is built."""
     monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path))
     monkeypatch.setattr(tuning, "resolve_target", lambda _: Target("cpu", "x86-64", True, ()))
     monkeypatch.setattr(tuning, "host_cpu", lambda: "a CPU")
     monkeypatch.setattr(tuning.os, "sched_getaffinity", lambda _: {0}, raising=False)
-    monkeypatch.setattr(tuning, "build", lambda *_, recipe, **__: recipe.name)
+    monkeypatch.setattr(tuning, "build", lambda *_, recipe, **__: recipe.name if recipe else "default")
     monkeypatch.setattr(tuning, "_search", lambda *_: pytest.fail("the record was not found"))
-    record = cache.folder() / "tuning" / "94a54be335a52d51bb5e5cc6b7d42269.json"
+    record = cache.folder() / "tuning" / f"{name}.json"
     record.parent.mkdir(parents=True)
-    record.write_text('{"version": 1, "recipe": "tiled"}')
-    assert tuning.tuned("func.func @f() { return }", srt.device(), samples=[np.zeros(3)]) == "tiled"
+    (tmp_path / "source").write_bytes(contents)
+    recipe = "tiled" if contents.startswith(b"func") else "default"
+    record.write_text(json.dumps({"version": 1, "recipe": recipe}))
+    for _ in range(2):  # by then it has a name that is quicker to find
+        assert tuning.tuned(tmp_path / "source", srt.device(), samples=[np.zeros(3)]) == recipe
+        record.unlink(missing_ok=True)

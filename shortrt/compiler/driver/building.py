@@ -9,7 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shortrt.compiler.driver import cache
-from shortrt.compiler.driver.fingerprints import digest
+from shortrt.compiler.driver.fingerprints import Digest, digest
+from shortrt.compiler.driver.linked_files import linked_files
 from shortrt.compiler.driver.recipes import Kind, Recipe, default_recipes, flag_name
 from shortrt.compiler.driver.targets import Target, host_cpu
 from shortrt.compiler.frontends.sources import Exported, Source, open_source
@@ -53,9 +54,10 @@ def request_key(
     *,
     flags: Iterable[str] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
+    digest: Digest = digest,
 ) -> str:
     """A digest of what is asked of `build`, whichever shortrt and compiler then do it."""
-    return _request(open_source(source), target, checked_flags(flags), checked_shapes(shapes))
+    return _request(open_source(source), target, checked_flags(flags), checked_shapes(shapes), digest)
 
 
 def build_vm(text: str) -> Path:
@@ -63,9 +65,11 @@ def build_vm(text: str) -> Path:
     return _cached(open_source(text), None, (), {}, [Recipe("vm")], False, NO_REFERENCE)
 
 
-def _request(source: Source | Exported, target: Target | None, flags: tuple[str, ...], shapes: Shapes) -> str:
+def _request(
+    source: Source | Exported, target: Target | None, flags: tuple[str, ...], shapes: Shapes, digest: Digest
+) -> str:
     try:
-        contents = _source_digests(source), _flag_digests(flags)
+        contents = _source_digests(source, digest), _flag_digests(flags, digest)
     except OSError as error:
         raise CompileError(f"Cannot read {error.filename}, which {source.name} needs: {error.strerror}.") from None
     return digest(repr((contents, target, flags, sorted(shapes.items()))).encode())
@@ -75,7 +79,9 @@ def _key(
     source: Source | Exported, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]
 ) -> str:
     tools = _compiler_version(), _own_code(_kind(source))
-    return digest(repr((tools, _request(source, target, flags, shapes), recipes)).encode())
+    request = _request(source, target, flags, shapes, digest)
+    linked = [] if isinstance(source, Exported) else [(file.name, digest(file)) for file in linked_files(source, flags)]
+    return digest(repr((tools, request, linked, recipes)).encode())
 
 
 def _cached(
@@ -152,20 +158,18 @@ def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
     )
 
 
-def _source_digests(source: Source | Exported) -> list[str]:
+def _source_digests(source: Source | Exported, digest: Digest) -> list[str]:
     if isinstance(source, Exported):
-        return [cache.file_digest(part) if isinstance(part, Path) else digest(part) for part in source.identity()]
-    if isinstance(source.content, bytes):
+        return list(map(digest, source.identity()))
+    if isinstance(source.content, bytes) or source.form != "onnx":
         return [digest(source.content)]
-    own = cache.file_digest(source.content)
-    if source.form != "onnx":
-        return [own]
     from shortrt.compiler.frontends.onnx.external import source_files
 
-    return [own, *map(cache.file_digest, source_files(source.content))]
+    own, *external = map(digest, source_files(source.content))
+    return [own, own, *external]  # as in the names of stored tuning records
 
 
-def _flag_digests(flags: tuple[str, ...]) -> list[str]:
+def _flag_digests(flags: tuple[str, ...], digest: Digest) -> list[str]:
     """The contents of the files that flags name, such as a tuning spec, also inside a pass pipeline."""
     digests = []
     for flag in flags:
@@ -174,7 +178,7 @@ def _flag_digests(flags: tuple[str, ...]) -> list[str]:
             continue
         for word in dict.fromkeys([value, *re.split(r"[\s,=@{}()\"']+", value)]):
             if os.path.isfile(word):
-                digests.append(cache.file_digest(Path(word)))
+                digests.append(digest(Path(word)))
     return digests
 
 

@@ -6,17 +6,19 @@ publishes both the program and its checksum, and nothing in an entry depends on 
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from shortrt.compiler.driver import fingerprints, upkeep
-from shortrt.errors import CompileError
+from shortrt.compiler.driver import upkeep
+from shortrt.compiler.driver.fingerprints import digest
+from shortrt.errors import CompileError, LoadError
+from shortrt.files import atomic_write, exclusive_lock
 
 _FORMAT = "v1"
 _PARTIAL = ".partial"
-_SIZES = "sizes"
+_CONTENTS = "contents"
 _ADVICE = "Make room there, or set SHORTRT_CACHE to another folder."
 
 
@@ -33,11 +35,6 @@ def folder() -> Path:
     return platformdirs.user_cache_path("shortrt", appauthor=False) / _FORMAT
 
 
-def file_digest(path: Path) -> str:
-    """The digest of a file's contents. A large file is read again only when it has changed."""
-    return fingerprints.file_digest(path, folder() / "digests")
-
-
 def find(key: str) -> Path | None:
     """The entry for a key, if there is an undamaged one."""
     for root in (folder(), *_spares):
@@ -49,7 +46,7 @@ def find(key: str) -> Path | None:
         for name in names:
             if name.endswith(".vmfb"):
                 with suppress(OSError):
-                    if fingerprints.file_digest(root / key / name, root / "digests") + ".vmfb" == name:
+                    if digest(root / key / name) + ".vmfb" == name:
                         return root / key / name
     return None
 
@@ -60,22 +57,17 @@ def claim(key: str) -> Iterator[None]:
 
     This saves work and no more: where the lock cannot be had, each builds its own copy and either is right.
     """
-    descriptor = None
-    try:
-        with suppress(OSError, ImportError):
-            import fcntl
-
-            (folder() / key).mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(folder() / key, os.O_RDONLY)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)  # Released by the system if this process is killed.
+    lock = folder() / f"{key}.lock"
+    with ExitStack() as held:
+        with suppress(OSError):
+            held.enter_context(exclusive_lock(lock, wait=True))
+            held.callback(_discard, lock)
         yield
-    finally:
-        if descriptor is not None:
-            with suppress(OSError):
-                os.rmdir(folder() / key)  # Only if it is empty: the build failed.
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a forked child shares it.
-            os.close(descriptor)
+
+
+def _discard(file: Path) -> None:
+    with suppress(OSError):
+        file.unlink()
 
 
 def store(key: str, program: bytes) -> Path:
@@ -103,27 +95,47 @@ def _here_or_spare(in_the_cache: Callable[[], Path], under: Callable[[Path], Pat
     return entry
 
 
-def derived(key: str, fill: Callable[[Path], None]) -> Path:
-    """A folder of files made once, such as packed weights. It is whole if its list of their sizes is right."""
+def derived(sources: Sequence[Path], settings: object, fill: Callable[[Path], None]) -> Path:
+    """A folder of files, such as packed weights, that `fill` makes once from `sources` and what `settings` spells."""
 
-    def listing(entry: Path) -> str:
-        return " ".join(f"{each.name}:{each.stat().st_size}" for each in sorted(entry.iterdir()) if each.name != _SIZES)
+    def current_key() -> str:
+        return digest(repr((list(map(digest, sources)), settings)).encode())
 
     def made(root: Path) -> Path:
-        upkeep.use(entry := root / key)
-        with suppress(OSError):
-            if (entry / _SIZES).read_text() == listing(entry):
-                return entry
+        if _is_whole(entry := root / key):
+            return entry
         entry.mkdir(parents=True, exist_ok=True)
+        upkeep.use(entry)
         for left in entry.iterdir():
             left.unlink()
         fill(entry)
-        (entry / _SIZES).write_text(listing(entry))
+        if current_key() != key:
+            raise LoadError(
+                f"{sources[0]}, or a file beside it, changed while it was read.\n"
+                "Load it again once it is completely written."
+            )
+        (entry / _CONTENTS).write_bytes(_listing(entry))
         upkeep.trim(root, upkeep.limit())
         return entry
 
+    key = current_key()
+    if _is_whole(folder() / key):  # before the claim, so that processes read it side by side
+        return folder() / key
     with claim(key):
         return _here_or_spare(lambda: made(folder()), made)
+
+
+def _is_whole(entry: Path) -> bool:
+    upkeep.use(entry)
+    try:
+        return (entry / _CONTENTS).read_bytes() == _listing(entry)
+    except OSError:
+        return False
+
+
+def _listing(entry: Path) -> bytes:
+    files = sorted(file for file in entry.iterdir() if file.name != _CONTENTS)
+    return os.fsencode("".join(f"{digest(file)} {file.name}\n" for file in files))
 
 
 def owns(file: Path) -> bool:
@@ -139,33 +151,27 @@ def hold(file: Path, user: object) -> None:
 
 def clear() -> list[upkeep.Entry]:
     """Remove all but tuning records and what is in use."""
-    import shutil
-
-    shutil.rmtree(folder() / "digests", ignore_errors=True)
     return upkeep.trim(folder(), 0)
 
 
 def keep_for_now(program: bytes) -> Path:
     """A file for a program that must not enter the cache. It lasts until the process ends."""
     try:
-        return _publish(_spare(), fingerprints.digest(program), program)
+        return _publish(_spare(), digest(program), program)
     except OSError as error:
         raise CompileError(f"A temporary folder cannot be written ({error.strerror or error}).\nMake room.") from None
 
 
 def _publish(root: Path, key: str, program: bytes) -> Path:
-    from shortrt.files import atomic_write
-
-    entry = root / key / f"{fingerprints.digest(program)}.vmfb"
+    entry = root / key / f"{digest(program)}.vmfb"
     entry.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(entry) as file:
         file.write(program)
     for other in entry.parent.iterdir():
         # What a killed writer left, and damaged entries. A sound one stays: another process may be about to open it.
         with suppress(OSError):
-            if other.suffix == _PARTIAL or (other != entry and fingerprints.digest(other.read_bytes()) != other.stem):
+            if other.suffix == _PARTIAL or (other != entry and digest(other) != other.stem):
                 other.unlink()
-    fingerprints.file_digest(entry, root / "digests", settle=True)
     return entry
 
 

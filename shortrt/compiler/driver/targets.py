@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
-from shortrt.compiler.driver.fingerprints import digest
+from shortrt.compiler.driver.fingerprints import original_digest
 from shortrt.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -61,17 +61,17 @@ def is_chip(target: object) -> bool:
 
 @cache
 def host_cpu() -> str:
-    """A digest of this machine's CPU model and features, found without the compiler."""
+    """A digest of this machine's CPU model and features, found without the compiler. Tuning records go by it."""
     with suppress(OSError), open("/proc/cpuinfo") as file:
         # Only the first core: the kernel takes long to describe hundreds.
         lines = iter(lambda: file.readline().strip(), "")
         wanted = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "isa")
         if facts := [line for line in lines if line.startswith(wanted)]:
-            return digest(repr((os.uname().machine, facts)).encode())
+            return original_digest(repr((os.uname().machine, facts)).encode())
     import platform
 
     features = sorted(name for name, present in numpy_cpu_features().items() if present)
-    return digest(repr((sys.platform, platform.machine(), platform.processor(), features)).encode())
+    return original_digest(repr((sys.platform, platform.machine(), platform.processor(), features)).encode())
 
 
 def numpy_cpu_features() -> dict[str, bool]:

@@ -1,6 +1,7 @@
 """Keeping the cache within its limit. The entries used longest ago go first, unless a process is using them.
 
 A process marks an entry as in use by a shared lock on one byte of a file, which the system lifts when it ends.
+`filelock` has no locks on bytes, and a file for each entry would cost a descriptor for each.
 """
 
 import os
@@ -69,6 +70,7 @@ def trim(root: Path, most: int) -> list[Entry]:
     """Remove entries until the rest take no more than `most` bytes. Gives those that went."""
     import shutil
 
+    shutil.rmtree(root / "digests", ignore_errors=True)  # release 1.0 remembered the digests of files there
     needed = {entry for entry, users in list(_users.items()) if any(each() for each in users)} | {
         *list(_latest.values())
     }

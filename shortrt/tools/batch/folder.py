@@ -18,6 +18,7 @@ import numpy as np
 
 from shortrt.dtypes import Array, describe
 from shortrt.errors import ArgumentError
+from shortrt.files import exclusive_lock
 from shortrt.formats.arrays import Entry, read_entries
 from shortrt.tools.batch import manifest as manifests
 from shortrt.tools.batch.manifest import DTYPES, Manifest
@@ -79,28 +80,15 @@ def claim(path: Path, wanted: Manifest, plan: Plan) -> Iterator["Folder"]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[Path]:
-    """The system lets go of the lock when its process dies, so none is ever stale."""
-    import fcntl  # not on Windows, where the rest of the package still imports
-
     lock = path / _WORK / "lock"
     if lock.parent.is_symlink():
         raise ArgumentError(f"{lock.parent} is a link, and results are written only inside {path}.\nRemove it.")
-    path.mkdir(parents=True, exist_ok=True)
-    while True:
-        with ExitStack() as cleanup:
-            lock.parent.mkdir(exist_ok=True)
-            try:
-                descriptor = _open(lock, os.O_CREAT, cleanup)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not os.path.samestat(os.fstat(descriptor), os.stat(lock)):
-                    continue
-            except FileNotFoundError:  # a run that has just finished took it away
-                continue
-            except BlockingIOError:
-                raise ArgumentError(f"Another run is at work in {path}.\nWait for it to end, or stop it.") from None
-            cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # closing is not enough if a fork shares it
-            yield lock
-            return
+    with ExitStack() as held:
+        try:
+            held.enter_context(exclusive_lock(lock, wait=False))
+        except TimeoutError:
+            raise ArgumentError(f"Another run is at work in {path}.\nWait for it to end, or stop it.") from None
+        yield lock
 
 
 def _open(path: Path, flags: int, cleanup: ExitStack) -> int:

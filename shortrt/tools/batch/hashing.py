@@ -26,7 +26,7 @@ class Tracked:
         self.sha256 = ""
         self.size, self._modified = self._stamp()
 
-    def _stamp(self) -> tuple[int, int]:
+    def _stamp(self) -> tuple[int, tuple[int, int]]:
         try:
             status = os.stat(self.path)
         except OSError as error:
@@ -36,7 +36,7 @@ class Tracked:
                 f"For shards, give a pattern such as {self.path / '*.npy'}" if self.path.is_dir() else "Save it as one"
             )
             raise ArgumentError(f"{self.path} is not a regular file.\n{fix}.")
-        return status.st_size, status.st_mtime_ns
+        return status.st_size, (status.st_mtime_ns, status.st_ctime_ns)  # `cp -p` sets the first back
 
     def check(self) -> None:
         """Raise unless the file is still the same. One that was only touched, or is a node's own copy, passes."""
