@@ -12,6 +12,8 @@ import shortrt as srt
 from shortrt.compiler.driver import provenance
 from shortrt.compiler.graph.passes import prepare
 
+MS = "com.microsoft"
+
 
 def parse(graph, opset=18, **constants):
     """A model from the text of a graph. Keyword arguments become its initializers."""
@@ -43,6 +45,36 @@ def assert_agrees(model, *calls, device=None, rtol=1e-4, atol=1e-5):
             tolerances = (rtol, atol) if expected.dtype.kind == "f" else (0, 0)
             np.testing.assert_allclose(result.numpy(), expected, *tolerances, err_msg=value.name, strict=True)
     return program
+
+
+def agree(net, outputs, *sizes, device=None, tolerance=1e-4, opset=20, **given):
+    """For each set of sizes. `given` has, by name, a function from those to an input that is not random floats."""
+    outputs = [name for each in outputs for name in ([each] if isinstance(each, str) else each)]
+    inputs = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(t), s) for n, (s, t) in net.inputs.items()
+    ]
+    graph = helper.make_graph(
+        net.nodes, "cases", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], net.constants
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(MS, 1), helper.make_opsetid("ai.onnx.ml", 3)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    peer = reference(model.SerializeToString())
+    feeds = [
+        net.feed(each) | {name: np.asarray(f(**each), net.inputs[name][1]) for name, f in given.items()}
+        for each in sizes
+    ]
+    expected = [peer.run(None, feed) for feed in feeds]
+    for value, example in zip(model.graph.output, expected[0], strict=True):
+        value.type.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(example.dtype), None))
+    program, faults = srt.loads(model.SerializeToString(), device, check=False), []
+    nodes = {name: node for node in net.nodes for name in node.output}
+    for feed, wanted in zip(feeds, expected, strict=True):
+        results = program(**feed) if len(outputs) > 1 else [program(**feed)]
+        for name, ours, theirs in zip(outputs, results, wanted, strict=True):
+            near = tolerance * (theirs.dtype.kind == "f")
+            if ours.dtype != theirs.dtype or not (found := srt.compare(ours, theirs, rtol=near, atol=near)):
+                faults.append(f"{onnx.printer.to_text(nodes[name])}: {ours.dtype != theirs.dtype or found}")
+    assert not faults, "\n".join(faults)
 
 
 def made(vmfb):

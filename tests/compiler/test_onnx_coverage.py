@@ -5,44 +5,12 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
 
 import shortrt as srt
 
-from onnx_support import Net, parse, reference
+from onnx_support import MS, Net, agree, parse
 
 pytestmark = pytest.mark.needs_compiler
-MS = "com.microsoft"
-
-
-def agree(net, outputs, *sizes, device=None, tolerance=1e-4, opset=20, **given):
-    """For each set of sizes. `given` has, by name, a function from those to an input that is not random floats."""
-    outputs = [name for each in outputs for name in ([each] if isinstance(each, str) else each)]
-    inputs = [
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(t), s) for n, (s, t) in net.inputs.items()
-    ]
-    graph = helper.make_graph(
-        net.nodes, "cases", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], net.constants
-    )
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(MS, 1), helper.make_opsetid("ai.onnx.ml", 3)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    peer = reference(model.SerializeToString())
-    feeds = [
-        net.feed(each) | {name: np.asarray(f(**each), net.inputs[name][1]) for name, f in given.items()}
-        for each in sizes
-    ]
-    expected = [peer.run(None, feed) for feed in feeds]
-    for value, example in zip(model.graph.output, expected[0], strict=True):
-        value.type.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(example.dtype), None))
-    program, faults = srt.loads(model.SerializeToString(), device, check=False), []
-    nodes = {name: node for node in net.nodes for name in node.output}
-    for feed, wanted in zip(feeds, expected, strict=True):
-        results = program(**feed) if len(outputs) > 1 else [program(**feed)]
-        for name, ours, theirs in zip(outputs, results, wanted, strict=True):
-            near = tolerance * (theirs.dtype.kind == "f")
-            if ours.dtype != theirs.dtype or not (found := srt.compare(ours, theirs, rtol=near, atol=near)):
-                faults.append(f"{onnx.printer.to_text(nodes[name])}: {ours.dtype != theirs.dtype or found}")
-    assert not faults, "\n".join(faults)
 
 
 @pytest.fixture
@@ -292,24 +260,6 @@ def test_fused_transformer_layers():
         mask: lambda b, n: np.arange(n) < n - np.arange(b)[:, None],
     }
     agree(net, outputs, {"b": 2, "n": 7}, {"b": 3, "n": 4}, **given)
-
-
-def test_grouped_attention_with_a_cache():
-    net = Net()
-    q, k, past = net.input("b", "n", 64), net.input("b", "n", 32), net.input("b", 2, "p", 16)
-    last, total, turns = (
-        net.input("b", dtype=np.int32),
-        net.input(dtype=np.int32),
-        [net.weights(20, 8) * 3 for _ in range(2)],
-    )
-    heads = {"num_heads": 4, "kv_num_heads": 2, "domain": MS, "results": 3}
-    outputs = [
-        net.GroupQueryAttention(q, k, net.Neg(k), past, past, last, total, *turns, do_rotary=1, **heads),
-        net.GroupQueryAttention(q, k, k, past, past, last, total, local_window_size=3, softcap=5.0, **heads)[0],
-        net.RotaryEmbedding(q, np.int64([3]), *turns, interleaved=1, domain=MS),
-    ]
-    given = {last: lambda b, n, p: [n + p - 1] * b, total: lambda b, n, p: n + p}
-    agree(net, outputs, {"b": 2, "n": 6, "p": 0}, {"b": 2, "n": 1, "p": 5}, **given)
 
 
 def test_quantised_operators():

@@ -8,6 +8,7 @@ from onnx_ir import Node
 from shortrt.compiler.graph.core import attributes, dtype, kind, operands, refusal
 from shortrt.compiler.graph.operators.bodies import BODIES
 from shortrt.compiler.graph.operators.functions import definition
+from shortrt.compiler.graph.operators.microsoft.limits import unsupported_parts
 from shortrt.compiler.graph.operators.table import is_handled
 
 _CONVERTED = ("Scatter", "Upsample")  # by the upgrade of the opset
@@ -17,19 +18,6 @@ _REMEDIES = {
     "com.microsoft.nchwc": "Save the model at ONNX Runtime's extended level of optimisation, or at none.",
     "com.microsoft": "Use the file as it was before ONNX Runtime optimised it.",
     "": "Export the model without it, and compute that step before or after the model.",
-}
-# Attributes that must be left out or zero, and the number of inputs and of results that are supported.
-_LIMITS: dict[str, tuple[tuple[str, ...], int, int]] = {
-    "com.microsoft.Attention": (("do_rotary", "past_present_share_buffer"), 6, 2),
-    "com.microsoft.GroupQueryAttention": (
-        ("smooth_softmax", "qk_output", "kv_cache_bit_width", "sliding_window_cache"),
-        11,
-        3,
-    ),
-    "com.microsoft.MatMulNBits": (("weight_prepacked",), 6, 1),
-    "com.microsoft.MultiHeadAttention": ((), 8, 3),
-    "com.microsoft.QAttention": (("do_rotary", "past_present_share_buffer"), 9, 2),
-    "com.microsoft.RotaryEmbedding": (("is_packed_batching",), 4, 1),
 }
 
 
@@ -46,16 +34,9 @@ def plain_refusals(node: NodeProto, opsets: dict[str, int]) -> Iterator[tuple[st
         lists_text = each.type == AttributeProto.STRINGS and key not in ("activations", "nodes_modes")
         if lists_text or TensorProto.STRING in (each.t.data_type, each.i if key == "to" else None):
             yield f"{name} with text in {key}", _NO_TEXT
-    unset, inputs, outputs = _LIMITS.get(name, ((), len(node.input), len(node.output)))
-    yield from (
-        (f"{name} with {key}={options[key].i}", _WITHOUT) for key in unset if key in options and options[key].i > 0
-    )
-    if any(node.input[inputs:]) or any(node.output[outputs:]):
-        yield f"{name} with more than {inputs} inputs or {outputs} results", _WITHOUT
-    if name == "com.microsoft.MatMulNBits" and any(node.input[4:5]):
-        yield f"{name} with g_idx", "Quantise the model without reordering."
-    if name == "com.microsoft.GroupQueryAttention" and "causal" in options and not options["causal"].i:
-        yield f"{name} with causal=0", _WITHOUT
+    if node.domain == "com.microsoft":
+        for part in unsupported_parts(node):
+            yield f"{name} with {part}", "Quantise the model without reordering." if "g_idx" in part else _WITHOUT
 
 
 def refuse_miscompiled(node: Node) -> None:

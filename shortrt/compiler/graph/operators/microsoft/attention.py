@@ -1,8 +1,10 @@
 """The fused attentions and rotary embeddings, spelled out as the attention kernel recognises them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from onnx_ir import Node, Value
 
@@ -10,6 +12,7 @@ from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands, rank, refusal
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.quantization import scaled_sums
+from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, split, take_runs
 from shortrt.compiler.graph.operators.tensors import arange, move_axis, new_axis, pick
 from shortrt.compiler.graph.sizes import Size
@@ -26,34 +29,51 @@ def _merged(graph: Graph, x: Value) -> Value:
     return reshape(graph, move_axis(graph, x, 1, 2), [batch, tokens, heads * width])
 
 
+def _lowest(x: Value) -> float:
+    """The most negative finite number of a tensor's type."""
+    return float(ml_dtypes.finfo(dtype(x)).min)
+
+
 def _allowed(graph: Graph, mask: Value, batch: Size, keys: Size) -> Value:
     """A mask in any of its forms as booleans that broadcast against the scores."""
     if rank(mask) > 1:
         return graph.add(
             "Greater", graph.add("Unsqueeze", mask, [1, 2][: 4 - rank(mask)]) if rank(mask) < 4 else mask, 0
         )
-    # The end of each sequence, perhaps followed by the starts.
+    # The end of each sequence, perhaps followed by the starts, or by offsets that only a GPU's kernels read.
     count, places = dims(mask)[0], arange(graph, keys, dtype(mask))
-    graph.require(sizes.either([sizes.equal(count, batch), sizes.equal(count, 2 * batch)]))
+    graph.require(sizes.either([sizes.equal(count, each) for each in (batch, 2 * batch, 3 * batch + 2)]))
     both = pad(graph, mask, [0], [batch], graph.constant(0, dtype(mask)))
     ends, starts = (reshape(graph, take_runs(graph, both, {0: (at, batch, 1)}), [batch, 1, 1, 1]) for at in (0, batch))
+    starts = starts * graph.integers(sizes.equal(count, 2 * batch), dtype(mask))
     return graph.add("And", graph.add("Less", places, ends), graph.add("GreaterOrEqual", places, starts))
 
 
+def _earlier(graph: Graph, queries: Size, keys: Size, past: Size) -> Value:
+    """[query, key]: what a unidirectional query sees. In ONNX Runtime the last one sees every key, however many."""
+    query = arange(graph, queries, ones=1)
+    is_last = graph.add("Equal", query, graph.integers(queries - 1))
+    limit = graph.add("Where", is_last, graph.integers(keys), query + graph.integers(past))
+    return graph.add("LessOrEqual", arange(graph, keys), limit)
+
+
 def _attend(
-    graph: Graph, q: Value, k: Value, v: Value, options: dict[str, Any], mask: Value | None, bias: Value | None
+    graph: Graph, qkv: Sequence[Value], past: Size, options: dict[str, Any], mask: Value | None, bias: Value | None
 ) -> Value:
-    add, (batch, _, queries, depth), keys = graph.add, dims(q), dims(k)[2]
+    """The first `past` keys come from a cache. Masks are added, which decides the rows in which every key is masked."""
+    add, (q, k, v) = graph.add, qkv
+    (batch, _, queries, depth), keys = dims(q), dims(k)[2]
     scores = add("MatMul", q, move_axis(graph, k, 2, 3)) * (options.get("scale") or depth**-0.5)
-    scores = scores + bias if bias else scores
+    zero, lowest = graph.constant(0, dtype(q)), _lowest(q)
+    penalty = zero
     if mask is not None:
-        filler = graph.constant(
-            max(options.get("mask_filter_value", -10000.0), float(np.finfo(dtype(q)).min)), dtype(q)
-        )
-        scores = scores + add("Where", _allowed(graph, mask, batch, keys), graph.constant(0, dtype(q)), filler)
-    if options.get("unidirectional"):
-        seen = add("LessOrEqual", arange(graph, keys), arange(graph, queries, ones=1) + graph.integers(keys - queries))
-        scores = add("Where", seen, scores, float(np.finfo(dtype(q)).min))
+        filler = options.get("mask_filter_value", -10000.0)
+        filler = max(filler, lowest) if math.isfinite(filler) else filler
+        penalty = add("Where", _allowed(graph, mask, batch, keys), zero, filler)
+    if options.get("unidirectional") == 1:
+        penalty = add("Where", _earlier(graph, queries, keys, past), penalty, lowest)
+    scores = scores if penalty is zero else scores + penalty
+    scores = scores + bias if bias else scores
     return _merged(graph, add("MatMul", add("Softmax", scores, axis=-1), v))
 
 
@@ -72,7 +92,7 @@ def _attention(graph: Graph, node: Node) -> Result:
     if past is not None:
         k, v = (add("Concat", pick(graph, past, 0, at), each, axis=2) for at, each in enumerate((k, v)))
     present = [add("Concat", new_axis(graph, k, 0), new_axis(graph, v, 0), axis=0) for _ in node.outputs[1:]]
-    return [_attend(graph, q, k, v, options, mask, extra), *present]
+    return [_attend(graph, (q, k, v), dims(k)[2] - dims(q)[2], options, mask, extra), *present]
 
 
 def _multi_head(graph: Graph, node: Node) -> Result:
@@ -84,16 +104,18 @@ def _multi_head(graph: Graph, node: Node) -> Result:
     for at, x in enumerate(given):
         if rank(x) == 3:
             given[at] = _heads(graph, x + split(graph, bias, 0, widths)[at] if bias else x, count)
+    cached = 0 if past[0] is None else dims(past[0])[2]
     if past[0] is not None:
         given[1:] = (graph.add("Concat", *pair, axis=2) for pair in zip(past, given[1:], strict=True))
-    return [_attend(graph, *given, options, mask, extra), *given[1:]][: len(node.outputs)]  # type: ignore[call-arg]
+    return [_attend(graph, given, cached, options, mask, extra), *given[1:]][: len(node.outputs)]
 
 
 def _rotated(
-    graph: Graph, x: Value, positions: Value, cosines: Value, sines: Value, interleaved: bool, count: int = 0
+    graph: Graph, x: Value, positions: Value, cosines: Value, sines: Value, interleaved: bool, count: Size = 0
 ) -> Value:
     """x[batch, head, token, feature] at positions[batch or 1, token]. Only the first `count` features turn."""
-    half, (*rows, depth) = count // 2 or dims(cosines)[1], dims(x)
+    half, (*rows, depth) = dims(cosines)[1] if count == 0 else count // 2, dims(x)
+    graph.require(sizes.less(half, dims(cosines)[1] + 1), "the table of cosines is too narrow")
     cosine, sine = (
         new_axis(graph, graph.add("Gather", take_runs(graph, each, {1: (0, half, 1)}), positions), 1)
         for each in (cosines, sines)
@@ -111,18 +133,60 @@ def _rotated(
 def _rotary(graph: Graph, node: Node) -> Result:
     (x, positions, *tables), options = operands(node), attributes(node)
     y = x if rank(x) == 4 else _heads(graph, x, options.get("num_heads") or dims(x)[2] // (2 * dims(tables[0])[1]))
-    if rank(positions) < 2:
-        positions = new_axis(graph, arange(graph, dims(y)[2]) + positions, 0)
-    y = _rotated(
-        graph,
-        y,
-        positions,
-        tables[0],
-        tables[1],
-        bool(options.get("interleaved")),
-        options.get("rotary_embedding_dim", 0),
-    )
+    if rank(positions) < 2:  # one number, from which they count on
+        positions = new_axis(graph, arange(graph, dims(y)[2]) + reshape(graph, positions, [1]), 0)
+    count = options.get("rotary_embedding_dim") or dims(y)[3]
+    y = _rotated(graph, y, positions, tables[0], tables[1], options.get("interleaved") == 1, count)
     return y if rank(x) == 4 else _merged(graph, y)
+
+
+def _extended(graph: Graph, cache: Value, kept: Value, new: Value, places: Value, total: Size) -> Value:
+    """The first kept[batch, 1] tokens of a cache, `new` at places[batch, token], and zeros up to at least `total`."""
+    add, length = graph.add, dims(cache)[2]
+    is_kept = add("Less", arange(graph, length, ones=1), add("Unsqueeze", kept, [2, 3]))
+    room = [0, 0, sizes.greatest(total - length, 0), 0]
+    longer = pad(graph, add("Where", is_kept, cache, 0), [0] * 4, room, graph.constant(0, dtype(cache)))
+    if dims(new)[2] == 0:  # a layer that shares the cache of an earlier one
+        return longer
+    return add("ScatterElements", longer, expand(graph, add("Unsqueeze", places, [1, 3]), dims(new)), new, axis=2)
+
+
+def _goes_by_blocks(q: Value, options: dict[str, Any]) -> bool:
+    """Which of its two methods ONNX Runtime takes. They differ on padding, and on a query whose keys are all masked."""
+    return dtype(q) == np.float32 and options.get("softcap", 0) <= 0
+
+
+def _visible(graph: Graph, q: Value, places: Value, last: Value, keys: Size, options: dict[str, Any]) -> Value:
+    """[batch, 1, 1, query, key]: the keys up to a query's own, without those of the padding after last[batch, 1]."""
+    add, key, newest = graph.add, arange(graph, keys), graph.add("Min", places, last)
+    seen = add("LessOrEqual", key, add("Unsqueeze", newest, [1, 2, 4]))
+    if (window := options.get("local_window_size", -1)) < 0:
+        return seen
+    too_old = (places if _goes_by_blocks(q, options) else newest) - window
+    return add("And", seen, add("Greater", key, add("Unsqueeze", too_old, [1, 2, 4])))
+
+
+def _attend_in_groups(
+    graph: Graph, qkv: Sequence[Value], seen: Value, bias: Value | None, options: dict[str, Any]
+) -> Value:
+    add, (q, k, v) = graph.add, qkv
+    (batch, heads, queries, depth), (_, shared, keys, _) = dims(q), dims(k)
+    q = reshape(graph, q, [batch, shared, heads // shared, queries, depth])
+    scores = add("MatMul", q, move_axis(graph, new_axis(graph, k, 2), 3, 4)) * (options.get("scale") or depth**-0.5)
+    if (cap := options.get("softcap", 0)) > 0:
+        scores = add("Tanh", scores / cap) * cap
+    if bias is not None:  # which ends with the sequence, though the cache may be longer
+        first, count, rows, columns = dims(bias)
+        bias = pad(graph, bias, [0] * 4, [0, 0, 0, keys - columns], graph.constant(0, dtype(bias)))
+        bias = reshape(graph, bias, [first, *((1, 1) if count == 1 else dims(q)[1:3]), rows, keys])
+        scores = scores + bias
+    y = add("MatMul", add("Softmax", add("Where", seen, scores, -np.inf), axis=-1), new_axis(graph, v, 2))
+    masking = bias if _goes_by_blocks(q, options) else None
+    if masking is not None or options.get("local_window_size", -1) >= 0:  # a query that is left no key gives zeros
+        penalties = add("Where", seen, masking or graph.constant(0, dtype(q)), -np.inf)
+        is_blind = add("LessOrEqual", reduce(graph, "ReduceMax", penalties, (4,)), _lowest(q))
+        y = add("Where", is_blind, 0, y)
+    return _merged(graph, reshape(graph, y, [batch, heads, queries, depth]))
 
 
 def _grouped(graph: Graph, node: Node) -> Result:
@@ -133,37 +197,40 @@ def _grouped(graph: Graph, node: Node) -> Result:
         q, k, v = split(graph, _heads(graph, q, heads + 2 * shared), 1, [heads, shared, shared])
     else:
         q, k, v = _heads(graph, q, heads), _heads(graph, k, shared), _heads(graph, v, shared)
-    (batch, _, queries, depth), (total,) = dims(q), graph.elements(total)
+    (batch, _, queries, _), (total,) = dims(q), graph.elements(total)
+    cached, added = 0 if past_k is None else dims(past_k)[2], dims(k)[2]
+    is_first = sizes.equal(total, queries)
+    graph.require(
+        sizes.either([is_first, sizes.less(total, cached + added + 1)]),
+        "total_sequence_length exceeds the cached and the new tokens",
+    )
+    if added != 0:
+        graph.require_equal([added], [queries])
+
     # A first prompt starts at 0, whatever padding follows it. Later tokens end at their sequence's last position.
+    first_prompt = graph.integers(is_first, bool)
     last = reshape(graph, graph.cast(last, np.int64), [batch, 1])
-    places = add(
-        "Where", graph.integers(sizes.equal(total, queries), bool), 0, last - graph.integers(queries - 1)
-    ) + arange(graph, queries)
-    if options.get("do_rotary"):
+    start = add("Where", first_prompt, 0, last - graph.integers(queries - 1))
+    places = start + arange(graph, queries)
+    if options.get("do_rotary") == 1:
+        turns = places if positions is None else _positions(graph, positions, first_prompt, batch, queries)
         q, k = (
-            _rotated(graph, x, positions or places, cosines, sines, bool(options.get("rotary_interleaved")))
+            _rotated(graph, x, turns, cosines, sines, options.get("rotary_interleaved") == 1) if dims(x)[2] != 0 else x
             for x in (q, k)
         )
     if past_k is not None:
-        room, targets = (
-            sizes.greatest(total - dims(past_k)[2], 0),
-            expand(graph, add("Unsqueeze", places, [1, 3]), dims(k)),
-        )
-        longer = (pad(graph, old, [0] * 4, [0, 0, room, 0], graph.constant(0, dtype(q))) for old in (past_k, past_v))
-        k, v = (add("ScatterElements", old, targets, new, axis=2) for old, new in zip(longer, (k, v), strict=True))
-    own, keys = add("Unsqueeze", places, [1, 2, 4]), arange(graph, dims(k)[2])
-    seen = add("LessOrEqual", keys, own)
-    if (window := options.get("local_window_size", -1)) > 0:
-        seen = add("And", seen, add("Greater", keys, own - window))
-    q = reshape(graph, q, [batch, shared, heads // shared, queries, depth])
-    scores = add("MatMul", q, move_axis(graph, new_axis(graph, k, 2), 3, 4)) * (options.get("scale") or depth**-0.5)
-    if cap := options.get("softcap"):
-        scores = add("Tanh", scores / cap) * cap
-    if bias is not None:
-        first, count, *rest = dims(bias)
-        scores = scores + reshape(graph, bias, [first, *((1, 1) if count == 1 else dims(q)[1:3]), *rest])
-    y = add("MatMul", add("Softmax", add("Where", seen, scores, -np.inf), axis=-1), new_axis(graph, v, 2))
-    return [_merged(graph, reshape(graph, y, [batch, heads, queries, depth])), k, v][: len(node.outputs)]
+        kept = last + 1 if added == 0 else start
+        k, v = (_extended(graph, old, kept, new, places, total) for old, new in ((past_k, k), (past_v, v)))
+    seen = _visible(graph, q, places, last, dims(k)[2], options)
+    return [_attend_in_groups(graph, (q, k, v), seen, bias, options), k, v][: len(node.outputs)]
+
+
+def _positions(graph: Graph, given: Value, first_prompt: Value, batch: Size, queries: Size) -> Value:
+    """Every row of a first prompt counts on from the very first position. Later tokens have their own."""
+    flat = reshape(graph, given, [sizes.product(dims(given))])
+    graph.require(sizes.less(batch * queries - 1, dims(flat)[0]), "there are fewer position_ids than tokens")
+    own = reshape(graph, take_runs(graph, flat, {0: (0, batch * queries, 1)}), [batch, queries])
+    return graph.add("Where", first_prompt, pick(graph, flat, 0, 0) + arange(graph, queries), own)
 
 
 ATTENTION: dict[str, Callable[[Graph, Node], Result]] = {
