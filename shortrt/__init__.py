@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from shortrt.execution.barriers import no_barrier, read_barrier, write_barrier
     from shortrt.execution.command import Command, record
     from shortrt.execution.function import Function
-    from shortrt.execution.loading import compile, load, loads
     from shortrt.execution.program import Program
     from shortrt.hal.device import Device, device, devices
     from shortrt.hal.storage import Storage
     from shortrt.layout import BlockedLayout, Layout, OffsetCalculator
     from shortrt.llm.model import LanguageModel
+    from shortrt.loading import compile, load, loads
     from shortrt.tools.batch import batch
     from shortrt.tools.check import check
     from shortrt.tools.compare import compare
@@ -36,12 +36,12 @@ _HOMES = {
     "execution.barriers": "no_barrier read_barrier write_barrier",
     "execution.command": "Command record",
     "execution.function": "Function",
-    "execution.loading": "compile load loads",
     "execution.program": "Program",
     "hal.device": "Device device devices",
     "hal.storage": "Storage",
     "layout": "BlockedLayout Layout OffsetCalculator",
     "llm.model": "LanguageModel",
+    "loading": "compile load loads",
     "tools.batch": "batch",
     "tools.check": "check",
     "tools.compare": "compare",

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 # A compilation takes seconds, and more for a GPU, so `scripts/test` leaves most of those to `-m slow`.
-SLOW = ("compiler/", "frameworks/", "kernels/", "llm/test_llama_program", "llm/test_generate", "execution/test_tuning")
+SLOW = ("compiler/", "frameworks/", "kernels/", "llm/test_llama_program", "llm/test_generate", "tuning/")
 QUICK_ON_A_GPU = ("hal/", "arrays/test_array", "execution/test_calls", "execution/test_ordering")
 GRACE = 150  # seconds that a test may go on after `--until`
 

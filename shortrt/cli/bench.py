@@ -33,9 +33,9 @@ def main(args: argparse.Namespace) -> int:
     from shortrt.compiler.frontends.frameworks import recognise
     from shortrt.compiler.frontends.sources import open_source
     from shortrt.execution.function import caller_of
-    from shortrt.execution.loading import is_compiled
     from shortrt.files import atomic_write
     from shortrt.hal.profiling import check_driver
+    from shortrt.loading import is_compiled
     from shortrt.tools import bench
 
     args.random = args.random or not args.input  # the values seldom matter to the time

@@ -19,7 +19,7 @@ def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
     from shortrt.execution.function import caller_of
-    from shortrt.execution.loading import load
+    from shortrt.loading import load
     from shortrt.tools.check import check_with_flags
 
     with ExitStack() as cleanup:

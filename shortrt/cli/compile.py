@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from shortrt.cli.loading import input_path
-    from shortrt.execution.loading import compile
+    from shortrt.loading import compile
 
     if not args.tune and (args.input or args.random or args.parameters):
         raise ArgumentError("Inputs and parameters are used only for tuning.\nAdd --tune, or leave them out.")
@@ -58,10 +58,10 @@ def _tune(args: argparse.Namespace, source: Path, output: Path, options: dict[st
     from shortrt.compiler.driver.targets import is_chip
     from shortrt.execution.checking import checks_for
     from shortrt.execution.function import caller_of
-    from shortrt.execution.loading import load
-    from shortrt.execution.tuning import tuned
     from shortrt.files import atomic_write
     from shortrt.hal.device import device
+    from shortrt.loading import load
+    from shortrt.tuning.search import tuned
 
     if is_chip(args.target):
         raise ArgumentError(f"Tuning runs the program, so --target must be a device, but {args.target} is a chip.")

@@ -10,13 +10,13 @@ from typing import Any
 
 from shortrt.errors import ArgumentError
 from shortrt.execution.function import Function
-from shortrt.execution.loading import compile, is_compiled, load_traced
 from shortrt.execution.program import Program, main_functions
 from shortrt.formats.mapping import map_file
 from shortrt.formats.vmfb.module import is_vmfb, read_info
 from shortrt.hal.cores import allowed_cpus, workers_within_quota
 from shortrt.hal.device import Device, device
 from shortrt.hal.modules import OnTrace
+from shortrt.loading import compile, is_compiled, load_traced
 
 
 def module_paths(args: argparse.Namespace, cleanup: ExitStack) -> list[Path]:

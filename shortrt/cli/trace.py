@@ -24,7 +24,7 @@ def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
     from shortrt.execution.function import caller_of
-    from shortrt.execution.loading import is_compiled
+    from shortrt.loading import is_compiled
     from shortrt.tools.trace import TRACE_FLAG, Tracer
 
     with ExitStack() as cleanup:

@@ -37,7 +37,7 @@ def checks_for(check: Any, source: Path | str | bytes | Exported, target: Device
 def host_samples(given: Any, keyword: str = "check", exported: Exported | None = None) -> list[Any] | dict[str, Any]:
     """Sample inputs as a list or a dict, with their arrays as NumPy's."""
     from shortrt.arrays.values import as_ndarray
-    from shortrt.execution.tuning_inputs import as_samples
+    from shortrt.tuning.inputs import as_samples
 
     def on_host(value: Any) -> Any:
         return as_ndarray(value) if hasattr(value, "dtype") else value

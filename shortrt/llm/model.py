@@ -15,7 +15,6 @@ from shortrt.compiler.driver.recipes import STACK, machine_for
 from shortrt.compiler.driver.targets import resolve_target
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError, DeviceError
-from shortrt.execution.loading import loads
 from shortrt.hal.device import Device, as_device
 from shortrt.kernels.packed import integers
 from shortrt.kernels.packed.layout import PACKINGS
@@ -24,6 +23,7 @@ from shortrt.llm.program import packed_source
 from shortrt.llm.sampling import Sampling
 from shortrt.llm.sequences import Cache
 from shortrt.llm.text import Message, Text, check_prompt
+from shortrt.loading import loads
 
 Prompt = str | Sequence[int] | Sequence[Message] | Array
 SLOTS = 8  # sequences that are decoded together

@@ -11,9 +11,9 @@ from shortrt.arrays.creation import asarray, from_dlpack
 from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor
 from shortrt.compiler.frontends.frameworks.pytorch.programs import from_module
 from shortrt.errors import ArgumentError, Error, require
-from shortrt.execution.loading import load
 from shortrt.execution.program import Program
 from shortrt.hal.device import as_device
+from shortrt.loading import load
 
 _KEPT = 64  # programs for one graph: modules of one class share it, and each has its own weights
 _OPTIONS = ("check", "device", "flags", "precision")

@@ -14,7 +14,7 @@ import pytest
 import shortrt as srt
 from shortrt.compiler import Target
 from shortrt.compiler.driver import cache
-from shortrt.execution import tuning
+from shortrt.tuning import search as tuning
 
 
 @pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the sample is x86-64 code")

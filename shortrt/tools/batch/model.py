@@ -10,11 +10,11 @@ from shortrt.compiler.frontends.onnx.external import source_files
 from shortrt.compiler.frontends.onnx.inputs import graph_inputs
 from shortrt.compiler.frontends.sources import open_source
 from shortrt.errors import ArgumentError
-from shortrt.execution.loading import Shapes, is_compiled, load
 from shortrt.execution.parameters import Parameters, StrPath, normalise
 from shortrt.execution.program import Program, main_functions
 from shortrt.execution.signature import Signature, Value
 from shortrt.hal.device import Device
+from shortrt.loading import Shapes, is_compiled, load
 from shortrt.tools.batch.hashing import Tracked, hash_array, hash_files
 
 

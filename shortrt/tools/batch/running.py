@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError
-from shortrt.execution.loading import Shapes
 from shortrt.execution.parameters import Parameters, StrPath
 from shortrt.execution.signature import Signature
 from shortrt.hal.device import Device, as_device
+from shortrt.loading import Shapes
 from shortrt.tools.batch import folder as folders
 from shortrt.tools.batch import manifest as manifests
 from shortrt.tools.batch.folder import Folder

@@ -15,9 +15,9 @@ from shortrt.arrays.creation import asarray, zeros
 from shortrt.compiler import CompilerMissing
 from shortrt.dtypes import Array
 from shortrt.errors import DeviceError, Error
-from shortrt.execution.loading import load
 from shortrt.execution.program import Program
 from shortrt.hal.device import Device, device
+from shortrt.loading import load
 from shortrt.tools.selftest import PROGRAM
 
 _TIMED_BYTES = 32 << 20

@@ -22,11 +22,11 @@ from shortrt.execution.code import Code
 from shortrt.execution.function import Function, caller_of, flat_call
 from shortrt.execution.parameters import Parameters, normalise
 from shortrt.execution.program import Program
-from shortrt.execution.tuning_inputs import Samples, fit, make_up
 from shortrt.hal.copies import download
 from shortrt.hal.device import Device
 from shortrt.hal.modules import Module
 from shortrt.hal.storage import Storage
+from shortrt.tuning.inputs import Samples, fit, make_up
 
 # As a share of a result's largest magnitude, by the bits of a float. Anything else must be equal.
 _TOLERANCES = {16: 1e-2, 32: 1e-4, 64: 1e-10}

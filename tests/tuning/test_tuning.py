@@ -13,9 +13,10 @@ import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver import cache
 from shortrt.compiler.driver.recipes import Recipe
-from shortrt.execution import tuning, tuning_trial
 from shortrt.execution.function import caller_of
-from shortrt.execution.tuning_inputs import as_samples, describe_samples
+from shortrt.tuning import search as tuning
+from shortrt.tuning import trial as tuning_trial
+from shortrt.tuning.inputs import as_samples, describe_samples
 
 pytestmark = pytest.mark.needs_compiler
 

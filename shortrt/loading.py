@@ -230,7 +230,7 @@ def _build(
     if tune is False or tune is None:
         return [build(source, resolve_target(target), flags=flags, shapes=shapes, check=each) for each in checks][-1]
     from shortrt.compiler.frontends.frameworks import feeds
-    from shortrt.execution.tuning import tuned
+    from shortrt.tuning.search import tuned
 
     if is_chip(target):
         raise ArgumentError(f"Tuning runs the program, so it needs a device, but {target!r} is a chip.")

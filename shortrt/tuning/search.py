@@ -18,12 +18,12 @@ from shortrt.compiler.driver.targets import host_cpu
 from shortrt.compiler.frontends.sources import open_source
 from shortrt.compiler.verdicts import OFF, Check
 from shortrt.errors import ArgumentError, CompileError, Error
-from shortrt.execution import tuning_trial as trial
 from shortrt.execution.isolation import Crashed, apart
 from shortrt.execution.parameters import Parameters
-from shortrt.execution.tuning_inputs import as_samples, describe_samples
 from shortrt.files import atomic_write
 from shortrt.hal.device import Device
+from shortrt.tuning import trial
+from shortrt.tuning.inputs import as_samples, describe_samples
 
 BUDGET = 120.0  # seconds for the candidates, after the default and the plain build are made
 _VERSION = 1  # of a record
