@@ -38,7 +38,7 @@ _new, _ndarray = object.__new__, np.ndarray
 
 
 class DeviceArray(Derived):
-    """An array on a device. Indexing it gives views, and reading it waits for the work that writes it.
+    """An array on a device. Slicing it gives views, and reading it waits for the work that writes it.
 
     `DeviceArray(storage, shape, dtype)` lays a row-major array over the start of `storage`.
 
@@ -163,7 +163,10 @@ class DeviceArray(Derived):
         return fresh(self._allocation.device, shape, dtype, "astype()")
 
     def __getitem__(self, key: Any) -> "DeviceArray":
-        return self._with(self._layout[key])
+        view = self._with(self._layout[key])
+        if view._layout._shape or _has_ellipsis(key):
+            return view
+        return view.copy()  # as in NumPy, or else `x[0], x[1] = x[1], x[0]` would lose an element
 
     def view(self, offsets: IntsLike, sizes: IntsLike | None = None) -> "DeviceArray":
         """The window of `sizes` at `offsets` on the leading axes. It keeps the rank and must be one run of memory.
@@ -314,7 +317,7 @@ class DeviceArray(Derived):
         return wrap(self._allocation, self._start, _broadcast(self._layout, shape), self._dtype)
 
     def __setitem__(self, key: Any, src: Any) -> None:
-        self[key].copy_from(src)
+        self._with(self._layout[key]).copy_from(src)
 
     def copy(self, order: str = "C") -> "DeviceArray":
         """A contiguous copy on the same device. With the order "F", it is its transpose that is contiguous."""
@@ -383,6 +386,10 @@ class DeviceArray(Derived):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_host, (self.device, self.numpy(), "unpickling")
+
+
+def _has_ellipsis(key: Any) -> bool:
+    return any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
 
 
 def _broadcast(layout: Layout, shape: Sequence[int]) -> Layout:

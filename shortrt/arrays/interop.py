@@ -1,7 +1,7 @@
 """Sharing memory with other libraries."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,17 +57,30 @@ def exposed(x: Region, refusal: type[Exception]) -> Array:
     return memory
 
 
-def to_dlpack(x: Region, *, copy: bool | None, **request: Any) -> Any:
+def to_dlpack(x: Region, request: Mapping[str, Any]) -> Any:
     if BITS[x.dtype] < 8:
         raise BufferError(f"DLPack cannot carry {x.dtype.name}. Use .bitcast(np.uint8) or .numpy().")
     recording.refuse_reading()
+    copy = request.get("copy")
     in_place = is_addressable(x) if copy is None else not copy
+    if in_place and min(x.layout.strides, default=0) < 0 and not _takes_negative_strides(request):
+        if copy is not None:
+            raise BufferError("A reversed view cannot be shared with this library. Allow a copy.")
+        in_place = False
     memory = exposed(x, BufferError) if in_place else read(x)
     if x.dtype not in _CODES:
         return memory.__dlpack__(**request)
     capsule = memory.view(f"u{x.dtype.itemsize}").__dlpack__(**request)
     _type_code(capsule).value = _CODES[x.dtype]
     return capsule
+
+
+def _takes_negative_strides(request: Mapping[str, Any]) -> bool:
+    """NumPy does, and PyTorch aborts the process on them.
+
+    The protocol does not say who asks. But NumPy passes every keyword, and PyTorch only those that are not None.
+    """
+    return any(name in request and request[name] is None for name in ("dl_device", "copy"))
 
 
 class _Import:

@@ -39,16 +39,9 @@ class HostProtocols(NDArrayOperatorsMixin):
             return function(*_footprints(inputs), **dict(zip(options, _footprints(options.values()), strict=True)))
         return on_host(function, inputs, options, writes_first=function in _WRITE_FIRST_ARGUMENT)
 
-    def __dlpack__(
-        self,
-        *,
-        stream: Any = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        """Export to the host: the memory itself on a CPU device, else a copy."""
-        return to_dlpack(self._region(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+    def __dlpack__(self, **request: Any) -> Any:
+        """Export to the host: the memory itself on a CPU device, else a copy. The keywords are the protocol's."""
+        return to_dlpack(self._region(), request)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # the CPU, where every export lands

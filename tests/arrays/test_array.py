@@ -1,5 +1,6 @@
 import copy
 import pickle
+import random
 
 import ml_dtypes
 import numpy as np
@@ -187,3 +188,20 @@ def test_python_protocols(device):
         len(x[0, 0])
     with pytest.raises(ValueError, match="size 1"):
         x.item()
+
+
+def test_an_integer_for_every_axis_gives_a_copy_as_in_numpy(device):
+    data = np.arange(12).reshape(3, 4)
+    x = srt.asarray(data, device=device)
+    for a in (x, data):
+        a[0, 0], a[-1, np.int8(1)] = a[-1, np.int8(1)], a[0, 0]
+        a[1][0], a[1][2] = a[1][2], a[1][0]
+        a[2, 3] += 100
+        random.Random(0).shuffle(a[:, 2])
+        a[0, ::-1] = list(a[0])
+        element, view, whole = a[1, 1], a[1, 1, ...], a[1, 1, ...][()]
+        view.fill(-1)
+        element += 1
+        assert (element, a[1, 1], whole) == (6, -1, 5)
+        a[...] = np.random.default_rng(0).permutation(a)
+    assert_array_equal(x.numpy(), data)

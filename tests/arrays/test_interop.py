@@ -117,7 +117,7 @@ def test_dlpack_keeps_types_that_numpy_cannot_carry(device, dtype):
 @pytest.mark.slow
 def test_pytorch(run_on):
     run_on("""
-        import ml_dtypes, torch
+        import ml_dtypes, pytest, torch
         shares = device.uri.startswith("local")
         for dtype, ours in [(torch.float32, np.float32), (torch.bfloat16, ml_dtypes.bfloat16)]:
             t = torch.arange(24).reshape(4, 6).to(dtype)
@@ -131,7 +131,15 @@ def test_pytorch(run_on):
             x[...] = t.T[::2]
             assert srt.compare(x, t.T[::2]) and not srt.compare(x, t.T[::2] + 1)
         assert load_kit(device).add(torch.ones(3), torch.ones(6)[::2]).numpy().tolist() == [2, 2, 2]
-        assert torch.from_dlpack(srt.asarray(floats(3), device=device)[::-1], copy=True).tolist() == [2, 1, 0]
+        data = floats(6).reshape(2, 3)
+        for dtype in (np.float32, ml_dtypes.bfloat16):
+            x = srt.asarray(data, dtype, device=device)
+            for key in (np.s_[::-1], np.s_[:, ::-2], np.s_[1:0:-1, 0], np.s_[0:0:-1]):
+                for take in (torch.from_dlpack, torch.as_tensor, lambda view: torch.from_dlpack(view.__dlpack__())):
+                    assert take(x[key]).tolist() == data[key].tolist()
+        assert torch.from_dlpack(x[::-1], device="cpu", copy=True).tolist() == data[::-1].tolist()
+        with pytest.raises(BufferError, match="Allow a copy"):
+            torch.from_dlpack(x[::-1], copy=False)
     """)
 
 
