@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from shortrt.hal.cuda import Cuda
@@ -35,6 +35,10 @@ class Backend:
     @property
     def live_bytes(self) -> int:
         return self.counted_bytes - sum(self.freed)
+
+    @cached_property
+    def subgroup_size(self) -> int | None:
+        return self.needs.subgroup_size(self.report)
 
     def account(self, nbytes: int) -> Callable[[], object]:
         """Count new memory. Gives what to call just before it is freed, by whichever thread lets go of it."""

@@ -26,6 +26,10 @@ class Driver:
         """The bytes of memory that a device has, if the driver must not be asked for more."""
         return None
 
+    def subgroup_size(self, report: Callable[[], str]) -> int | None:
+        """The lanes that run in step on a device, if the driver does not refuse code for another number itself."""
+        return None
+
     def visible_address(self) -> tuple[int, ...] | None:
         """The PCI domain, bus and device of the first GPU that the vendor's library shows to this process."""
         return None

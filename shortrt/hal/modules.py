@@ -42,9 +42,9 @@ class Entry(NamedTuple):
 class Module:
     """The code and constants of one .vmfb. Any number of contexts can share it."""
 
-    def __init__(self, data: memoryview, source: str) -> None:
+    def __init__(self, data: memoryview, source: str, check_weights: bool = True) -> None:
         self.data = data
-        self.info = read_info(data, source)
+        self.info = read_info(data, source, check_weights)
         try:
             self.vm = lend_module(data, self)
         except FAILURES as error:
@@ -52,8 +52,8 @@ class Module:
 
     @staticmethod
     def open(path: str | os.PathLike[str], source: str | None = None) -> "Module":
-        """Map a file that will not change, such as one in the cache."""
-        return Module(map_file(path, writable=True), source or os.fspath(path))
+        """Map a file that will not change, such as one in the cache. Its weights are not read until they are used."""
+        return Module(map_file(path, writable=True), source or os.fspath(path), check_weights=False)
 
     @staticmethod
     def read(path: str | os.PathLike[str], source: str) -> "Module":
@@ -136,7 +136,7 @@ class Context:
     def link(self, module: Module) -> None:
         """Add a module and run its initialisers."""
         info = module.info
-        if problem := why_not_runnable(info, self.device.driver):
+        if problem := why_not_runnable(info, self.device.driver, self.device.subgroup_size):
             raise LoadError(problem)
         if missing := [name for name in info.modules if name not in (*self._linked, "hal", "io_parameters")]:
             raise LoadError(

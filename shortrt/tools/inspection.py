@@ -88,14 +88,14 @@ def _describe_value(value: Any) -> dict[str, Any]:
 
 def _where_it_runs(info: Any) -> tuple[list[str], str | None]:
     from shortrt.formats.vmfb.module import why_not_runnable
-    from shortrt.hal.device import device
+    from shortrt.hal.device import backend_of
 
     drivers, reasons = list[str](), list[str]()
     for kind in dict.fromkeys(target.device for target in info.targets) or ["local"]:
         reason = why_not_runnable(info, "local-task" if kind == "local" else kind)
         if reason is None and kind != "local":
             try:
-                device(kind)
+                reason = why_not_runnable(info, kind, backend_of(kind).subgroup_size)
             except DeviceError as error:
                 reason = str(error)
         if reason is None:

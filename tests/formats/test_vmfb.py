@@ -38,12 +38,12 @@ HOST = vmfb_cpu.host_architecture()
 x86_only = pytest.mark.skipif(HOST != "x86_64", reason="names x86 features")
 
 
-def foreign(*flags):
-    """SOURCE as iree-compile itself builds it."""
+def foreign(*flags, source=SOURCE):
+    """A source as iree-compile itself builds it."""
     from iree.compiler.tools.binaries import find_tool
 
     command = [find_tool("iree-compile"), "-", *flags]
-    return subprocess.run(command, input=SOURCE.encode(), capture_output=True, check=True).stdout
+    return subprocess.run(command, input=source.encode(), capture_output=True, check=True).stdout
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +102,44 @@ def test_another_driver(flags, driver, architecture):
     reason = why_not_runnable(info, "local-task")
     assert f"gpu.vmfb was compiled for {driver} ({architecture})" in reason
     assert "--target=local-task" in reason
+
+
+def test_damaged_weights_are_refused_by_a_load(module, tmp_path):
+    damaged = bytearray(module)
+    damaged[module.index(WEIGHTS) + 1000] ^= 1
+    (tmp_path / "m.vmfb").write_bytes(damaged)
+    for load in (lambda: srt.load(tmp_path / "m.vmfb"), lambda: srt.loads(damaged)):
+        with pytest.raises(srt.LoadError, match="is damaged: the checksum"):
+            load()
+
+
+ROW_SUMS = """func.func @f(%x: tensor<4x4096xf32>) -> tensor<4xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<4xf32>
+  %y = linalg.reduce { arith.addf } ins(%x : tensor<4x4096xf32>) outs(%zeros : tensor<4xf32>) dimensions = [1]
+  return %y : tensor<4xf32>
+}"""
+
+
+@pytest.mark.parametrize(
+    ("source", "family", "accepted"),
+    [(ROW_SUMS, "rdna3", [32]), (SOURCE, "rdna3", [32, 64]), (ROW_SUMS, "vp_android_baseline_2022", [8, 32, 64])],
+    ids=["across lanes", "lane by lane", "portable"],
+)
+def test_another_subgroup_size(source, family, accepted):
+    info = read_info(foreign("--iree-hal-target-device=vulkan", f"--iree-vulkan-target={family}", source=source), "m")
+    assert [size for size in (8, 32, 64) if why_not_runnable(info, "vulkan", size) is None] == accepted
+
+
+def test_a_build_for_another_family_is_right_or_refused(device):
+    if not device.uri.startswith("vulkan"):
+        pytest.skip("only Vulkan runs code for another subgroup size")
+    built = foreign("--iree-hal-target-device=vulkan", "--iree-vulkan-target=rdna3", source=ROW_SUMS)
+    try:
+        program = srt.loads(built, device)
+    except srt.LoadError as error:
+        assert "subgroup size of 32, but this device's is" in str(error)
+    else:
+        assert program(np.ones((4, 4096), np.float32)).tolist() == [4096] * 4
 
 
 def test_another_architecture():

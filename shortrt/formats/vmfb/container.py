@@ -82,11 +82,11 @@ class Table:
 
 
 class Container:
-    """A .vmfb's root table and constants, checked as far as is possible without reading its weights."""
+    """A .vmfb's root table and constants, whose checksums are right. Those of the `weights` count if asked for."""
 
     _RODATA = 9
 
-    def __init__(self, data: Bytes, checked: bool = True) -> None:
+    def __init__(self, data: Bytes, checked: bool = True, weights: bool = False) -> None:
         self._data = data
         zipped = bytes(data[:4]) == _ZIP_ENTRY
         start = 0
@@ -100,7 +100,7 @@ class Container:
             raise Damaged("its identifier is missing") if zipped else NotAModule
         size, root = struct.unpack_from("<II", data, start)
         if zipped and checked:
-            self._check_entries()
+            self._check_entries(weights)
         if start + 4 + size > len(data):
             raise Truncated
         self._constants_start = -(-(start + 4 + size) // 64) * 64
@@ -122,8 +122,8 @@ class Container:
         start, length = self._constants_start + segment.number(3, "<Q"), segment.number(4, "<Q")
         return (start, start + length) if length else (0, 0)
 
-    def _check_entries(self) -> None:
-        """Check the CRC of everything that is code: damage there crashes the process that runs it."""
+    def _check_entries(self, weights: bool) -> None:
+        """Damage to code crashes the process that runs it, and damage to weights changes its results."""
         data = self._data
         tail_start = max(len(data) - 1024, 0)
         end = bytes(data[tail_start:]).rfind(_ZIP64_END)
@@ -135,7 +135,7 @@ class Container:
             if magic != b"PK\x01\x02":
                 raise Damaged("its directory is unreadable")
             name = bytes(data[at + 46 : at + 46 + name_size])
-            if not name.endswith(b".bin"):  # weights
+            if weights or not name.endswith(b".bin"):
                 size, _, header = struct.unpack_from("<QQQ", data, at + 46 + name_size + 4)
                 start = header + 30 + sum(struct.unpack_from("<HH", data, header + 26))
                 with memoryview(data) as view:

@@ -32,6 +32,8 @@ HAL_VERSION = 7
 # Fields of IREE's BytecodeModuleDef table.
 _NAME, _DEPENDENCIES, _IMPORTS, _EXPORTS, _SIGNATURES, _VERSION, _BYTECODE = 0, 5, 6, 7, 8, 13, 14
 _OPTIONAL = 2
+# The start of a SPIR-V module whose list of capabilities has one of GroupNonUniform and its seven kinds.
+_USES_SUBGROUPS = re.compile(rb"\x03\x02\x23\x07.{16}(?:\x11\0\x02\0.{4})*?\x11\0\x02\0[\x3d-\x44]\0\0\0", re.DOTALL)
 _RECOMPILE = "Compile it again from its source with `shortrt compile`"
 
 
@@ -55,6 +57,7 @@ class ExecutableTarget(NamedTuple):
     architecture: str  # x86_64, arm_64, gfx942, sm_90; empty for portable code
     cpu: str
     cpu_features: tuple[str, ...]
+    subgroup_sizes: tuple[int, ...] = ()  # of the Vulkan devices that compute it right; empty if all do
 
     def __str__(self) -> str:
         chip = " ".join(filter(None, (self.architecture, self.cpu))) or self.backend
@@ -80,12 +83,12 @@ def is_vmfb(head: bytes) -> bool:
     return head[8:12] == b"IREE" or (head[:4] == b"PK\x03\x04" and head[30:39] == b"module.fb")
 
 
-def read_info(data: Bytes, name: str) -> ModuleInfo:
-    """Describe the .vmfb in `data`, which messages call `name`. Reads none of its weights, and keeps no reference."""
+def read_info(data: Bytes, name: str, check_weights: bool = False) -> ModuleInfo:
+    """Describe the .vmfb in `data`, which messages call `name`. Keeps no reference to it."""
     if not len(data):
         raise LoadError(f"{name} is empty, so whatever wrote it did not finish.\n{_RECOMPILE}.")
     try:
-        return _read(data, name)
+        return _read(data, name, check_weights)
     except NotAModule:
         problem = f"is not a .vmfb: {_guess_kind(bytes(data[:512]))}"
     except Truncated:
@@ -96,7 +99,7 @@ def read_info(data: Bytes, name: str) -> ModuleInfo:
     raise LoadError(f"{name} {problem}.")
 
 
-def why_not_runnable(info: ModuleInfo, driver: str) -> str | None:
+def why_not_runnable(info: ModuleInfo, driver: str, subgroup_size: int | None = None) -> str | None:
     """Why a module cannot run on this machine with `driver`, and what to do. None if nothing is against it."""
     if not info.targets:
         return None
@@ -109,8 +112,10 @@ def why_not_runnable(info: ModuleInfo, driver: str) -> str | None:
             f"Use the device {'local-task' if theirs == 'local' else theirs!r}, "
             f"or compile it again with `shortrt compile --target={driver}`."
         )
-    if device != "local" or "hal.executable.create" not in info.imports:
+    if "hal.executable.create" not in info.imports:
         return None
+    if device != "local":
+        return _why_not_in_subgroups(info, matching, subgroup_size)
     # IREE takes the first kernels in a format that it can load, whatever CPU features they use.
     host = vmfb_cpu.host_architecture()
     chosen = next((target for target in matching if target.architecture in ("", host)), None)
@@ -125,8 +130,20 @@ def why_not_runnable(info: ModuleInfo, driver: str) -> str | None:
     return None
 
 
-def _read(data: Bytes, name: str) -> ModuleInfo:
-    container = Container(data)
+def _why_not_in_subgroups(info: ModuleInfo, targets: list[ExecutableTarget], size: int | None) -> str | None:
+    """IREE does not ask the device for the size that the code assumes, and then sums the wrong lanes."""
+    for target in targets:
+        if size and target.subgroup_sizes and size not in target.subgroup_sizes:
+            return (
+                f"{info.source} was compiled for {target} with a subgroup size of "
+                f"{' or '.join(map(str, target.subgroup_sizes))}, but this device's is {size}.\n"
+                f"{_RECOMPILE} on this machine, with --target=vulkan."
+            )
+    return None
+
+
+def _read(data: Bytes, name: str, check_weights: bool) -> ModuleInfo:
+    container = Container(data, weights=check_weights)
     root = container.root
     version = divmod(root.number(_VERSION), 1 << 16)
     if version[0] != BYTECODE_VERSION[0] or version > BYTECODE_VERSION:
@@ -139,7 +156,7 @@ def _read(data: Bytes, name: str) -> ModuleInfo:
     functions = tuple(function for function in exported if function.name not in ("__init", "__deinit"))
     bytecode = root.blob(_BYTECODE)
     parameters = _declared_parameters(functions) or find_parameters(container, bytecode, imports)
-    targets = _targets(bytecode)
+    targets = _targets(bytecode, data)
     return ModuleInfo(
         root.text(_NAME), name, len(data), version, functions, tuple(required), imports, targets, parameters
     )
@@ -170,7 +187,7 @@ def _declared_parameters(functions: tuple[ExportedFunction, ...]) -> tuple[Param
         return ()
 
 
-def _targets(bytecode: bytes) -> tuple[ExecutableTarget, ...]:
+def _targets(bytecode: bytes, data: Bytes) -> tuple[ExecutableTarget, ...]:
     """The only record of a module's targets is the message with which it fails when it finds no device."""
     targets = []
     at = 0
@@ -179,11 +196,11 @@ def _targets(bytecode: bytes) -> tuple[ExecutableTarget, ...]:
         message = bytecode[at : at + length].decode(errors="replace")
         for described in message.split('#hal.device.target<"')[1:]:
             device, *executables = described.split("#hal.executable.target<")
-            targets += [_target(device.partition('"')[0], text) for text in executables]
+            targets += [_target(device.partition('"')[0], text, data) for text in executables]
     return tuple(dict.fromkeys(targets))
 
 
-def _target(device: str, text: str) -> ExecutableTarget:
+def _target(device: str, text: str, data: Bytes) -> ExecutableTarget:
     backend, format_ = [*text.split('"')[1:4:2], "", ""][:2]
     settings = dict(re.findall(r'\b(cpu|cpu_features|arch|target_arch) = "([^"]*)"', text))
     # A feature can be listed twice, and its last sign holds.
@@ -191,7 +208,17 @@ def _target(device: str, text: str) -> ExecutableTarget:
     gpu = settings.get("arch", settings.get("target_arch", ""))
     architecture = format_.rpartition("-")[2] if backend == "llvm-cpu" else gpu
     features = tuple(feature for feature, on in enabled.items() if on)
-    return ExecutableTarget(device, backend, format_, architecture, settings.get("cpu", ""), features)
+    sizes = _subgroup_sizes(text, data) if device == "vulkan" else ()
+    return ExecutableTarget(device, backend, format_, architecture, settings.get("cpu", ""), features, sizes)
+
+
+def _subgroup_sizes(target: str, data: Bytes) -> tuple[int, ...]:
+    listed = re.search(r"subgroup_size_choices = \[([^]]*)", target)
+    if not listed or re.search(r"\bsubgroup =\s+none", target):  # as in IREE's default target, which is portable
+        return ()
+    choices = tuple(map(int, re.findall(r"\d+", listed[1])))
+    # Where a family has several sizes, code that works across lanes is written for the first.
+    return choices[:1] if len(choices) > 1 and _USES_SUBGROUPS.search(data) else choices
 
 
 def _guess_kind(head: bytes) -> str:
