@@ -15,7 +15,8 @@ Tree = list[Any]
 class Contract(NamedTuple):
     """The graph's last inputs are the state. Its last outputs are the new values of `written`, then of the state."""
 
-    structure: str  # JSON: the version, the `names` and trees of the `arguments`, and the tree of the `result`
+    # JSON: the version, the `names` and trees of the `arguments`, the tree of the `result`, and PyTorch as `framework`
+    structure: str
     outputs: list[str]
     written: list[int] = []  # noqa: RUF012
     state: list[str] = []  # the initializers that hold its first values  # noqa: RUF012

@@ -17,6 +17,7 @@ class Code:
         self.device = device
         self.backend = backend_of(device)
         self.modules = modules
+        self.repeatable = False  # whether each instance draws the same random numbers, so that builds can be compared
         self._mmap = mmap
         scopes = resolve(parameters, modules, mmap)
         is_mapped = any(entry.file is not None for entries in scopes.values() for entry in entries.values())

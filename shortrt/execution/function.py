@@ -5,6 +5,7 @@ from typing import Any
 
 from shortrt.execution.caller import Caller
 from shortrt.execution.fast_path import fast_call
+from shortrt.execution.seeding import is_pytorchs, seeded_by_torch
 from shortrt.execution.signature import FunctionSignature
 
 
@@ -21,11 +22,18 @@ class Function:
     __slots__ = ("__call__", "__weakref__", "_caller", "_flat", "_restore")
     __call__: Callable[..., Any]
 
-    def __init__(self, caller: Caller, restore: Callable[..., "Function"] | None = None) -> None:
-        """`restore` makes the function again from its program's code and its name, for a pickle."""
+    def __init__(
+        self, caller: Caller, restore: Callable[..., "Function"] | None = None, seeder: Caller | None = None
+    ) -> None:
+        """`restore` makes the function again from its program's code and its name, for a pickle.
+
+        `seeder` sets where the random numbers of its model start.
+        """
         self._caller = caller
         self._restore = restore
         self.__call__ = self._flat = fast_call(caller) or caller.call
+        if seeder and is_pytorchs(caller.signature):
+            self.__call__ = self._flat = seeded_by_torch(self._flat, seeder.call)
         if caller.signature.structure:
             from shortrt.execution.structure import Structure
 

@@ -8,9 +8,10 @@ from shortrt.errors import ArgumentError, LoadError
 from shortrt.execution.caller import Caller
 from shortrt.execution.code import Code
 from shortrt.execution.function import Function, caller_of
+from shortrt.execution.seeding import fresh_seed
 from shortrt.execution.signature import parse_signature
 from shortrt.hal.device import Device
-from shortrt.hal.modules import Context, OnTrace
+from shortrt.hal.modules import Context, Module, OnTrace
 
 
 class UnknownFunction(ArgumentError, AttributeError, KeyError):
@@ -36,6 +37,7 @@ class Program:
         self._functions: dict[str, Function] = {}
         context = Context(code.backend, code.modules, code.weights, on_trace)
         for module in code.modules:
+            seeder = _seeded(context, module, code)
             for name, export in module.exports().items():
                 signature = parse_signature(export)
                 # As in iree-run-module, the last module is the program. A library's functions go by their full names.
@@ -43,7 +45,7 @@ class Program:
                 caller = Caller(
                     context, module.entry(name, export, signature.stateful), signature._replace(name=name), code
                 )
-                self._functions[name] = Function(caller, function_of)
+                self._functions[name] = Function(caller, function_of, None if code.repeatable else seeder)
         self._main = [f for name, f in self._functions.items() if name in code.modules[-1].exports()]
         # In the instance's own dict, `program.f` costs no call to `__getattr__`.
         vars(self).update({n: f for n, f in self._functions.items() if not hasattr(Program, n) and n[:1] != "_"})
@@ -118,6 +120,15 @@ class Program:
     def __repr__(self) -> str:
         lines = [f"<Program {self._source} on {self._device}{' (closed)' * (self._code is None)}"]
         return "\n  ".join(lines + [str(function.signature) for function in self._functions.values()]) + ">"
+
+
+def _seeded(context: Context, module: Module, code: Code) -> Caller | None:
+    """Give a module that draws random numbers its first seed. Returns what gives it another."""
+    if (export := module.info.set_seed) is None:
+        return None
+    seeder = Caller(context, module.entry(export.name, export), parse_signature(export), code)
+    seeder.call(0 if code.repeatable else fresh_seed())
+    return seeder
 
 
 def main_functions(program: Program) -> list[Function]:

@@ -48,7 +48,9 @@ class Setup(NamedTuple):
 
     def load(self, path: Path) -> Program:
         name = str(self.source) if isinstance(self.source, Path) else "<source>"
-        return Program(Code(self.device, [Module.open(path, name)], normalise(self.parameters)))
+        code = Code(self.device, [Module.open(path, name)], normalise(self.parameters))
+        code.repeatable = True
+        return Program(code)
 
 
 class Call(NamedTuple):

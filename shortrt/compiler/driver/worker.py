@@ -12,6 +12,7 @@ from iree.compiler import ir
 from shortrt.compiler import contracts, irtools
 from shortrt.compiler.abi import interface
 from shortrt.compiler.abi.repairs.branches import pass_one_width
+from shortrt.compiler.abi.seeding import declare_seed
 from shortrt.compiler.driver.jobs import STAGE, Built, Job
 from shortrt.compiler.driver.lowering import lower
 from shortrt.compiler.driver.pipeline import Failed, Pipeline, set_flags
@@ -84,6 +85,8 @@ def _read_onnx(job: Job, pipeline: Pipeline) -> _Read:
     _announce("importing")
     imported = import_onnx(job.source.content, job.shapes or None, job.recipe.simplify, job.recipe.machine)
     module = pipeline.parse(imported.mlir, job.source.name, text=False)
+    if imported.is_random:
+        declare_seed(module)
     if contract := imported.contract:
         from shortrt.compiler.abi.mutation import declare_writes
 

@@ -25,7 +25,6 @@ from shortrt.compiler.graph.core import (
     operands,
 )
 from shortrt.compiler.graph.inference import alone
-from shortrt.compiler.graph.kinds import RANDOM
 from shortrt.dtypes import Array
 from shortrt.errors import require
 
@@ -116,7 +115,7 @@ def fold(graph: Graph, node: Node) -> Result:
         return [graph.constant(np.empty(dims(value), dtype(value))) for value in results]
     known = [array for array in map(known_elements, inputs) if array is not None]
     nbytes = sum(math.prod(dims(value)) * dtype(value).itemsize for value in results)
-    if len(known) < len(inputs) or kind(node) in RANDOM or not is_worth_folding(nbytes, *known):
+    if len(known) < len(inputs) or not is_worth_folding(nbytes, *known):
         return None
     name, result = kind(node), results[0]
     small = math.prod(dims(result)) <= MOST_ELEMENTS

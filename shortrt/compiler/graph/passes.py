@@ -19,11 +19,11 @@ from shortrt.compiler.graph.core import OWN, Graph, Result, declare, dims, dtype
 from shortrt.compiler.graph.costs import costs
 from shortrt.compiler.graph.folding import fold
 from shortrt.compiler.graph.inference import BROADCASTING, as_stated, infer, require_whole_axes
-from shortrt.compiler.graph.kinds import RANDOM
 from shortrt.compiler.graph.operators.bodies import BODIES, settle
 from shortrt.compiler.graph.operators.functions import expand_function
 from shortrt.compiler.graph.operators.indices import INDEXING, guard_indices
 from shortrt.compiler.graph.operators.integers import repair_integers
+from shortrt.compiler.graph.operators.randomness import BITS, draw_bits
 from shortrt.compiler.graph.operators.reductions import ACCUMULATING, REDUCTIONS, widen, widen_halves
 from shortrt.compiler.graph.operators.refusals import refuse_miscompiled
 from shortrt.compiler.graph.operators.shaping import reshape
@@ -59,6 +59,7 @@ def prepare(model: ir.Model, simplifies: bool, machine: Machine | None, trusts_s
     if graph.refusals:
         raise Refusal([node for each in graph.refusals for node in each.nodes])
     graph.prune()
+    draw_bits(graph)
     graph.costs = costs(graph)
     if machine:
         select_kernels(graph, machine)
@@ -156,7 +157,7 @@ def _once(graph: Graph, node: Node, rewrite: Rewrite) -> Result:
 
 def _twin(graph: Graph, node: Node) -> Result:
     """The results of an earlier node that computes the same."""
-    if kind(node) in RANDOM or kind(node) == f"{OWN}.Kernel":
+    if kind(node) in (BITS, f"{OWN}.Kernel"):
         return None
     options = [ir.serde.serialize_attribute(each).SerializeToString() for each in node.attributes.values()]
     details = node.meta.get("formulas"), str(node.meta.get("details")), *(value.dtype for value in node.outputs)

@@ -29,6 +29,8 @@ __all__ = [
 BYTECODE_VERSION = (17, 0)
 HAL_VERSION = 7
 
+SEED = "__seed"  # the function of a model that sets where its random numbers start
+
 # Fields of IREE's BytecodeModuleDef table.
 _NAME, _DEPENDENCIES, _IMPORTS, _EXPORTS, _SIGNATURES, _VERSION, _BYTECODE = 0, 5, 6, 7, 8, 13, 14
 _OPTIONAL = 2
@@ -65,7 +67,7 @@ class ExecutableTarget(NamedTuple):
 
 
 class ModuleInfo(NamedTuple):
-    """The facts of one .vmfb. `functions` leaves out the initialisers `__init` and `__deinit`."""
+    """The facts of one .vmfb. `functions` leaves out the initialisers `__init` and `__deinit`, and `set_seed`."""
 
     name: str
     source: str  # the file's name, for messages
@@ -76,6 +78,7 @@ class ModuleInfo(NamedTuple):
     imports: tuple[str, ...]  # `module.function`, optional ones included
     targets: tuple[ExecutableTarget, ...]
     parameters: tuple[Parameter, ...]
+    set_seed: ExportedFunction | None = None
 
 
 def is_vmfb(head: bytes) -> bool:
@@ -152,13 +155,14 @@ def _read(data: Bytes, name: str, check_weights: bool) -> ModuleInfo:
     if required.get("hal", 0) > HAL_VERSION:
         raise _other_version(name, "HAL", (required["hal"],), (HAL_VERSION,))
     imports = tuple(item.text(0) for item in root.tables(_IMPORTS))
-    exported = (_function(root, item) for item in root.tables(_EXPORTS))
-    functions = tuple(function for function in exported if function.name not in ("__init", "__deinit"))
+    exported = [_function(root, item) for item in root.tables(_EXPORTS)]
+    set_seed = next((function for function in exported if function.name == SEED), None)
+    functions = tuple(function for function in exported if function.name not in ("__init", "__deinit", SEED))
     bytecode = root.blob(_BYTECODE)
     parameters = _declared_parameters(functions) or find_parameters(container, bytecode, imports)
     targets = _targets(bytecode, data)
     return ModuleInfo(
-        root.text(_NAME), name, len(data), version, functions, tuple(required), imports, targets, parameters
+        root.text(_NAME), name, len(data), version, functions, tuple(required), imports, targets, parameters, set_seed
     )
 
 

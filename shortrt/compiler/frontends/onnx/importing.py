@@ -21,6 +21,7 @@ class Imported(NamedTuple):
     origins: Mapping[str, Any]  # the `layers` with their kernels, and the `costs` of the source nodes
     contract: contracts.Contract | None  # of a framework's program
     state: list[Any]  # its first values
+    is_random: bool  # `main` then has two more inputs, as `draw_bits` makes them
 
 
 def import_onnx(
@@ -69,6 +70,7 @@ def _import(
     fix_shapes(proto, shapes)
     upgrade(proto)
     model = ir.from_proto(proto)
+    input_count = len(model.graph.inputs)
     del proto, weights  # each weight is copied as it becomes a constant
     try:
         with np.errstate(all="ignore"):
@@ -87,4 +89,5 @@ def _import(
         from shortrt.compiler.graph.mlir import to_mlir
 
         mlir, kernels = to_mlir(graph)
-    return Imported(mlir, names[0], names[1], kernels, {"layers": layers, "costs": graph.costs}, contract, state)
+    origins, is_random = {"layers": layers, "costs": graph.costs}, len(model.graph.inputs) > input_count
+    return Imported(mlir, names[0], names[1], kernels, origins, contract, state, is_random)

@@ -20,7 +20,6 @@ from shortrt.compiler.graph.core import (
     operands,
     rank,
     refusal,
-    scalar,
 )
 from shortrt.compiler.graph.operators.elementary import log1p
 from shortrt.compiler.graph.operators.ordering import place_of_extreme
@@ -30,15 +29,6 @@ from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.sizes import Size
 
 _LARGEST_DETERMINANT = 32  # rows, each of which is a step of the program
-
-
-def dropout(graph: Graph, node: Node) -> Result:
-    x, ratio, training = operands(node, 3)
-    if training is None or scalar(training) == 0 or scalar(ratio) == 0:
-        return [x, expand(graph, graph.constant(True), dims(x))][: len(node.outputs)]
-    ratio = graph.add("Where", training, graph.cast(ratio or graph.constant(0.5), np.float32), 0)
-    kept = graph.add("GreaterOrEqual", graph.add("RandomUniformLike", graph.cast(x, np.float32)), ratio)
-    return [graph.add("Where", kept, x * graph.cast(1 / (1 - ratio), dtype(x)), 0), kept][: len(node.outputs)]
 
 
 def _normalized(graph: Graph, x: Value, axes: tuple[int, ...], epsilon: float) -> tuple[Value, Value, Value]:

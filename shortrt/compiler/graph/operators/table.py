@@ -9,7 +9,6 @@ from shortrt.compiler.graph.core import Graph, Result, attributes, operands
 from shortrt.compiler.graph.folding import fold_constant_node
 from shortrt.compiler.graph.operators.assorted import (
     OPERATORS,
-    dropout,
     global_pool,
     layer_normalization,
     normalize_groups,
@@ -33,6 +32,7 @@ from shortrt.compiler.graph.operators.quantization import (
     quantize,
     widen_levels,
 )
+from shortrt.compiler.graph.operators.randomness import RANDOMNESS
 from shortrt.compiler.graph.operators.recurrent import RECURRENT
 from shortrt.compiler.graph.operators.reductions import REDUCTIONS, fix_axes
 from shortrt.compiler.graph.operators.resizing import plan_resize, resize
@@ -60,6 +60,7 @@ REPLACEMENTS: dict[str, Rewrite] = {
     **ORDERING,
     **PRODUCTS,
     **QUANTIZATION,
+    **RANDOMNESS,
     **RECURRENT,
     **SEQUENCES,
     **SHAPING,
@@ -68,7 +69,6 @@ REPLACEMENTS: dict[str, Rewrite] = {
     **_domain("com.microsoft", ATTENTION | FUSED | QUANTIZED),
     f"{contracts.DOMAIN}.Assert": _assertion,
     "Constant": fold_constant_node,
-    "Dropout": dropout,
     "GridSample": grid_sample,
     "Pad": pad_operator,
     "Resize": plan_resize,
@@ -101,8 +101,8 @@ NATIVE = frozenset(
     """Abs Acos Add And Asin Atan Atanh BatchNormalization BitwiseAnd BitwiseNot BitwiseOr
     BitwiseXor Ceil Celu CenterCropPad Clip ConvInteger Div Elu Equal Erf Exp EyeLike Floor Gather
     GatherElements GatherND Greater GreaterOrEqual HardSigmoid HardSwish Hardmax IsInf IsNaN LeakyRelu Less
-    LessOrEqual Log MelWeightMatrix Mish Mul Multinomial Neg Not OneHot Optional Or PRelu RandomNormal
-    RandomNormalLike RandomUniform RandomUniformLike Reciprocal Relu Round ScatterElements ScatterND Selu
+    LessOrEqual Log MelWeightMatrix Mish Mul Neg Not OneHot Optional Or PRelu Reciprocal Relu Round
+    ScatterElements ScatterND Selu
     SequenceConstruct SequenceEmpty Shrink Sigmoid Softmax SplitToSequence Sqrt Sub Tanh TfIdfVectorizer ThresholdedRelu
     Trilu Xor""".split()  # noqa: SIM905
 )

@@ -71,7 +71,7 @@ class TorchProgram(Exported):
     @property
     def structure(self) -> str:
         parts = {name: getattr(self._interface, name) for name in ("names", "arguments", "result")}
-        return json.dumps({"version": contracts.VERSION, **parts})
+        return json.dumps({"version": contracts.VERSION, "framework": self.framework, **parts})
 
     def identity(self) -> Iterator[Path | bytes | memoryview]:
         if isinstance(self._given, Path | bytes):
