@@ -46,7 +46,8 @@ def main(args: argparse.Namespace) -> int:
         return 0
     while True:
         try:
-            line = input("> " * sys.stdin.isatty())
+            # Lines may come from a file that was saved on Windows.
+            line = input("> " * sys.stdin.isatty()).removeprefix("\ufeff").removesuffix("\r")
         except EOFError:
             return 0
         if line.strip():

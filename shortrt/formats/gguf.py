@@ -1,6 +1,7 @@
 """GGUF files, through the `gguf` package."""
 
 import math
+import struct
 from mmap import mmap
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ import numpy as np
 from shortrt.dtypes import BY_NAME, FROM_MLIR, Array
 from shortrt.errors import ArgumentError
 from shortrt.formats.entry import Entry
+
+# A damaged count must not be taken for a reason to fill memory. The longest real lists have half a million merges.
+_LONGEST_LIST, _MOST_AXES = 1 << 21, 32
 
 
 class _Header(gguf.GGUFReader):
@@ -24,7 +28,20 @@ class _Header(gguf.GGUFReader):
         # The package's own gives an empty array past the end, and a damaged count then keeps it looping for hours.
         return np.frombuffer(self._file, dtype, int(count), offset)
 
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type == gguf.GGUFValueType.ARRAY:
+            kind, count = struct.unpack_from("<IQ", self._file, orig_offs)
+            if count > _LONGEST_LIST:
+                raise ValueError(f"a list of {count:,} {gguf.GGUFValueType(kind).name.lower()} values")
+            # The package's own makes an array of each number, which takes seconds for a tokenizer's scores.
+            if dtype := self.gguf_scalar_to_np.get(kind):
+                numbers = self._get(orig_offs + 12, dtype, count)
+                return 12 + numbers.nbytes, [numbers], [0], [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType(kind)]
+        return super()._get_field_parts(orig_offs, raw_type)
+
     def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+        if odd := [field for field in fields if len(field.parts[3]) > _MOST_AXES]:
+            raise ValueError(f"{odd[0].name} has {len(odd[0].parts[3]):,} axes")
         self.places = [(field.name, *(part.tolist() for part in field.parts[3:])) for field in fields]
 
 

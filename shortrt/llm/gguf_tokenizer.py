@@ -1,94 +1,146 @@
 """The tokenizer in a GGUF file's metadata, as one of the `tokenizers` library."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from shortrt.errors import LoadError, require
+from shortrt.errors import Error, LoadError, require
+from shortrt.llm.hub import read_json
+from shortrt.llm.settings import Settings
+from shortrt.llm.splitting import CONTRACTION, GPT2_WORDS, cased_words, words
+from shortrt.llm.text import Endings, Text, Vocabulary
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
-_ENDINGS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 
-_SUFFIX, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+# Converters have often given these a wrong type, so llama.cpp knows them by their spelling.
+_ENDINGS = {
+    "</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<end_of_turn>", "<end_of_utterance>", "<turn|>",
+    "<|tool_response>", "<｜end▁of▁sentence｜>", "<|endoftext|>", "<|end_of_text|>", "<|end|>", "<|im_end|>",
+    "<|ifm|im_end|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>",
+}  # fmt: skip
+# The markers for filling in code, which count where the file gives no id for their role. The last three end a text.
+_FILLING = {
+    "fim_pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>"),
+    "fim_suf": ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>"),
+    "fim_mid": ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>"),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+_ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_OLDER_ROLES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
+_TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "seperator": "sep", "mask": "mask"}
+_SHOWN = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")  # they give an answer its structure
+_KEEPING_SPACES = ("<unk>", "<s>", "<|endoftext|>")  # Phi-3's other markers swallow the white space after them
 
-
-def _words(digits: int) -> str:
-    return rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-
-
-def _cased_words(digits: int, suffix: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-# How text is cut before bytes are merged: a pattern, and whether GPT-2's own follows it.
-_SPLITS: dict[str, tuple[str | None, bool]] = {
-    **dict.fromkeys(("gpt-2", "phi-2"), (None, True)),
-    **dict.fromkeys(("smollm", "starcoder"), (r"\p{N}", True)),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "dbrx"), (_words(3), False)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words(1), False)),
-    **dict.fromkeys(("tekken", "pixtral"), (_cased_words(1), False)),
-    "gpt-4o": (_cased_words(3, f"{_SUFFIX}?"), False),
+# The patterns that cut text, one after another.
+_SPLITS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("", "default"), (r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
+    **dict.fromkeys(("gpt-2", "phi-2"), (GPT2_WORDS,)),
+    **dict.fromkeys(("smollm", "starcoder"), (r"\p{N}", GPT2_WORDS)),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "dbrx"), (words(3),)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (words(1),)),
+    **dict.fromkeys(("tekken", "pixtral"), (cased_words(1),)),
+    "gpt-4o": (cased_words(3, f"{CONTRACTION}?"),),
 }
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "tekken", "pixtral")  # which also begin a text with a token
 
 
-def text_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The chat template, the special tokens that it may name, and the ids that end a text."""
-    tokens, ids = metadata.get("tokenizer.ggml.tokens", []), _special_ids(metadata)
-    kinds = metadata.get("tokenizer.ggml.token_type", [])
-    endings = [
-        at for at, pair in enumerate(zip(tokens, kinds, strict=False)) if pair[0] in _ENDINGS and pair[1] == _CONTROL
-    ]
-    return {f"{name}_token": tokens[at] for name, at in ids.items() if at < len(tokens)} | {
-        "eos_token_id": sorted({*endings, *(at for name, at in ids.items() if name in ("eos", "eot", "eom"))}),
-        "chat_template": metadata.get("tokenizer.chat_template"),
-    }
+class GgufTokenizer:
+    """Reads the metadata as llama.cpp does."""
 
+    def __init__(self, metadata: Mapping[str, Any], origin: str) -> None:
+        self._metadata, self._origin = metadata, origin
+        self._own = own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+        self._tokens: list[str] = own.get("tokens", [])
+        self._ids = {token: at for at, token in reversed(list(enumerate(self._tokens)))}
+        self._is_sentencepiece = own.get("model") == "llama"
+        self._roles = self._find_roles()
+        self._kinds, self._endings = self._classify()
+        begins = own.get("add_bos_token", self._is_sentencepiece or own.get("pre") in _WHOLE_WORDS_FIRST)
+        self._frame = [role for role, wanted in (("bos", begins), ("eos", own.get("add_eos_token"))) if wanted]
 
-def _special_ids(metadata: Mapping[str, Any]) -> dict[str, int]:
-    keys = {name: f"tokenizer.ggml.{name}_token_id" for name in ("bos", "eos", "eot", "eom", "unknown")}
-    return {name: metadata[key] for name, key in keys.items() if key in metadata}
+    def _find_roles(self) -> dict[str, int]:
+        usual = {"unknown": 0, "bos": 1, "eos": 2} if self._is_sentencepiece else {}
+        given = {key.removesuffix("_token_id"): at for key, at in self._own.items() if key.endswith("_token_id")}
+        pairs = [*usual.items(), *given.items()]
+        return {_OLDER_ROLES.get(role, role): at for role, at in pairs if at in range(len(self._tokens))}
 
+    def _classify(self) -> tuple[dict[int, int], set[int]]:
+        """The type of each token, and the ids that end a text."""
+        ids, kinds = self._ids, dict(enumerate(self._own.get("token_type", [])[: len(self._tokens)]))
+        endings = {ids[token] for token in _ENDINGS if token in ids}
+        kinds |= dict.fromkeys(endings, _CONTROL)
+        endings |= {self._roles[role] for role in _ENDING_ROLES if role in self._roles}
+        for role, spellings in _FILLING.items():
+            found = [ids[token] for token in spellings if token in ids and role not in self._roles]
+            kinds |= dict.fromkeys(found, _CONTROL)
+            endings.update(found if role in _ENDING_ROLES else ())
+        kinds |= {ids[token]: _USER_DEFINED for token in _SHOWN if token in ids}
+        # Some chat formats use one of the usual endings for something else.
+        has_calls = ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"}
+        for token, kind, is_reused in (
+            ("<|end|>", _USER_DEFINED, has_calls),
+            ("</s>", _NORMAL, "<|tool_response>" in ids),
+        ):
+            if is_reused and token in ids:
+                kinds[ids[token]] = kind
+                endings.remove(ids[token])
+        return kinds, endings
 
-def tokenizer_json(metadata: Mapping[str, Any], origin: str) -> str:
-    library, own = require("tokenizers", "llm"), {key.removeprefix("tokenizer.ggml."): v for key, v in metadata.items()}
-    model, split, tokens = own.get("model"), own.get("pre", "gpt-2"), own.get("tokens", [])
-    vocabulary, kinds = {token: at for at, token in reversed(list(enumerate(tokens)))}, own.get("token_type", [])
-    if model == "llama" and tokens:
-        tokenizer, begins = (
-            _pieces(library, vocabulary, own.get("scores", [0] * len(tokens)), own.get("add_space_prefix", True)),
-            True,
-        )
-    elif model == "gpt2" and split in _SPLITS and "merges" in own:
-        tokenizer, begins = _bytes(library, vocabulary, own["merges"], split), split in _WHOLE_WORDS_FIRST
-    else:
-        raise LoadError(
-            f"{origin} has a tokenizer of the kind {model!r} ({split!r}), which is not supported.\n"
-            "Give the prompt as token ids."
-        )
-    added = [
-        (token, kind) for token, kind in zip(tokens, kinds, strict=False) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-    ]
-    tokenizer.add_tokens(
-        [library.AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in added]
-    )
-    if own.get("add_bos_token", begins) and (first := own.get("bos_token_id")) is not None:
-        start = [{"id": "start", "ids": [first], "tokens": [tokens[first]]}]
-        tokenizer.post_processor = library.processors.TemplateProcessing("start $A", special_tokens=start)
-    return str(tokenizer.to_str())
+    def facts(self) -> dict[str, Any]:
+        """What the tokenizer itself has no place for, with the names of generation_config.json where there are any."""
+        spelt = {role: self._tokens[at] for role, at in self._roles.items()}
+        return {
+            "eos_token_id": sorted(self._endings),
+            "suppress_tokens": self._own.get("suppress_tokens"),
+            "chat_template": self._metadata.get("tokenizer.chat_template"),
+            "special": {f"{name}_token": spelt[role] for role, name in _TEMPLATE_NAMES.items() if role in spelt},
+            "frame": [spelt.get(role, "") if role in self._frame else "" for role in ("bos", "eos")],
+        }
+
+    def json(self) -> str:
+        library, own = require("tokenizers", "llm"), self._own
+        model, split = own.get("model"), own.get("pre", "")
+        if self._is_sentencepiece and self._tokens:
+            scores = own.get("scores", [0] * len(self._tokens))
+            tokenizer = _pieces(library, self._ids, scores, own.get("add_space_prefix", True))
+        elif model == "gpt2" and split in _SPLITS and "merges" in own:
+            tokenizer = _bytes(library, self._ids, own["merges"], split)
+            tokenizer.normalizer = library.normalizers.NFC() if own.get("normalizer.nfc") else None
+        else:
+            raise self._refusal(f"a tokenizer of the kind {model!r} ({split!r})")
+        if own.get("metaspace.prepend_scheme", "never") != "never":
+            raise self._refusal("tokenizer.ggml.metaspace.prepend_scheme")
+        if lacking := [role for role in self._frame if role not in self._roles]:
+            raise self._refusal(f"add_{lacking[0]}_token without a {lacking[0]}_token_id")
+        tokenizer.add_tokens(self._markers(library))
+        ends = [{"id": role, "ids": [self._roles[role]], "tokens": [role]} for role in self._frame]
+        form = [part for part in ("bos", "$A", "eos") if part in (*self._frame, "$A")]
+        tokenizer.post_processor = library.processors.TemplateProcessing(form, special_tokens=ends)
+        return str(tokenizer.to_str())
+
+    def _markers(self, library: Any) -> list[Any]:
+        """The tokens that are found in a text before it is cut."""
+        name = str(self._metadata.get("general.name")).lower()
+        is_phi3, markers = "phi-3" in name or "phi3" in name, []
+        for at, kind in sorted(self._kinds.items()):
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED):
+                token, special = self._tokens[at], kind != _USER_DEFINED
+                swallows = is_phi3 and token not in _KEEPING_SPACES
+                markers.append(library.AddedToken(token, special=special, normalized=False, rstrip=swallows))
+        return markers
+
+    def _refusal(self, what: str) -> LoadError:
+        return LoadError(f"{self._origin} has {what}, which is not supported.\nGive the prompt as token ids.")
 
 
 def _bytes(library: Any, vocabulary: dict[str, int], merges: list[str], split: str) -> Any:
-    pairs, (pattern, then_gpt2), steps = (
-        [tuple(each.split(" ")) for each in merges],
-        _SPLITS[split],
-        library.pre_tokenizers,
-    )
+    pairs, steps = [tuple(each.split(" ")) for each in merges], library.pre_tokenizers
     tokenizer = library.Tokenizer(library.models.BPE(vocabulary, pairs, ignore_merges=split in _WHOLE_WORDS_FIRST))
-    first = [steps.Split(library.Regex(pattern), "isolated")] if pattern else []
-    tokenizer.pre_tokenizer = steps.Sequence([*first, steps.ByteLevel(add_prefix_space=False, use_regex=then_gpt2)])
-    tokenizer.normalizer = library.normalizers.NFC() if "qwen" in split else None
+    cuts = [steps.Split(library.Regex(pattern), "isolated") for pattern in _SPLITS[split]]
+    tokenizer.pre_tokenizer = steps.Sequence([*cuts, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
     tokenizer.decoder = library.decoders.ByteLevel()
     return tokenizer
 
@@ -105,3 +157,31 @@ def _pieces(library: Any, vocabulary: dict[str, int], scores: list[float], prefi
         [back.Replace("▁", " "), back.ByteFallback(), back.Fuse(), *[back.Strip(" ", 1, 0)] * prefixed]
     )
     return tokenizer
+
+
+def store_text(metadata: Mapping[str, Any], origin: str, folder: Path) -> None:
+    """Write the tokenizer into a folder, since a file's metadata takes seconds to read."""
+    facts: dict[str, Any] = {}
+    try:
+        tokenizer = GgufTokenizer(metadata, origin)
+        facts = tokenizer.facts()
+        (folder / "tokenizer.json").write_text(tokenizer.json(), "utf-8")
+    except LoadError as error:  # the model still takes token ids
+        facts["problem"] = str(error)
+    except (Error, OSError):
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        facts["problem"] = f"The tokenizer in {origin} is damaged: {error}."
+    (folder / "text.json").write_text(json.dumps(facts))
+
+
+def stored_text(folder: Path, origin: str) -> Text:
+    facts = read_json(folder / "text.json")
+
+    def load() -> Vocabulary:
+        if "problem" in facts:
+            raise LoadError(facts["problem"])
+        tokenizer = require("tokenizers", "llm").Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        return Vocabulary(tokenizer, facts["chat_template"], facts["special"], tuple(facts["frame"]))
+
+    return Text(load, Endings.of(Settings(facts, origin)), "problem" not in facts)

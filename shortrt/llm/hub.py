@@ -9,14 +9,21 @@ from typing import Any
 from shortrt.errors import LoadError, require
 
 _FILES = ["config.json", "model*.safetensors*", "*token*.json", "generation_config.json", "chat_template.jinja"]
+_ADAPTER = "adapter_config.json"
 
 
 def find_folder(name: str | Path, admit: Callable[[dict[str, Any]], object]) -> Path:
     """`admit` sees config.json first, so that a model which cannot run costs no more than that file."""
     local = Path(name).expanduser().is_dir()
-    folder = Path(name).expanduser() if local else _download(str(name), ["config.json"])
-    admit(read_json(folder / "config.json"))
-    return folder if local else _download(str(name), _FILES, progress=not any(folder.glob("*.safetensors")))
+    folder = Path(name).expanduser() if local else _download(str(name), ["config.json", _ADAPTER])
+    if (folder / _ADAPTER).exists():
+        raise LoadError(
+            f"{name} has an {_ADAPTER}, and adapters are not supported.\n"
+            "Merge it into the weights with PEFT's merge_and_unload(), and save the result in a new folder."
+        )
+    admit(config := read_json(folder / "config.json"))
+    patterns = [*_FILES, "*.safetensors*"] if config.get("transformers_weights") else _FILES
+    return folder if local else _download(str(name), patterns, progress=not any(folder.glob("*.safetensors")))
 
 
 def find_gguf(name: str | Path) -> Path | None:
@@ -45,6 +52,16 @@ def _download(name: str, patterns: list[str], progress: bool = False) -> Path:
     hub = require("huggingface_hub", "llm")
     try:
         return Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=None if progress else NoProgress))
+    except hub.errors.GatedRepoError:
+        raise LoadError(
+            f"{name!r} is a gated model, to which you have no access.\n"
+            "Accept its terms on its page on the Hub, and log in with `hf auth login` or set HF_TOKEN."
+        ) from None
+    except hub.errors.RepositoryNotFoundError:
+        raise LoadError(
+            f"{name!r} is not a folder, and the Hub shows no such model.\n"
+            "Check the spelling. For a private model, log in with `hf auth login` or set HF_TOKEN."
+        ) from None
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise LoadError(f"{name!r} is not a folder, and could not be downloaded: {reason}") from None
@@ -55,7 +72,7 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
         return {}
     try:
         contents = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise LoadError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     if not isinstance(contents, dict):
         raise LoadError(f"{path} must hold a JSON object.")
@@ -63,12 +80,13 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    shards = read_json(folder / "model.safetensors.index.json", optional=True).get("weight_map")
-    if not shards:
+    usual = "model.safetensors" if (folder / "model.safetensors").exists() else "model.safetensors.index.json"
+    if not (name := str(read_json(folder / "config.json").get("transformers_weights") or usual)).endswith(".json"):
+        return [folder / name]
+    shards = read_json(folder / name, optional=name == usual).get("weight_map")
+    if not shards or not isinstance(shards, dict):
         raise LoadError(
             f"{folder} has neither model.safetensors nor model.safetensors.index.json.\n"
             "Save the model as safetensors, with transformers' save_pretrained()."
         )
-    return [folder / name for name in sorted(set(shards.values()))]
+    return [folder / shard for shard in sorted(set(map(str, shards.values())))]

@@ -17,6 +17,7 @@ from shortrt.kernels.weights import Weight
 from shortrt.llm.architecture import ATTENTION, EMBEDDING, HEAD, MLP, POSITIONS, Architecture
 
 Weights = Mapping[str, Weight | Packed]
+MOST_GPU_BYTES = 2**32 - 1  # of a cache, since Vulkan's offsets have 32 bits
 _LARGEST_RUN_HEAD = 128  # for which the blocks of attention for many queries fit the stack
 _LONGEST_GPU_LOOP = 16384  # Mesa's lavapipe silently leaves a thread's loops after 65,535 iterations in all
 
@@ -135,7 +136,8 @@ class Decoder:
         host, model, machine, count = self._host, self._model, self._host.machine, queries.shape[0]
         # One token alone has too few heads to keep a device busy, so its past is cut into splits.
         splits = 1 if count is None else 32 if machine.gpu else 4
-        splits = max(splits, math.ceil(model.context / _LONGEST_GPU_LOOP) * machine.gpu)
+        longest = min(model.context, MOST_GPU_BYTES // (4 * math.prod(model.cache_shape(1))))
+        splits = max(splits, math.ceil(longest / _LONGEST_GPU_LOOP) * machine.gpu)
         keys, values = (
             Transposed(cache, axes, (0, layer, at)) for at, axes in enumerate([(3, None, 5, 4), (3, None, 4, 5)])
         )

@@ -17,12 +17,13 @@ from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError, DeviceError
 from shortrt.hal.device import Device, as_device
 from shortrt.kernels.packed import integers
-from shortrt.kernels.packed.layout import PACKINGS
+from shortrt.llm.chat import Message
 from shortrt.llm.preparing import prepare
 from shortrt.llm.program import packed_source
 from shortrt.llm.sampling import Sampling
 from shortrt.llm.sequences import Cache
-from shortrt.llm.text import Message, Text, check_prompt
+from shortrt.llm.stops import Stops
+from shortrt.llm.text import Text, check_prompt
 from shortrt.loading import loads
 
 Prompt = str | Sequence[int] | Sequence[Message] | Array
@@ -48,23 +49,25 @@ class Request:
 
     def __init__(self, prompt: list[int], limit: int, sampling: Sampling, stop: Sequence[str], text: Text) -> None:
         self.ids, self.result, self.done = prompt, Generation("", [], "length"), limit == 0
-        self._limit, self._sampling, self._stop, self._ends = limit, sampling, stop, text.stops
-        self._random, self._text_of, self._held = np.random.default_rng(sampling.seed), text.stream(prompt), ""
+        self._limit, self._sampling, self._text = limit, sampling, text
+        self._random, self._text_of = np.random.default_rng(sampling.seed), text.stream(prompt)
+        self._stops = Stops([*stop, *text.endings.strings])
+        if self._stops.strings:
+            text.require_tokenizer()
 
     def advance(self, scores: Array) -> str:
         """Take the next token. Gives the text that is now certain: what may be the start of a stop string waits."""
-        self.ids.append(token := self._sampling.choose(scores, self.ids, self._random))
+        endings, stops = self._text.endings, self._stops
+        self.ids.append(token := self._sampling.choose(scores, self.ids, self._random, endings.suppressed))
         self.result.token_ids.append(token)
-        ended = token in self._ends
-        self.done = ended or len(self.result.token_ids) == self._limit
-        text = self._held + self._text_of(token) + (self._text_of(None) if self.done else "")
-        if found := [text.index(each) for each in self._stop if each in text]:
-            text, ended, self.done = text[: min(found)], True, True
-        open_ends = (at for at in range(len(text)) if any(each.startswith(text[at:]) for each in self._stop))
-        certain = len(text) if self.done else next(open_ends, len(text))
-        self._held, self.result.finish_reason = text[certain:], "stop" if ended else "length"
-        self.result.text += text[:certain]
-        return text[:certain]
+        is_last = token in endings.tokens or len(self.result.token_ids) == self._limit
+        stops.add(self._text_of(token) + (self._text_of(None) if is_last else ""))
+        stops.add(self._text.unseen.get(token, ""), is_shown=False)
+        piece, is_found = stops.release(is_last)
+        self.done = is_last or is_found
+        self.result.finish_reason = "stop" if is_found or token in endings.tokens else "length"
+        self.result.text += piece
+        return piece
 
 
 class LanguageModel:
@@ -94,13 +97,13 @@ class LanguageModel:
             )
         self._name, device = os.fspath(model), as_device(device)
         machine = machine_for(resolve_target(device))
-        self._model, types, weights, self._text = prepare(self._name, kind, machine.lanes)
+        self._model, types, weights, self._text, fits_float16 = prepare(self._name, kind, machine.lanes)
         hold(weights, self)
         self._context = self._model.context if context is None else _count(context, "context")
         if not 0 < self._context <= self._model.context:
             raise ArgumentError(f"context must be from 1 to the model's own {self._model.context}, but got {context}.")
         # Beside products whose rows are rounded to 8 bits, a cache of 16 loses nothing.
-        halves = integers.is_possible(machine) and any(not PACKINGS[each].element for each in types.values())
+        halves = integers.is_possible(machine) and fits_float16
         source = packed_source(self._model, types, machine, "f16" if halves else "f32")
         self._program = loads(source, device, parameters=weights, flags=[] if machine.gpu else [STACK])
         self._dtype, self._idle = np.dtype(np.float16 if halves else np.float32), deque[Cache](maxlen=1)
@@ -177,9 +180,7 @@ class LanguageModel:
             ids = self._text.encode(items)
         elif isinstance(items, Sequence) and all(isinstance(each, int | np.integer) for each in items):
             ids = list(map(int, items))
-        elif isinstance(items, Sequence) and all(
-            isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in items
-        ):
+        elif isinstance(items, Sequence) and all(map(_is_message, items)):
             ids = self._text.encode(items)
         else:
             raise ArgumentError(
@@ -206,6 +207,10 @@ class LanguageModel:
 
     def __repr__(self) -> str:
         return f"<LanguageModel {self._name} on {self._program.device}>"
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
 
 
 def _count(value: Any, name: str) -> int:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shortrt.compiler.driver import cache
 from shortrt.compiler.driver.fingerprints import digest
 from shortrt.dtypes import Array
-from shortrt.errors import ArgumentError, Error, LoadError
+from shortrt.errors import ArgumentError, LoadError
 from shortrt.files import atomic_write
 from shortrt.formats.arrays import read_entries, read_metadata
 from shortrt.formats.safetensors import write_header
@@ -20,12 +20,17 @@ from shortrt.kernels.packed.layout import GROUP, PACKINGS
 from shortrt.kernels.packed.packing import pack
 from shortrt.llm.architecture import EMBEDDING, HEAD, POSITIONS, Architecture
 from shortrt.llm.families import describe
+from shortrt.llm.folder_tokenizer import folder_text
+from shortrt.llm.gguf_settings import settings_of
+from shortrt.llm.gguf_tokenizer import store_text, stored_text
 from shortrt.llm.hub import find_folder, find_gguf, read_json, weight_files
-from shortrt.llm.tensors import Stored, locate
-from shortrt.llm.text import Text, folder_text
+from shortrt.llm.ranges import fits_float16
+from shortrt.llm.tensors import Stored, has_own_head, locate
+from shortrt.llm.text import Text
 
 _WEIGHTS = "weights.safetensors"
 _AT_ONCE = 1 << 21  # numbers that are packed together
+_LARGEST_ROUNDED = 65504 * 8  # a block's scale is a float16, and at most an eighth of its largest number
 
 
 class Prepared(NamedTuple):
@@ -33,6 +38,7 @@ class Prepared(NamedTuple):
     types: dict[str, str]  # of each matrix
     weights: Path
     text: Text
+    fits_float16: bool  # whether it is quantised, and float16 can hold its keys and values
 
 
 def prepare(name: str | Path, quantize: str | None, lanes: int) -> Prepared:
@@ -52,35 +58,30 @@ def prepare(name: str | Path, quantize: str | None, lanes: int) -> Prepared:
     except ArgumentError as error:
         raise LoadError(str(error)) from None
     facts = read_json(folder / "model.json")
-    text = Text(folder / "tokenizer.json", facts["text"]) if path.is_file() else folder_text(path)
-    return Prepared(describe(facts["settings"]), facts["types"], folder / _WEIGHTS, text)
+    text = stored_text(folder, str(path)) if path.is_file() else folder_text(path)
+    model = replace(describe(facts["settings"]), tied=HEAD not in facts["types"])
+    return Prepared(model, facts["types"], folder / _WEIGHTS, text, facts["fits_float16"])
 
 
 def _write(path: Path, quantize: str | None, lanes: int, folder: Path) -> None:
-    text: dict[str, Any] = {}
     if in_gguf := path.is_file():
-        from shortrt.llm import gguf_settings, gguf_tokenizer
-
-        metadata, entries = read_metadata(path)
-        origin, text = str(path), gguf_tokenizer.text_settings(metadata)
-        settings = gguf_settings.settings_of(metadata, entries, origin)
-        try:
-            (folder / "tokenizer.json").write_text(gguf_tokenizer.tokenizer_json(metadata, origin), "utf-8")
-        except LoadError as error:  # the model still takes token ids
-            text["problem"] = str(error)
-        except (Error, OSError):
-            raise
-        except Exception as error:  # the library raises nothing narrower
-            text["problem"] = f"The tokenizer in {origin} is damaged: {error}."
+        (metadata, entries), origin = read_metadata(path), str(path)
+        settings = settings_of(metadata, entries, origin)
+        store_text(metadata, origin, folder)
     else:
         entries = {entry.name: entry for file in weight_files(path) for entry in read_entries(file)}
         origin, settings = "config.json", read_json(path / "config.json")
     model = describe(settings, origin)
-    model = replace(model, gain_offset=0) if in_gguf else model  # its converter has added that
+    if in_gguf:
+        model = replace(model, gain_offset=0)  # its converter has added that
+    elif model.tied and has_own_head(settings["model_type"], entries):
+        model = replace(model, tied=False)
     stored, shapes = locate(model, settings["model_type"], entries, in_gguf, origin), model.weights()
     types = {key: _type(key, each, shapes[key][1], quantize) for key, each in stored.items() if len(shapes[key]) == 2}
     _write_weights(folder / _WEIGHTS, model, stored, types, lanes)
-    (folder / "model.json").write_text(json.dumps({"settings": settings, "types": types, "text": text}))
+    is_quantised = any(not PACKINGS[each].element for each in types.values())
+    facts = {"settings": settings, "types": types, "fits_float16": is_quantised and fits_float16(model, stored)}
+    (folder / "model.json").write_text(json.dumps(facts))
 
 
 def _type(key: str, stored: Stored, depth: int, quantize: str | None) -> str:
@@ -113,7 +114,7 @@ def _write_weights(
                 for start in range(0, shape[0], step):
                     file.write(pack(types[key], _converted(weight, slice(start, start + step), types[key]), lanes).data)
             else:
-                file.write((weight.read(slice(None)).astype(np.float32) + model.gain_offset * ("norm" in key)).data)
+                file.write((weight.floats() + model.gain_offset * ("norm" in key)).data)
             file.write(bytes(end - file.tell()))
 
 
@@ -122,6 +123,8 @@ def _converted(weight: Stored, part: slice, kind: str) -> Array:
         return weight.read(part)
     import gguf
 
-    if not np.isfinite(rows := weight.read(part).astype(np.float32)).all():
+    if not np.isfinite(rows := weight.floats(part)).all():
         raise LoadError(f"The weight {weight.entry.name!r} is not finite.\nDownload the model again.")
+    if np.abs(rows).max() > _LARGEST_ROUNDED:
+        raise LoadError(f"The weight {weight.entry.name!r} is too large for {kind}.\nLeave out quantize.")
     return np.asarray(gguf.quantize(rows, gguf.GGMLQuantizationType[kind.upper()]))

@@ -12,7 +12,7 @@ from shortrt.kernels.rotary import consecutive
 from shortrt.kernels.weights import WEIGHT_TYPES, Weight
 from shortrt.llm.architecture import Architecture
 from shortrt.llm.config import Config, architecture_of
-from shortrt.llm.layers import Decoder
+from shortrt.llm.layers import MOST_GPU_BYTES, Decoder
 from shortrt.llm.preparing import stored_size
 
 _WRITTEN = "iree.abi.output = 1 : index"
@@ -76,8 +76,8 @@ def _require_room(host: Host, config: Config, position: Index, tokens: Index, ro
         (position + tokens, room + 1, "the tokens do not fit in the cache from this position on"),
         (position + tokens, context + 1, f"the tokens run past the model's context of {context} positions"),
     ]
-    if host.machine.gpu:  # Vulkan's offsets have 32 bits
-        most = 2**32 // (4 * math.prod(config.cache_shape(1))) - 1
+    if host.machine.gpu:
+        most = MOST_GPU_BYTES // (4 * math.prod(config.cache_shape(1)))
         limits.append((room, most + 1, f"on a GPU one sequence's cache must stay under 4 GiB, or {most} positions"))
     for value, limit, message in limits:
         host.require(host.compare("ult", value, limit), message)

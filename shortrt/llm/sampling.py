@@ -37,9 +37,13 @@ class Sampling:
             ):
                 raise ArgumentError(f"{name} must be {wanted}, but got {value!r:.60}.")
 
-    def choose(self, scores: Array, earlier: Sequence[int], random: np.random.Generator) -> int:
+    def choose(
+        self, scores: Array, earlier: Sequence[int], random: np.random.Generator, suppressed: Sequence[int] = ()
+    ) -> int:
         if not np.isfinite(scores).all():
             raise Error("The model's scores are not finite.\nCheck its weights for NaN and infinity.")
+        if suppressed:
+            scores = np.where(np.isin(np.arange(len(scores)), suppressed), -np.inf, scores)
         if penalty := self.repetition_penalty:
             scores, seen = scores.copy(), np.unique(earlier)
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)

@@ -12,10 +12,10 @@ from shortrt.errors import ArgumentError
 from shortrt.execution.program import Program
 from shortrt.hal.device import backend_of
 from shortrt.llm.architecture import Architecture
+from shortrt.llm.layers import MOST_GPU_BYTES
 
 CHUNK = 256  # prompt tokens to a call, which bounds the memory for activations
 _SPARE = 256  # positions of room beyond those needed
-_MOST_GPU_BYTES = 2**32 - 1  # Vulkan's offsets have 32 bits
 
 
 class Cache:
@@ -75,7 +75,7 @@ class Cache:
         old, device = self._array, self._program.device
         room = min(max(needed + _SPARE, old.shape[-2] * 3 // 2), self._model.context)
         if not backend_of(device).is_cpu:
-            most = _MOST_GPU_BYTES // (len(old) * math.prod(self._model.cache_shape(1)) * old.dtype.itemsize)
+            most = MOST_GPU_BYTES // (len(old) * math.prod(self._model.cache_shape(1)) * old.dtype.itemsize)
             if (room := min(room, most)) < needed:
                 raise ArgumentError(
                     f"On a GPU the cache must stay under 4 GiB, or {most} positions.\nUse fewer tokens."

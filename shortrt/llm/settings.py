@@ -1,10 +1,11 @@
 """Reading the values of a config.json, and refusing those that make no sense."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from shortrt.errors import LoadError
+
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class Settings(dict[str, Any]):
@@ -19,14 +20,19 @@ class Settings(dict[str, Any]):
             f"{self.origin}: {key} must be {wanted}, but is {value!r:.60}.\nCorrect it, or download it again."
         )
 
-    def size(self, key: str, default: int | None = None, multiple: int = 1) -> int:
-        if type(value := self.get(key, default)) is not int or not 0 < value < 2**31 or value % multiple:
+    def unsupported(self, key: str, remedy: str = "Choose a model without it.") -> LoadError:
+        return LoadError(f"{self.origin} has {key} {self.get(key)!r:.60}, which is not supported.\n{remedy}")
+
+    def size(self, key: str, default: int | None = None, multiple: int = 1, most: int = 2**31 - 1) -> int:
+        if type(value := self.get(key, default)) is not int or value < 1 or value % multiple:
             raise self.refusal(key, f"a positive {'integer' if multiple == 1 else f'multiple of {multiple}'}", value)
+        if value > most:
+            raise self.refusal(key, f"at most {most:,}", value)
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value: Any = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not 0 < value <= _LARGEST_FLOAT32:
             raise self.refusal(key, "a positive number", value)
         return float(value)
 
@@ -37,6 +43,18 @@ class Settings(dict[str, Any]):
 
     def optional(self, key: str, default: float | None = None) -> float | None:
         return None if key in self._nulls or self.get(key, default) is None else self.number(key, default)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        if not isinstance(values := self.get(key), list) or len(values) != count:
+            raise self.refusal(key, f"a list of {count} numbers", values)
+        return [Settings({key: each}, self.origin).number(key) for each in values]
+
+    def only(self, *keys: str) -> "Settings":
+        return Settings({key: self[key] for key in keys if key in self}, self.origin)
+
+    def assume(self, **defaults: Any) -> None:
+        """Give values to the keys that are left out. One that is null stays so."""
+        self.update({key: value for key, value in defaults.items() if key not in self and key not in self._nulls})
 
     def part(self, key: str) -> "Settings":
         if not isinstance(value := self.get(key, {}), dict):

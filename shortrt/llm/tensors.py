@@ -11,7 +11,7 @@ from shortrt.dtypes import TO_MLIR, Array
 from shortrt.errors import LoadError
 from shortrt.formats.entry import Entry
 from shortrt.kernels.packed.layout import PACKINGS
-from shortrt.llm.architecture import ATTENTION, MLP, Architecture
+from shortrt.llm.architecture import ATTENTION, EMBEDDING, HEAD, MLP, Architecture
 
 # Each of our names, without its layer and its last part, in GGUF and in GPT-2's checkpoints.
 _GGUF = {
@@ -33,6 +33,7 @@ _GEMMA = {
     "mlp_output_layernorm": "post_feedforward_layernorm",
 }
 _FUSED = {"qkv": "self_attn.qkv_proj", "gate_up": "mlp.gate_up_proj"}
+_GROUPS = {"phi3": {"qkv": ATTENTION[:3], "gate_up": MLP[:2]}, "gpt2": {"qkv": ATTENTION[:3]}}  # in one tensor each
 
 
 class Stored(NamedTuple):
@@ -44,7 +45,7 @@ class Stored(NamedTuple):
 
     @property
     def type(self) -> str:
-        return (self.entry.quantization or TO_MLIR.get(self.entry.dtype, "untyped")).lower()
+        return _type_of(self.entry)
 
     def read(self, part: slice) -> Array:
         """Numbers, or else the bytes of their blocks. The file's pages leave memory again with the mapping."""
@@ -54,24 +55,43 @@ class Stored(NamedTuple):
             entry = replace(entry, dtype=np.dtype(np.uint8), shape=shape, quantization=None)
         return np.ascontiguousarray((entry.array().T if self.transposed else entry.array())[self.rows[part]])
 
+    def floats(self, part: slice = slice(None)) -> Array:
+        if not self.entry.quantization:
+            return self.read(part).astype(np.float32)
+        import gguf
+
+        return np.asarray(gguf.dequantize(self.read(part), gguf.GGMLQuantizationType[self.entry.quantization]))
+
+
+def _plain_names(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """A model that was saved without its head, or with a vision tower, has other prefixes."""
+    prefix = re.compile(r"^(transformer\.|(model\.)?language_model\.(model\.)?|model\.)")
+    return {prefix.sub("", name): entry for name, entry in entries.items()}
+
+
+def _embedding_name(family: str) -> str:
+    return "wte.weight" if family == "gpt2" else EMBEDDING.removeprefix("model.")
+
+
+def has_own_head(family: str, entries: Mapping[str, Entry]) -> bool:
+    """Whether a folder holds a head that differs from its embedding. transformers then ignores a wish to tie them."""
+    entries = _plain_names(entries)
+    head, table = entries.get(HEAD), entries.get(_embedding_name(family))
+    if head is None or table is None:
+        return False
+    return head.shape != table.shape or not all(map(np.array_equal, head.chunks(), table.chunks()))
+
 
 def locate(
     model: Architecture, family: str, entries: Mapping[str, Entry], in_gguf: bool, origin: str
 ) -> dict[str, Stored]:
     """Each weight by our name, once its type and its shape are known to be those that the kernels will read."""
-    # A model that was saved without its head, or with a vision tower, has other prefixes.
-    entries = {
-        re.sub(r"^(transformer\.|(model\.)?language_model\.(model\.)?|model\.)", "", n): e for n, e in entries.items()
-    }
+    entries = _plain_names(entries)
+    if model.tied and HEAD in entries:  # either of the two may be the one that was saved
+        entries.setdefault(_embedding_name(family), entries[HEAD])
     names = _GGUF if in_gguf else _GPT2 if family == "gpt2" else _FUSED | (_GEMMA if model.output_norms else {})
     layers, shapes, found = "blk" if in_gguf else "h" if family == "gpt2" else "layers", model.weights(), {}
-    groups = (
-        {"qkv": ATTENTION[:3], "gate_up": MLP[:2]}
-        if family == "phi3"
-        else {"qkv": ATTENTION[:3]}
-        if family == "gpt2"
-        else {}
-    )
+    groups = _GROUPS.get(family, {})
     for key, shape in shapes.items():
         ((prefix, number, name, part),) = re.findall(r"^(model\.layers\.(\d+)\.)?(.*)\.(weight|bias)$", key)
         whole, members = next((pair for pair in groups.items() if name in pair[1]), (name, (name,)))
@@ -81,24 +101,30 @@ def locate(
             raise LoadError(
                 f"{origin} calls for the weight {theirs!r}, which the checkpoint lacks.\nDownload it again."
             )
+        transposed = family == "gpt2" and not in_gguf and bool(prefix)
+        # Only a shape that the file has is sure to be of a size that memory can hold.
+        _require_form(entry, [sum(counts), *shape[1:]][:: -1 if transposed else 1], origin)
         rows = sum(counts[: members.index(name)]) + np.arange(shape[0])
-        if (
-            in_gguf and family == "llama" and name in ATTENTION[:2]
-        ):  # its converter puts the twins of a turn side by side
+        if in_gguf and family == "llama" and name in ATTENTION[:2]:
+            # Its converter puts the two features of a rotary pair side by side.
             rows = rows.reshape(-1, model.head_dim // 2, 2).swapaxes(1, 2).ravel()
-        found[key] = stored = Stored(entry, rows, family == "gpt2" and not in_gguf and bool(prefix))
-        if stored.type not in PACKINGS or (len(shape) == 1 and entry.quantization):
-            raise LoadError(
-                f"The weight {entry.name!r} is {stored.type.upper()}, which is not supported.\n"
-                f"Choose a file that has only {', '.join(PACKINGS).upper()}, such as a Q4_K_M or a Q8_0."
-            )
-        wanted = [sum(counts), *shape[1:]][:: -1 if stored.transposed else 1]
-        if list(entry.shape) != wanted or (entry.quantization and shape[-1] % PACKINGS[stored.type].block):
-            raise LoadError(
-                f"The weight {entry.name!r} must have the shape {wanted} according to {origin}, "
-                f"but has {list(entry.shape)}."
-            )
-    unused = entries.keys() - {each.entry.name for each in found.values()}
-    if in_gguf and (odd := sorted(name for name in unused if not name.startswith("rope_"))):
-        raise LoadError(f"{origin} has the weight {odd[0]!r}, for which its family has no place here.")
+        found[key] = Stored(entry, rows, transposed)
+    if in_gguf and (unused := sorted(entries.keys() - {each.entry.name for each in found.values()})):
+        raise LoadError(f"{origin} has the weight {unused[0]!r}, for which its family has no place here.")
     return found
+
+
+def _require_form(entry: Entry, shape: list[int], origin: str) -> None:
+    if (kind := _type_of(entry)) not in PACKINGS or (len(shape) == 1 and entry.quantization):
+        raise LoadError(
+            f"The weight {entry.name!r} is {kind.upper()}, which is not supported.\n"
+            f"Choose a file that has only {', '.join(PACKINGS).upper()}, such as a Q4_K_M or a Q8_0."
+        )
+    if list(entry.shape) != shape or (entry.quantization and shape[-1] % PACKINGS[kind].block):
+        raise LoadError(
+            f"The weight {entry.name!r} must have the shape {shape} according to {origin}, but has {list(entry.shape)}."
+        )
+
+
+def _type_of(entry: Entry) -> str:
+    return (entry.quantization or TO_MLIR.get(entry.dtype, "untyped")).lower()

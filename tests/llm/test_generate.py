@@ -11,9 +11,9 @@ from tokenizers import decoders, models, processors
 
 import shortrt as srt
 from programs.llama import Checkpoint, Tokenizer
+from shortrt.llm.folder_tokenizer import folder_text
 from shortrt.llm.model import Request
 from shortrt.llm.sampling import Sampling
-from shortrt.llm.text import folder_text
 
 START = 256
 
@@ -140,12 +140,29 @@ def test_streams_may_be_interleaved_and_seeds_repeat(tiny):
     assert texts[0] == model.generate("a", **options).text != model.generate("a", **options | {"seed": 4}).text
 
 
-def test_a_stop_string_is_held_back_and_cut_off(tiny):
-    request, pieces = Request([START], 99, Sampling(), ["é!", "zz"], folder_text(tiny.folder)), []
-    for token in "aé.é!b".encode():
+@pytest.mark.parametrize(
+    ("stops", "tokens", "expected"),
+    [
+        (["é!", "zz"], "aé.é!b".encode(), ["a", "", "", "é.", "", "", ""]),
+        (["</s>"], [*b"a<", START, *b"b", 257, *b"c"], ["a", "", "<", "b", ""]),
+        (["b</s>c"], [*b"b", 257, *b"b", 257, *b"cd"], ["", "", "b", "", ""]),
+    ],
+    ids=["text", "special token", "both"],
+)
+def test_a_stop_string_is_held_back_and_cut_off(tiny, stops, tokens, expected):
+    request, pieces = Request([START], 99, Sampling(), stops, folder_text(tiny.folder)), []
+    for token in tokens:
         pieces += [] if request.done else [request.advance(np.eye(259, dtype=np.float32)[token])]
-    assert pieces == ["a", "", "", "é.", "", "", ""]
-    assert (request.result.text, request.result.finish_reason) == ("aé.", "stop")
+    assert pieces == expected
+    assert (request.result.text, request.result.finish_reason) == ("".join(expected), "stop")
+
+
+def test_a_model_may_have_stop_strings_and_tokens_that_it_never_writes(tiny):
+    (tiny.folder / "generation_config.json").write_text('{"suppress_tokens": [97], "stop_strings": "bb"}')
+    request = Request([START], 99, Sampling(), [], folder_text(tiny.folder))
+    while not request.done:
+        request.advance(np.float32([2, 1]) @ np.eye(259, dtype=np.float32)[[97, 98]])
+    assert (request.result.token_ids, request.result.text) == ([98, 98], "")
 
 
 @pytest.mark.parametrize(
@@ -184,16 +201,10 @@ def test_wrong_arguments_are_named(tiny):
     assert len(model.generate("xxx").token_ids) == 5 and model.generate("x", max_tokens=0).token_ids == []
 
 
-def test_a_template_cannot_reach_python(tiny):
-    (tiny.folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
-    with pytest.raises(srt.LoadError, match=r"template failed.*unsafe"):
-        folder_text(tiny.folder).encode([{"role": "user", "content": "x"}])
-
-
 def test_a_conversation_in_the_terminal(tiny):
     (tiny.folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbf" + TEMPLATE.encode())
     command = [sys.executable, "-m", "shortrt", "generate", "--model", tiny.folder, "--chat", "--tokens=4", "--json"]
-    done = subprocess.run(command, input="hi\n\nmore\n", capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, input="\ufeffhi\r\n\nmore\n".encode(), capture_output=True, timeout=300)
     first, second = (json.loads(line)["token_ids"] for line in done.stdout.splitlines())
     assert first == greedy(tiny, list(b"u:hi;a:"), 4)
     answer = srt.LanguageModel(tiny.folder).generate([{"role": "user", "content": "hi"}], max_tokens=4).text

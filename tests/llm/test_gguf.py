@@ -85,7 +85,7 @@ def test_every_type_in_one_file(llama, device, tmp_path):
         "ab",
         "<|im_end|>",
     ]
-    assert (text.decode(text.encode("ab aé")), text.stops) == ("ab aé", [2])
+    assert (text.decode(text.encode("ab aé")), text.endings.tokens) == ("ab aé", [2])
 
 
 def test_what_cannot_run_is_named(llama, tmp_path):

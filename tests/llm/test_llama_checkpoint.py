@@ -27,7 +27,13 @@ from programs.llama import Checkpoint, Config
         ({"partial_rotary_factor": 0.5}, "partial or interleaved"),
         ({"rope_interleaved": True}, "partial or interleaved"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope type 'yarn'"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 4}}, "without its 'original_max_position_embeddings'"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 4}}, "without its 'low_freq_factor'"),
+        ({"rope_scaling": {"full_attention": {"rope_theta": 5}}}, "has full_attention .* not supported"),
+        ({"rope_scaling": {"type": "yarn", "beta_fast": "x"}}, "beta_fast must be a positive number"),
+        ({"is_causal": False}, "has is_causal False"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "has per_layer_config"),
+        ({"head_dim": 2**30}, "head_dim must be at most 1,024"),
+        ({"transformers_weights": "other.safetensors"}, "Cannot read .*other.safetensors"),
         ({"num_hidden_layers": 3}, "calls for the weight 'model.layers.2.input_layernorm.weight'"),
         ({"vocab_size": 300}, r"'model.embed_tokens.weight' must be .* \[300, 32\] .* BF16 of shape \[259, 32\]"),
     ],
@@ -46,13 +52,14 @@ def test_config_is_refused(make_llama, changes, message):
         ("config.json", b"{", "Cannot read .*config.json: Expecting"),
         ("config.json", b"[]", "must hold a JSON object"),
         ("model.safetensors.index.json", None, "has neither model.safetensors nor"),
+        ("adapter_config.json", b"{}", "adapters are not supported"),
         ("model-1.safetensors", None, "Cannot read .*model-1.safetensors: No such file"),
         ("model-1.safetensors", b"\0" * 100, "model-1.safetensors is not a"),
     ],
 )
 def test_missing_or_damaged_file_is_named(make_llama, name, contents, message):
     path = make_llama().folder / name
-    path.unlink()
+    path.unlink(missing_ok=True)
     if contents:
         path.write_bytes(contents)
     with pytest.raises(srt.LoadError, match=message):

@@ -1,0 +1,130 @@
+"""Chat templates, rendered as transformers renders them. A template is code that came with a download."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, is_dataclass
+from datetime import datetime
+from functools import cache
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+import numpy as np
+
+from shortrt.errors import ArgumentError, Error, LoadError, require
+
+Message = Mapping[str, Any]
+_SAFE_JINJA = (3, 1, 6)  # earlier sandboxes can be left through str.format or the filter `attr`
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in their name for it
+
+
+def render(template: Any, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
+    """`template` is the text of one, or several by name."""
+    try:
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}
+        if isinstance(template, dict):
+            template = template.get("default")
+        if not template:
+            raise ArgumentError(
+                "This model has no chat template.\nGive it plain text, or choose an instruction-tuned one."
+            )
+        compiled = _sandbox().from_string(template.removeprefix("\ufeff"))
+        given = [_message(each) for each in messages]
+        return str(
+            compiled.render(special_tokens, messages=given, add_generation_prompt=True, tools=None, documents=None)
+        )
+    except Error:
+        raise
+    except Exception as error:  # its expressions raise what Python's do
+        raise LoadError(f"The model's chat template failed: {error}") from None
+
+
+def _message(given: Message) -> dict[str, Any]:
+    message = {key: _plain(value) for key, value in given.items() if value is not None}
+    if reasons := [message[key] for key in _REASONING if key in message]:
+        return {"thinking": reasons[0]} | message | {"reasoning_content": reasons[0]}
+    return message
+
+
+def _plain(value: Any) -> Any:
+    """JSON's types alone. A template may call any public method, and an array has one that writes files."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
+    elif hasattr(value, "model_dump"):
+        value = value.model_dump()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if value is None or isinstance(value, str | int | float):
+        return json.loads(json.dumps(value))  # which sheds a subclass
+    return f"<{type(value).__name__}>"
+
+
+@cache
+def _sandbox() -> Any:
+    sandbox = require("jinja2.sandbox", "llm")
+    from jinja2 import ext, nodes, utils
+
+    # PyTorch and others bring a Jinja too, so the extra's own bound may never have been applied.
+    if tuple(int(part) for part in version("jinja2").split(".")[:3] if part.isdigit()) < _SAFE_JINJA:
+        raise Error(
+            f"A chat template can escape the sandbox of Jinja {version('jinja2')}.\n"
+            'Upgrade it with: pip install "jinja2>=3.1.6"'
+        )
+
+    class Generation(ext.Extension):
+        """The block that marks an assistant's words for training. It shows its body, in a scope of its own."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> nodes.Node:
+            line = next(parser.stream).lineno
+            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+    class Namespace(utils.Namespace):
+        """Jinja's own answers for any attribute, so a template could forge those that Python itself looks up."""
+
+        def __setitem__(self, name: str, value: Any) -> None:
+            if str(name).startswith("_"):
+                raise sandbox.SecurityError(f"the attribute {name!r} of a namespace is unsafe")
+            super().__setitem__(name, value)
+
+    def namespace(*pairs: Any, **named: Any) -> Namespace:
+        made = Namespace()
+        for name, value in dict(*pairs, **named).items():
+            made[name] = value
+        return made
+
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Generation]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"dict": _Dict(), "namespace": namespace, "raise_exception": _refuse, "strftime_now": _now}
+    return environment
+
+
+class _Dict:
+    """What templates use of `dict`. The class itself would hand them its methods unbound, and its generic aliases."""
+
+    def __call__(self, /, *pairs: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*pairs, **named)
+
+    fromkeys: Callable[..., dict[Any, Any]] = staticmethod(dict.fromkeys)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ArgumentError(f"The model's chat template refuses the prompt: {message}")
+
+
+def _now(format: str) -> str:
+    return datetime.now().strftime(format)
