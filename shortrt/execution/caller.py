@@ -20,6 +20,8 @@ from shortrt.hal.recording import recorders
 class Caller:
     """Everything about calling one function that can be decided before the first call."""
 
+    has_short_path = True  # whether a call may go past `call`
+
     def __init__(self, context: Context, entry: Entry, signature: Signature, code: Code | None) -> None:
         self.code = code
         self.device = context.device

@@ -67,6 +67,8 @@ def _qualifies(signature: Signature) -> bool:
 
 def fast_call(caller: Caller) -> Callable[..., Any] | None:
     """The short path for a function, if it can have one."""
+    if not caller.has_short_path:
+        return None
     signature = caller.signature
     plain = all(value.kind == "tensor" for value in (*signature.inputs, *signature.outputs))
     if signature.small_up_to and plain and signature.inputs and len(signature.outputs) == 1 and caller.device.is_cpu:

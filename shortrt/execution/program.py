@@ -10,6 +10,7 @@ from shortrt.execution.code import Code
 from shortrt.execution.function import Function, caller_of
 from shortrt.execution.seeding import fresh_seed
 from shortrt.execution.signature import parse_signature
+from shortrt.execution.whole_words import caller_class
 from shortrt.hal.device import Device
 from shortrt.hal.modules import Context, Module, OnTrace
 
@@ -42,7 +43,7 @@ class Program:
                 signature = parse_signature(export)
                 # As in iree-run-module, the last module is the program. A library's functions go by their full names.
                 name = name if module is code.modules[-1] else f"{module.info.name}.{name}"
-                caller = Caller(
+                caller = caller_class(context, signature)(
                     context, module.entry(name, export, signature.stateful), signature._replace(name=name), code
                 )
                 self._functions[name] = Function(caller, function_of, None if code.repeatable else seeder)

@@ -112,6 +112,7 @@ class Context:
         self._traced = on_trace is not None
         self._inline: Context | None = None
         self._unguarded: str | None = None  # a module that must not be given an empty array
+        self.emulated_widths: set[int] = set()  # of its modules' Vulkan targets
         self._entries: dict[str, Entry] = {}
         system = [rt.create_hal_module(INSTANCE, device.hal, debug_sink=on_trace and _sink(on_trace))]
         started = threading.Event()
@@ -145,6 +146,8 @@ class Context:
             )
         if self.device.driver == "vulkan":
             single_queue.redirect(module.data)
+            if "hal.command_buffer.dispatch" in info.imports:
+                self.emulated_widths.update(bits for target in info.targets for bits in target.emulated_widths)
         guarded = any("shortrt.skips_empty_launches" in function.reflection for function in info.functions)
         if self.device.needs.lost_by_empty_launch and "hal.command_buffer.dispatch" in info.imports and not guarded:
             self._unguarded = info.source

@@ -142,6 +142,35 @@ def test_a_build_for_another_family_is_right_or_refused(device):
         assert program(np.ones((4, 4096), np.float32)).tolist() == [4096] * 4
 
 
+def test_a_target_without_small_elements_is_right_or_refused(device):
+    if not device.uri.startswith("vulkan"):
+        pytest.skip("only Vulkan has such targets")
+    source = """func.func @narrow(%x: tensor<?xi32>) -> tensor<?xi8> {
+      %y = arith.trunci %x : tensor<?xi32> to tensor<?xi8>
+      return %y : tensor<?xi8>
+    }
+    func.func @widen(%x: tensor<?xi16>) -> tensor<?xi32> {
+      %y = arith.extsi %x : tensor<?xi16> to tensor<?xi32>
+      return %y : tensor<?xi32>
+    }
+    func.func @twice(%x: tensor<3xi8>) -> tensor<3xi8> {
+      %y = arith.addi %x, %x : tensor<3xi8>
+      return %y : tensor<3xi8>
+    }"""
+    program = srt.loads(foreign("--iree-hal-target-device=vulkan", source=source), device)
+    assert program.narrow([1, 2, 3, 4]).tolist() == program.widen([1, 2, 3, 4]).tolist() == [1, 2, 3, 4]
+    odd = srt.asarray([1, 2, 3], np.int16, device=device)
+    for call in (
+        lambda: program.narrow([1, 2, 3]),
+        lambda: program.widen([1, 2, 3]),
+        lambda: program.twice(np.ones(3, np.int8)),
+        lambda: program.widen(srt.read_barrier(odd)),
+        lambda: srt.record(program.widen, odd),
+    ):
+        with pytest.raises(srt.ArgumentError, match="whole words"):
+            call()
+
+
 def test_another_architecture():
     triple, name = ("x86_64", "x86_64") if HOST == "arm_64" else ("aarch64", "arm_64")
     info = read_info(foreign(*GENERIC, f"--iree-llvmcpu-target-triple={triple}-linux-gnu"), "m")

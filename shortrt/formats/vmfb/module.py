@@ -60,6 +60,7 @@ class ExecutableTarget(NamedTuple):
     cpu: str
     cpu_features: tuple[str, ...]
     subgroup_sizes: tuple[int, ...] = ()  # of the Vulkan devices that compute it right; empty if all do
+    emulated_widths: tuple[int, ...] = ()  # in bits, of the elements that it reaches through 32-bit words
 
     def __str__(self) -> str:
         chip = " ".join(filter(None, (self.architecture, self.cpu))) or self.backend
@@ -212,8 +213,15 @@ def _target(device: str, text: str, data: Bytes) -> ExecutableTarget:
     gpu = settings.get("arch", settings.get("target_arch", ""))
     architecture = format_.rpartition("-")[2] if backend == "llvm-cpu" else gpu
     features = tuple(feature for feature, on in enabled.items() if on)
-    sizes = _subgroup_sizes(text, data) if device == "vulkan" else ()
-    return ExecutableTarget(device, backend, format_, architecture, settings.get("cpu", ""), features, sizes)
+    target = ExecutableTarget(device, backend, format_, architecture, settings.get("cpu", ""), features)
+    if device != "vulkan":
+        return target
+    return target._replace(subgroup_sizes=_subgroup_sizes(text, data), emulated_widths=_emulated_widths(text))
+
+
+def _emulated_widths(target: str) -> tuple[int, ...]:
+    stored = re.search(r"\bstorage =\s+([\w|]+)", target)
+    return tuple(bits for bits in (8, 16) if stored and f"b{bits}" not in stored[1].split("|"))
 
 
 def _subgroup_sizes(target: str, data: Bytes) -> tuple[int, ...]:
