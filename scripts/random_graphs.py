@@ -2,6 +2,8 @@
 
 Each graph depends only on its seed, and is right, refused, wrong or crashed. The exit status is 1 if any is wrong or
 crashed. Several graphs are compiled as one model with the first recipe, and one that fails is tried alone with all.
+With --check, shortrt's check then judges each right graph on inputs of its own. An alarm, which also makes the status
+1, is a fault either of the check or of the build.
 
     python scripts/random_graphs.py --seconds 60             # as many as fit in a minute
     python scripts/random_graphs.py --count 5000 --jobs 2 --save failures
@@ -21,16 +23,17 @@ import numpy as np
 import onnx
 from graph_generator.graphs import Case, generate, group, pack, prefix_of
 from tqdm import tqdm
-from trials.running import Result, Trial, Verdict, exit_status, run_trial, totals
+from trials.running import OF_THE_CHECK, OUTCOMES, Result, Trial, Verdict, exit_status, run_trial, totals
 
 MOST_IN_A_TIMED_RUN = 100_000
 
 
-def try_together(cases: Sequence[Case], device: str, seconds: float) -> Result:
+def try_together(cases: Sequence[Case], device: str, seconds: float, check: bool = False) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "graphs.onnx")
         onnx.save(pack(cases), path)
-        return run_trial(Trial(path, [case.runs for case in cases], device), seconds)
+        graphs = [pack([case]).SerializeToString() for case in cases] if check else []
+        return run_trial(Trial(path, [case.runs for case in cases], device, graphs=graphs), seconds)
 
 
 def settle(cases: Sequence[Case], attempt: Callable[[Sequence[Case]], Result]) -> dict[int, Verdict]:
@@ -85,6 +88,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="how many models to try at a time")
     parser.add_argument("--pack", type=int, default=12, metavar="N", help="the most graphs in one model")
     parser.add_argument("--limit", type=float, default=120, metavar="SECONDS", help="the time allowed for one model")
+    parser.add_argument("--check", action="store_true", help="have shortrt's check judge each graph that is right")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each graph that is not right, with its arrays")
     options = parser.parse_args()
     if options.seed < 0 or min(options.jobs, options.pack) < 1:
@@ -105,7 +109,7 @@ def main() -> int:
         if options.seconds is not None and time.monotonic() - start > options.seconds:
             return []
         cases = list(map(generate, seeds))
-        verdicts = settle(cases, lambda some: try_together(some, options.device, options.limit))
+        verdicts = settle(cases, lambda some: try_together(some, options.device, options.limit, options.check))
         return [(case, verdicts[case.seed]) for case in cases]
 
     outcomes: list[str] = []
@@ -123,7 +127,8 @@ def main() -> int:
                     save(case, verdict, options.save)
     finally:
         pool.shutdown(cancel_futures=True)
-    print(f"{len(outcomes)} graphs from seed {options.seed} in {time.monotonic() - start:.0f} s: {totals(outcomes)}")
+    counts = totals(outcomes, OUTCOMES + OF_THE_CHECK * options.check)
+    print(f"{len(outcomes)} graphs from seed {options.seed} in {time.monotonic() - start:.0f} s: {counts}")
     return exit_status(outcomes)
 
 

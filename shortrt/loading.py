@@ -221,23 +221,24 @@ def _build(
     check: Samples,
     parameters: Parameters | None,
 ) -> Path:
+    from shortrt.checking.requests import check_for
     from shortrt.compiler import build, resolve_target
     from shortrt.compiler.driver.targets import is_chip
-    from shortrt.execution.checking import checks_for, host_samples
 
     flags = flags if isinstance(flags, str) or not isinstance(flags, Iterable) else tuple(flags)
-    checks = checks_for(check, source, target)
+    how = check_for(check, source, target)
     if tune is False or tune is None:
-        return [build(source, resolve_target(target), flags=flags, shapes=shapes, check=each) for each in checks][-1]
-    from shortrt.compiler.frontends.frameworks import feeds
+        return build(source, resolve_target(target), flags=flags, shapes=shapes, check=how)
+    from shortrt.checking.samples import host_samples
+    from shortrt.tuning.inputs import example_of
     from shortrt.tuning.search import tuned
 
     if is_chip(target):
         raise ArgumentError(f"Tuning runs the program, so it needs a device, but {target!r} is a chip.")
     samples, content = None if tune is True else tune, source
     if isinstance(content, Exported):
-        samples = next(feeds.of(content.ports(shapes or {}))) if tune is True else host_samples(tune, "tune", content)
+        samples = example_of(content.ports(shapes or {})) if tune is True else host_samples(tune, "tune", content)
         content = next(content.conversions(shapes or {})).content
     return tuned(
-        content, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples, checks=checks
+        content, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples, check=how
     )

@@ -1,10 +1,8 @@
-import math
 import os
 import signal
 import subprocess
 import sys
 import textwrap
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,33 +16,27 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 # A compilation takes seconds, and more for a GPU, so `scripts/test` leaves most of those to `-m slow`.
-SLOW = ("compiler/", "frameworks/", "kernels/", "llm/test_llama_program", "llm/test_generate", "tuning/")
+SLOW = (
+    "checking/test_loading",
+    "compiler/",
+    "frameworks/",
+    "kernels/",
+    "llm/test_llama_program",
+    "llm/test_generate",
+    "tuning/",
+)
 QUICK_ON_A_GPU = ("hal/", "arrays/test_array", "execution/test_calls", "execution/test_ordering")
-GRACE = 150  # seconds that a test may go on after `--until`
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="test on this URI (repeatable); it is an error if it is missing")
     parser.addoption("--only-device", action="store_true", help="leave out the tests that take no device")
-    parser.addoption("--until", type=float, metavar="TIME", help="skip the tests not yet started at this Unix time")
 
 
 def pytest_configure(config):
     os.environ.setdefault("SHORTRT_CACHE", str(ROOT / ".shortrt_cache"))
     # A shell's background job ignores SIGINT, and the processes that tests start and interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if until := config.getoption("--until"):
-        signal.signal(signal.SIGALRM, stop_the_test)
-        signal.alarm(max(round(until - time.time()), 0) + GRACE)
-
-
-def stop_the_test(*_):
-    if "PYTEST_CURRENT_TEST" in os.environ:
-        pytest.skip("NOT FINISHED: the time for the tests is used up")
-
-
-def pytest_unconfigure(config):
-    signal.alarm(0)
 
 
 def pytest_generate_tests(metafunc):
@@ -65,8 +57,6 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if time.time() > (item.config.getoption("--until") or math.inf):
-        pytest.skip("NOT RUN: the time for the tests is used up")
     if item.get_closest_marker("needs_compiler") and not find_spec("iree.compiler"):
         pytest.skip("the compiler is not installed")
 

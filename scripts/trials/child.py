@@ -14,7 +14,7 @@ import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver import provenance
 from shortrt.compiler.driver.recipes import default_recipes
-from trials.comparing import Run, difference
+from trials.comparing import Array, Run, difference
 from trials.running import Result, Trial, Verdict
 
 
@@ -53,6 +53,26 @@ def judge(program: Callable[..., Any], parts: Sequence[Sequence[Run]]) -> list[V
     return [min(verdicts, key=lambda verdict: order.index(verdict.outcome)) for verdicts in found]
 
 
+def checked(program: Callable[..., Any], trial: Trial, index: int) -> Verdict:
+    """What shortrt's check says of one part, while the others get the inputs of their first run."""
+    from shortrt.checking.graphs.evaluator import Evaluator
+    from shortrt.checking.judging import Judge
+    from shortrt.checking.references import GraphReference
+
+    first = [runs[0] for runs in trial.parts]
+    start = sum(len(run.outputs) for run in first[:index])
+
+    def run(feed: Sequence[Array]) -> list[Array]:
+        feeds = [feed if at == index else list(run.inputs.values()) for at, run in enumerate(first)]
+        returned = program(*(array for each in feeds for array in each))
+        results = returned if isinstance(returned, tuple) else [returned]
+        return [np.array(result) for result in results[start : start + len(first[index].outputs)]]
+
+    evaluator = Evaluator(trial.graphs[index], {}, False, trial.model.parent)
+    found = Judge(GraphReference(lambda method, *args: getattr(evaluator, method)(*args))).verdict(run)
+    return Verdict({"match": "right", "differs": "alarm", "unchecked": "unchecked"}[found.state], found.reason)
+
+
 def compiled(trial: Trial, device: srt.Device) -> Path:
     """Several parts get only the first recipe. If one forced a fallback, the others would not try the kernels."""
     if len(trial.parts) == 1:
@@ -67,7 +87,11 @@ def attempt(trial: Trial) -> Result:
     try:
         with srt.load(vmfb := compiled(trial, device), device) as program:
             seconds = time.perf_counter() - start
-            return Result(judge(program, trial.parts), None, seconds, provenance.read(vmfb.read_bytes()))
+            verdicts = judge(program, trial.parts)
+            for index in range(len(trial.graphs)):
+                if verdicts[index].outcome == "right":
+                    verdicts[index] = checked(program, trial, index)
+            return Result(verdicts, None, seconds, provenance.read(vmfb.read_bytes()))
     except srt.Error as error:
         why = str(error).replace(str(trial.model), trial.model.name)
         failure = Verdict("refused", why if seconds is None else f"in a call: {why}")

@@ -16,6 +16,7 @@ from shortrt.compiler.driver.provenance import Provenance
 from trials.comparing import Run
 
 OUTCOMES = ("right", "refused", "wrong", "crashed")
+OF_THE_CHECK = ("alarm", "unchecked")  # for a model that is right on its own inputs
 
 
 class Trial(NamedTuple):
@@ -25,6 +26,7 @@ class Trial(NamedTuple):
     parts: Sequence[Sequence[Run]]
     device: str
     check: bool = False
+    graphs: Sequence[bytes] = ()  # each part as a model of its own, to have shortrt's check judge each by itself
 
 
 class Verdict(NamedTuple):
@@ -82,4 +84,4 @@ def totals(outcomes: Iterable[str], kinds: Sequence[str] = OUTCOMES) -> str:
 
 def exit_status(outcomes: Sequence[str]) -> int:
     """A run that tried nothing has shown nothing, so it fails too."""
-    return int(not outcomes or "wrong" in outcomes or "crashed" in outcomes)
+    return int(not outcomes or not {"wrong", "crashed", "alarm"}.isdisjoint(outcomes))

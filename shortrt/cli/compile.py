@@ -53,10 +53,10 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _tune(args: argparse.Namespace, source: Path, output: Path, options: dict[str, Any], cleanup: ExitStack) -> None:
+    from shortrt.checking.requests import check_for
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
     from shortrt.compiler.driver.targets import is_chip
-    from shortrt.execution.checking import checks_for
     from shortrt.execution.function import caller_of
     from shortrt.files import atomic_write
     from shortrt.hal.device import device
@@ -74,7 +74,7 @@ def _tune(args: argparse.Namespace, source: Path, output: Path, options: dict[st
             signature = caller_of(loading.choose_function(program, "")).signature
         samples = inputs.arguments(args, given, signature, target)
     built = tuned(
-        source, target, parameters=parameters, samples=samples, checks=checks_for(args.check, source, target), **options
+        source, target, parameters=parameters, samples=samples, check=check_for(args.check, source, target), **options
     )
     with atomic_write(output) as file:
         file.write(built.read_bytes())

@@ -1,7 +1,9 @@
 """What a check of a build finds, and how `build` is asked for one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from threading import Event
+from typing import Any, Literal, NamedTuple, Protocol
 
 State = Literal["match", "differs", "unchecked"]
 
@@ -14,29 +16,35 @@ class OutputCheck(NamedTuple):
     match: bool
 
 
-class Outcome(NamedTuple):
-    """What one call of a program gave: its results, or else a problem."""
-
-    results: Sequence[Any] = ()
-    problem: str = ""
-    crashed: bool = False
-    names: Sequence[str] = ()  # of the results
-
-
 class Verdict(NamedTuple):
     state: State
     reason: str = ""
     outputs: tuple[OutputCheck, ...] = ()
-    feed: Mapping[str, Any] | None = None  # the inputs that show a difference
+    feed: Sequence[Any] | None = None  # the inputs that show a difference
+    wrong: Sequence[int] = ()  # the outputs that differ for those
     by_chance: bool = False  # the check was cut short from outside, and may go better next time
 
 
+class Place(NamedTuple):
+    """Where a difference starts: at this node, or if it is not exact, at one shortly before it."""
+
+    node: str
+    is_exact: bool
+
+
+class Checker(Protocol):
+    """It checks the builds of one source."""
+
+    def judge(self, job: Any, program: bytes) -> Verdict: ...
+
+    def locate(self, job: Any, verdict: Verdict, stop: Event) -> Place | None: ...
+
+
 class Check(NamedTuple):
-    """How builds are checked. Each name has its own entries in the cache. Both functions take the job first."""
+    """How builds are checked. Each name has its own entries in the cache. `open` takes the first job for a source."""
 
     name: str
-    judge: Callable[[Any, bytes], Verdict]
-    locate: Callable[[Any, Verdict], str | None] = lambda job, verdict: None
+    open: Callable[[Any], AbstractContextManager[Checker]]
     framework: str = ""  # the reference, if it is not ONNX Runtime
 
     @property
@@ -44,11 +52,21 @@ class Check(NamedTuple):
         return self.framework or "ONNX Runtime"
 
 
-def unchecked(name: str, reason: str) -> Check:
-    return Check(name, lambda job, program: Verdict("unchecked", reason))
+class _NoChecker(NamedTuple):
+    reason: str
+
+    def judge(self, job: Any, program: bytes) -> Verdict:
+        return Verdict("unchecked", self.reason)
+
+    def locate(self, job: Any, verdict: Verdict, stop: Event) -> None:
+        return None
 
 
-CHECKED = "checked"  # the name of the check on made-up inputs
-OFF = unchecked("off", "the check was turned off")
-ELSEWHERE = unchecked("elsewhere", "it was compiled for a chip by name, not for a device that is here")
-NO_REFERENCE = unchecked("", "MLIR has no reference")
+def _unchecked(name: str, reason: str) -> Check:
+    return Check(name, lambda job: nullcontext(_NoChecker(reason)))
+
+
+CHECKED = "checked"  # the name of the check on made-up inputs alone
+OFF = _unchecked("off", "the check was turned off")
+ELSEWHERE = _unchecked("elsewhere", "it was compiled for a chip by name, not for a device that is here")
+NO_REFERENCE = _unchecked("", "MLIR has no reference")

@@ -1,12 +1,15 @@
 """Whether a model gives what its reference gives, as a report."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 from typing import Any
 
+from shortrt.checking.checker import Checker, open_checker
+from shortrt.checking.samples import host_samples
 from shortrt.compiler import CompilerMissing, build, resolve_target
 from shortrt.compiler.driver.attempts import first_sound_conversion
 from shortrt.compiler.driver.building import checked_flags, checked_shapes
@@ -15,7 +18,6 @@ from shortrt.compiler.frontends.frameworks import recognise
 from shortrt.compiler.frontends.sources import Exported, open_source
 from shortrt.compiler.verdicts import Check, OutputCheck, Verdict
 from shortrt.errors import ArgumentError, CompileError
-from shortrt.execution import checking, checking_runs
 from shortrt.hal.device import Device, as_device
 
 
@@ -49,8 +51,7 @@ class CheckReport:
             f"The build by the recipe {self.recipe!r} {headlines[self.verdict]}{self.reason and ': '}{self.reason}."
         ]
         lines += [
-            f"  {o.name}: largest error {o.error:.3g}{'' if o.match else ', beyond the tolerance'}"
-            for o in self.outputs
+            f"  {o.name}: largest error {o.error:.3g}{'' if o.match else ', which is no match'}" for o in self.outputs
         ]
         if self.node:
             lines.append(f"The first node that differs is {self.node!r}.")
@@ -70,7 +71,7 @@ def check(
 ) -> CheckReport:
     """Compile a model and run it beside its reference: ONNX Runtime, or the framework that exported it.
 
-    It runs on made-up inputs of two sets of sizes, and on `inputs`, a list or a dict of arguments, if there are any.
+    It runs on made-up inputs, and on `inputs`, a list or a dict of arguments, if there are any.
     The check is made anew, also of a build that is in the cache.
 
     >>> import onnx
@@ -92,23 +93,16 @@ def check_with_flags(
     exported, opened = (given, given) if isinstance(given, Exported) else (None, open_source(given))
     if opened.form != "onnx":
         raise ArgumentError(f"{opened.name} is not an ONNX model or a framework's export, so it has no reference.")
-    samples = None if inputs is None else checking.host_samples(inputs, "inputs", exported)
-    found: dict[str, tuple[Job, Verdict]] = {}
+    samples = None if inputs is None else host_samples(inputs, "inputs", exported)
+    recorder = _Recorder()
 
-    def judge(job: Job, program: bytes) -> Verdict:
-        verdict = checking.judge(exported, on, samples, job, program)
-        if samples is not None and verdict.state != "differs":
-            other = checking.judge(exported, on, None, job, program)
-            verdict = other if other.state == "differs" else verdict
-        found[job.recipe.name] = job, verdict
-        return verdict
+    @contextmanager
+    def open_recorder(job: Job) -> Iterator[_Recorder]:
+        with open_checker(exported, on, samples, job) as recorder.checker:
+            yield recorder
 
-    target, flags = resolve_target(on), checked_flags(flags)
-    fixed, earlier, how = (
-        checked_shapes(shapes),
-        None,
-        Check("", judge, framework=exported.framework if exported else ""),
-    )
+    target, flags, fixed = resolve_target(on), checked_flags(flags), checked_shapes(shapes)
+    how, earlier = Check("", open_recorder, exported.framework if exported else ""), None
     with suppress(CompilerMissing):
         content = opened if isinstance(opened, Exported) else opened.content
         earlier = build(content, target, flags=flags, shapes=shapes, cached_only=True)
@@ -116,9 +110,28 @@ def check_with_flags(
         forms = opened.conversions(fixed) if isinstance(opened, Exported) else [opened]
         first_sound_conversion(forms, target, flags, fixed, how, earlier)
     except CompileError:
-        if not found:  # nothing compiles, as opposed to nothing matching
+        if not recorder.verdicts:  # nothing compiles, as opposed to nothing matching
             raise
-    nodes = {name: checking_runs.locate(on, *pair) for name, pair in found.items() if pair[1].state == "differs"}
-    recipe, (_, verdict) = found.popitem()
-    node = nodes.pop(recipe, None)
-    return CheckReport(verdict.state, verdict.reason, recipe, verdict.outputs, node, nodes, how.reference)
+    recipe, verdict = recorder.verdicts.popitem()
+    node = recorder.nodes.pop(recipe, None)
+    return CheckReport(verdict.state, verdict.reason, recipe, verdict.outputs, node, recorder.nodes, how.reference)
+
+
+class _Recorder:
+    """A checker that keeps each verdict by recipe, and searches each build that differs for the very node."""
+
+    checker: Checker
+
+    def __init__(self) -> None:
+        self.verdicts: dict[str, Verdict] = {}
+        self.nodes: dict[str, str | None] = {}
+
+    def judge(self, job: Job, program: bytes) -> Verdict:
+        self.verdicts[job.recipe.name] = verdict = self.checker.judge(job, program)
+        if verdict.state == "differs":
+            place = self.checker.locate(job, verdict)
+            self.nodes[job.recipe.name] = place.node if place else None
+        return verdict
+
+    def locate(self, job: Job, verdict: Verdict, stop: Event) -> None:
+        return None

@@ -1,33 +1,21 @@
 """The arguments that tuning calls a program with: the user's samples, or else made-up ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shortrt.dtypes import kind
+from shortrt.checking.axes import Axes
+from shortrt.checking.description import Role
+from shortrt.checking.values import Style, make_up
+from shortrt.compiler.frontends.sources import Port
+from shortrt.dtypes import Array, kind
 from shortrt.errors import ArgumentError
 from shortrt.execution.arguments import Input, bind, check_axes
 from shortrt.execution.function import Function, caller_of
-from shortrt.execution.signature import Value
 
 Samples = list[Any] | dict[str, Any] | None
 DYNAMIC_SIZE = 16  # of every dynamic axis of a made-up input
-
-
-def as_samples(samples: Any, keyword: str = "tune") -> Samples:
-    """What was given as `tune` or `check`, as a list or a dict. One array is the only argument."""
-    if samples is None:
-        return None
-    if isinstance(samples, Mapping):
-        return dict(samples)
-    if isinstance(samples, list | tuple):
-        return list(samples)
-    if getattr(samples, "shape", ()):
-        return [samples]
-    raise ArgumentError(
-        f"{keyword} must be True, False or sample inputs, but got {samples!r:.60}.\nGive samples as a list, or by name."
-    )
 
 
 def describe_samples(samples: Samples) -> Any:
@@ -53,18 +41,21 @@ def fit(function: Function, samples: list[Any] | dict[str, Any]) -> Sequence[Any
     return [new if isinstance(new, np.ndarray) else old for old, new in zip(arguments, checked, strict=True)]
 
 
-def make_up(function: Function, largest_integer: int) -> list[Any]:
+def example_of(ports: Sequence[Port]) -> list[Array]:
+    """A framework's example, or else made-up inputs."""
+    axes = Axes(ports)
+    shapes = axes.shapes(axes.of_example() or dict.fromkeys(axes.places, DYNAMIC_SIZE))
+    return make_up(ports, [Role()] * len(ports), shapes or [], Style())
+
+
+def arguments_for(function: Function, largest_integer: int) -> list[Any]:
     """Normal floats, and integers so small that they are likely to be valid as indices, token ids and masks."""
-    random = np.random.default_rng(0)
-
-    def one(value: Value) -> Any:
-        if value.dtype is None:
-            raise ArgumentError(f"{function.name}(): no argument can be made up for {value}.")
-        if value.shape is None:
-            return 1.0 if kind(value.dtype) == "f" else largest_integer
-        shape = [DYNAMIC_SIZE if size is None else size for size in value.shape]
-        if kind(value.dtype) in "fc":
-            return random.standard_normal(shape, np.float32).astype(value.dtype)
-        return random.integers(0, largest_integer + 1, shape).astype(value.dtype)
-
-    return [one(value) for value in caller_of(function).signature.inputs]
+    inputs = caller_of(function).signature.inputs
+    if unknown := [value for value in inputs if value.dtype is None]:
+        raise ArgumentError(f"{function.name}(): no argument can be made up for {unknown[0]}.")
+    shapes = [tuple(DYNAMIC_SIZE if size is None else size for size in value.shape or ()) for value in inputs]
+    ports = [Port("", value.dtype, shape) for value, shape in zip(inputs, shapes, strict=True)]
+    style = Style("normal", "holes" if largest_integer else "zeros")
+    arrays = make_up(ports, [Role(is_index=True)] * len(ports), shapes, style)
+    scalars = [1.0 if kind(array.dtype) == "f" else largest_integer for array in arrays]
+    return [scalar if value.shape is None else x for value, x, scalar in zip(inputs, arrays, scalars, strict=True)]

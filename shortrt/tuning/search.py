@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from shortrt.checking.samples import as_samples
 from shortrt.compiler import build, request_key, resolve_target
 from shortrt.compiler.driver import cache
 from shortrt.compiler.driver.fingerprints import Digest, digest, original_digest
@@ -23,7 +24,7 @@ from shortrt.execution.parameters import Parameters
 from shortrt.files import atomic_write
 from shortrt.hal.device import Device
 from shortrt.tuning import trial
-from shortrt.tuning.inputs import as_samples, describe_samples
+from shortrt.tuning.inputs import describe_samples
 
 BUDGET = 120.0  # seconds for the candidates, after the default and the plain build are made
 _VERSION = 1  # of a record
@@ -43,13 +44,14 @@ def tuned(
     samples: Any = None,
     recipes: Sequence[Recipe] | None = None,
     budget: float = BUDGET,
-    checks: Sequence[Check] = (OFF,),
+    check: Check = OFF,
 ) -> Path:
     """The fastest build in the cache, among the default and `recipes` (by default the target's candidates).
 
     `samples` are the arguments to time it on, as a sequence or by name. Without them, inputs are made up.
     """
-    target, opened, samples = resolve_target(device), open_source(source), as_samples(samples)
+    target, opened = resolve_target(device), open_source(source)
+    samples = None if samples is None else as_samples(samples, "tune")
     kind: Kind = "onnx" if opened.form == "onnx" else "mlir"
     flags = flags if isinstance(flags, str) else tuple(flags)
     defaults = default_recipes(target, kind, flags)
@@ -78,7 +80,7 @@ def tuned(
     log.info("Tuning chose the recipe %r for %s.", name, opened.name)
 
     def checked(recipe: Recipe | None) -> Path:
-        return [build(opened.content, target, flags=flags, shapes=shapes, recipe=recipe, check=c) for c in checks][-1]
+        return build(opened.content, target, flags=flags, shapes=shapes, recipe=recipe, check=check)
 
     try:
         return checked(by_name.get(name))

@@ -2,7 +2,6 @@
 
 import pickle
 import statistics
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ import numpy as np
 
 from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.creation import asarray
+from shortrt.checking.comparing import excess
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver import provenance
 from shortrt.compiler.driver.recipes import Recipe
@@ -26,9 +26,9 @@ from shortrt.hal.copies import download
 from shortrt.hal.device import Device
 from shortrt.hal.modules import Module
 from shortrt.hal.storage import Storage
-from shortrt.tuning.inputs import Samples, fit, make_up
+from shortrt.tuning.inputs import Samples, arguments_for, fit
 
-# As a share of a result's largest magnitude, by the bits of a float. Anything else must be equal.
+# By the bits of a float. They are tighter than the check's, since both builds come of one compiler.
 _TOLERANCES = {16: 1e-2, 32: 1e-4, 64: 1e-10}
 _SECONDS, _FEWEST_ROUNDS = 1.5, 7  # of a race
 _SHORTEST_TURN = 2e-3
@@ -86,7 +86,7 @@ def make_reference(setup: Setup, default: Path, plain: list[Recipe], samples: Sa
                 continue
         for largest_integer in (1, 0):
             try:
-                arguments = make_up(function, largest_integer)
+                arguments = arguments_for(function, largest_integer)
                 results = _results(program, name, arguments)
                 if any(kind(x.dtype) == "f" and x.size and np.isnan(x).all() for x in results):
                     raise ArgumentError(f"{name}() gives nothing but NaN for made-up inputs.")
@@ -186,15 +186,5 @@ def _difference(program: Program, reference: Reference) -> float:
 
 
 def _tolerances(got: Any, expected: Any) -> float:
-    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
-        return float("inf")
-    complex_parts = kind(got.dtype) == "c"
-    tolerance = _TOLERANCES.get(BITS[got.dtype] >> complex_parts) if kind(got.dtype) in "fc" else None
-    if tolerance is None:
-        return 0.0 if got.tobytes() == expected.tobytes() else float("inf")
-    got, expected = (x.astype(np.complex128 if complex_parts else np.float64) for x in (got, expected))
-    finite = np.isfinite(expected)
-    if not (np.isfinite(got[finite]).all() and np.array_equal(got[~finite], expected[~finite], equal_nan=True)):
-        return float("inf")
-    error = np.abs(got[finite] - expected[finite]).max(initial=0)
-    return float(error / (tolerance * np.abs(expected[finite]).max(initial=0) + sys.float_info.min))
+    bits = BITS[expected.dtype] >> (kind(expected.dtype) == "c")
+    return excess(got, expected, _TOLERANCES.get(bits, 0))

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 import shortrt as srt
+from shortrt.checking.samples import as_samples
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver import cache
 from shortrt.compiler.driver.recipes import Recipe
 from shortrt.execution.function import caller_of
 from shortrt.tuning import search as tuning
 from shortrt.tuning import trial as tuning_trial
-from shortrt.tuning.inputs import as_samples, describe_samples
+from shortrt.tuning.inputs import describe_samples
 
 pytestmark = pytest.mark.needs_compiler
 
@@ -106,7 +107,7 @@ def test_a_slower_candidate_loses(own_cache, caplog, monkeypatch):
 def test_a_far_faster_candidate_does_not_multiply_the_defaults_runs(monkeypatch):
     setup = tuning_trial.Setup(COSTLY_ASSERTION.encode(), srt.device(), (), None, None)
     default, load = setup.build(None), setup.load
-    samples = as_samples([np.ones(8, np.float32), np.ones((1024, 1024), np.float32)])
+    samples = as_samples([np.ones(8, np.float32), np.ones((1024, 1024), np.float32)], "tune")
     reference = tuning_trial.make_reference(setup, default, [], samples)
     function = load(default)["double"]
     counted = Mock(wraps=function, _caller=caller_of(function))
@@ -141,7 +142,9 @@ def test_samples_are_checked():
 
 def test_samples_of_other_sizes_are_tuned_apart():
     samples = np.ones(3), [np.ones(4)], [[1, 2]], [[[1, 2]]], [[[1, 2, 3]]], [5], [6], {"x": 5}, None
-    assert len({repr(describe_samples(as_samples(each))) for each in samples}) == len(samples)
+    assert len({repr(describe_samples(each if each is None else as_samples(each, "tune"))) for each in samples}) == len(
+        samples
+    )
     assert describe_samples([np.ones(3)]) == describe_samples([np.zeros(3)])
 
 

@@ -20,7 +20,7 @@ from shortrt.errors import ArgumentError, CompileError
 Shapes = dict[str, tuple[int, ...]]
 
 # What MLIR does not go through.
-_ONLY_FOR_GRAPHS = ("compiler/frontends/frameworks", "compiler/frontends/onnx", "compiler/graph", "kernels")
+_ONLY_FOR_GRAPHS = ("checking", "compiler/frontends/frameworks", "compiler/frontends/onnx", "compiler/graph", "kernels")
 
 
 class CompilerMissing(CompileError):
@@ -125,7 +125,11 @@ def _cached(
                 program, by_chance = first_sound_build(source, target, flags, shapes, recipes, check, find(*others))
             # If a file was saved meanwhile, there is no telling which version was compiled.
             if _key(source, target, flags, shapes, recipes) == key:
-                return cache.keep_for_now(program) if by_chance else cache.store(key + check.name, program)
+                if by_chance:
+                    return cache.keep_for_now(program)
+                if check.name not in ("", *others) and not find(CHECKED):  # Samples are tried besides made-up inputs.
+                    cache.store(key + CHECKED, program)
+                return cache.store(key + check.name, program)
     raise CompileError(
         f"{source.name}, or a file that it or a flag names, changes each time it is compiled.\nCompile a copy of it."
     )
@@ -203,7 +207,7 @@ def shaping_files(kind: Kind) -> list[str]:
     """The files of shortrt's that shape a compiled program. One that is moved or added counts for every kind."""
     root, found = os.path.dirname(os.path.dirname(os.path.dirname(__file__))), []
     skipped = () if kind == "onnx" else tuple(os.path.join(root, *name.split("/")) for name in _ONLY_FOR_GRAPHS)
-    for top in ("compiler", "kernels"):
+    for top in ("checking", "compiler", "kernels"):
         for folder, folders, names in os.walk(os.path.join(root, top)):
             folders[:] = [name for name in folders if name != "__pycache__"]
             found += [os.path.join(folder, name) for name in names if folder not in skipped]

@@ -6,7 +6,6 @@ import os
 import pickle
 import re
 import shlex
-import signal
 import subprocess
 import sys
 import time
@@ -14,10 +13,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from threading import TIMEOUT_MAX, Event, Thread, Timer
+from threading import Event, Thread
 from typing import IO
 
 from shortrt.compiler.driver.diagnostics import UNKNOWN_CHIP, by_node, condense, unknown_chip
+from shortrt.compiler.driver.endings import cause, was_killed
 from shortrt.compiler.driver.jobs import STAGE, Built, Job, Killed
 from shortrt.compiler.failures import RecipeFailed, foreign_call
 from shortrt.errors import ArgumentError, CompileError, Error
@@ -31,13 +31,9 @@ _START = "from shortrt.compiler.driver.worker import main; main()"
 _WITHOUT_NUMPY = "sys.modules['numpy'] = None; "
 # NumPy's BLAS would start a thread a core, and LLVM would spend seconds on naming the frames of a crash.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "LLVM_DISABLE_SYMBOLIZATION": "1"}
-_FAULTS = {getattr(signal, name, 0) for name in ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP")}
 _REMEDY = (
     "\nExport the model without that operator, or fix its shapes. For IREE's own messages, pass --verbose, "
     "or set the logger 'shortrt' to DEBUG."
-)
-_SHORTAGE = re.compile(
-    r"bad_alloc|MemoryError|out of memory|No space left|Resource temporarily unavailable|KeyboardInterrupt"
 )
 
 
@@ -63,12 +59,15 @@ def time_limit() -> float:
     """The seconds that compiling one source may take, with all its recipes."""
     with suppress(ValueError):
         if (seconds := float(os.environ.get(_LIMIT, DEFAULT_SECONDS))) > 0:
-            return min(seconds, TIMEOUT_MAX / 2)
+            return seconds
     raise ArgumentError(f"{_LIMIT} must be a positive number, but is {os.environ[_LIMIT]!r}.")
 
 
-def run(job: Job, started: float | None = None) -> Built:
-    """The .vmfb for a job. Its time counts from the `time.monotonic()` at which the work on its source `started`."""
+def run(job: Job, started: float | None = None, stop: Event | None = None) -> Built:
+    """The .vmfb for a job. Its time counts from the `time.monotonic()` at which the work on its source `started`.
+
+    Another thread may set `stop` when the result is not wanted after all.
+    """
     started, limit = started or time.monotonic(), time_limit()
     command = python_command(_START if job.source.form == "onnx" else _WITHOUT_NUMPY + _START)
     pipe = subprocess.PIPE
@@ -79,17 +78,16 @@ def run(job: Job, started: float | None = None) -> Built:
     assert child.stdin and child.stdout and child.stderr
     stages, lines = ["starting"], list[str]()
     listener = Thread(target=_listen, args=(child.stderr, stages, lines), daemon=True)
-    alarm = Timer(started + limit - time.monotonic(), child.kill)
+    guard = Thread(target=_guard, args=(child, started + limit, stop or Event()), daemon=True)
     with child, _progress(job.source.name, stages):
         try:
             listener.start()
-            alarm.start()
+            guard.start()
             with suppress(BrokenPipeError), child.stdin:  # A child that has died says why below.
                 pickle.dump(job, child.stdin)
             answer = child.stdout.read()
             child.wait()
         finally:
-            alarm.cancel()
             child.kill()
             listener.join()
     if child.returncode and time.monotonic() >= started + limit:
@@ -107,9 +105,16 @@ def run(job: Job, started: float | None = None) -> Built:
         raise unknown_chip(f"{job.target.backend}:{job.target.chip}", messages)
     if not isinstance(result, Built):
         if flags := _link_with_libm(job, messages):
-            return run(job._replace(flags=(*job.flags, *flags)), started)
+            return run(job._replace(flags=(*job.flags, *flags)), started, stop)
         raise _failure(job, child.returncode, stages[-1], messages)
     return result
+
+
+def _guard(child: subprocess.Popen[bytes], deadline: float, stop: Event) -> None:
+    while child.returncode is None:
+        if stop.wait(0.05) or time.monotonic() >= deadline:
+            child.kill()
+            return
 
 
 def _listen(stream: IO[bytes], stages: list[str], lines: list[str]) -> None:
@@ -178,13 +183,7 @@ def _failure(job: Job, status: int, stage: str, messages: str) -> CompileError:
         logging.getLogger("shortrt").debug("IREE's messages:\n%s", details)
         details = by_node(messages) + _REMEDY
     failed = Killed if was_killed(status, messages) else RecipeFailed
-    if status < 0:
-        cause = signal.strsignal(-status)
+    if ending := cause(status):
         hint = "It may have run out of memory." if failed is Killed else "This is a fault in IREE."
-        return failed(f"The compiler died ({cause}) on {name}{where}, {stage}. {hint}\n{details}".strip())
+        return failed(f"The compiler died ({ending}) on {name}{where}, {stage}. {hint}\n{details}".strip())
     return failed(f"{name} does not compile{where}.\n{details}")
-
-
-def was_killed(status: int, messages: str) -> bool:
-    """Whether a child failed for a reason that lies outside its work."""
-    return (status < 0 and -status not in _FAULTS) or bool(_SHORTAGE.search(messages))

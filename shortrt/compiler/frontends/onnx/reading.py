@@ -26,7 +26,7 @@ def read_model(source: Path | bytes) -> ModelProto:
     if not model.graph.output or not model.opset_import:
         raise CompileError(f"{name} is not an ONNX model, or not the whole of one.\nDownload or export it again.")
 
-    for tensor in _tensors(model):
+    for tensor in all_tensors(model):
         if tensor.data_location == TensorProto.EXTERNAL:
             if isinstance(source, bytes):
                 raise CompileError("The model keeps its weights in other files.\nGive its path instead of its bytes.")
@@ -80,13 +80,13 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from within(holder.node)
 
 
-def _graphs(model: ModelProto) -> list[GraphProto]:
+def all_graphs(model: ModelProto) -> list[GraphProto]:
     return [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
 
 
-def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     sparse = []
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         yield from graph.initializer
         sparse += graph.sparse_initializer
     for node in all_nodes(model):
@@ -103,7 +103,7 @@ def _fill_in_sparse_tensors(model: ModelProto) -> None:
         array.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), array.shape)] = values
         return numpy_helper.from_array(array, sparse.values.name)
 
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         graph.initializer.extend(map(dense, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")
     for node in all_nodes(model):

@@ -15,13 +15,18 @@ _RUNTIME = "com.microsoft"
 _WEIGHT = 1024  # elements. Smaller constants may be shapes or axes, which the converter reads.
 
 
-def name_domains(model: ModelProto) -> None:
-    """Give the standard domain its one name, and take out of it what only ONNX Runtime has there."""
+def name_standard_domain(model: ModelProto) -> None:
+    """Give it its one name, and a version even if the model uses nothing of it."""
     for opset in model.opset_import:
         if opset.domain == "ai.onnx":
             opset.domain = ""
     if all(opset.domain for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", OPSET))
+
+
+def name_domains(model: ModelProto) -> None:
+    """Name the standard domain, and take out of it what only ONNX Runtime has there."""
+    name_standard_domain(model)
     version = next(opset.version for opset in model.opset_import if not opset.domain)
     for node in all_nodes(model):
         if not node.domain and node.op_type.endswith("LayerNormalization") and not onnx.defs.has(node.op_type, version):
@@ -36,14 +41,18 @@ def upgrade(model: ModelProto) -> None:
     if version < 9 and any(node.op_type == "Scan" for node in all_nodes(model)):  # the converter drops its batch axis
         raise CompileError(f"A Scan of opset {version} cannot be converted.\nExport the model with opset {OPSET}.")
     try:
-        if model.functions:
-            _without_weights(model, onnx.inliner.inline_local_functions)
+        inline_functions(model)
         if version < OPSET:
             _without_weights(model, lambda light: onnx.version_converter.convert_version(light, OPSET))
     except Exception as error:  # native code raises several kinds
         raise CompileError(
             f"The model cannot be brought from opset {version} to {OPSET}: {error}\nExport it with opset {OPSET}."
         ) from None
+
+
+def inline_functions(model: ModelProto) -> None:
+    if model.functions:
+        _without_weights(model, onnx.inliner.inline_local_functions)
 
 
 def _without_weights(model: ModelProto, change: Callable[[ModelProto], ModelProto]) -> None:

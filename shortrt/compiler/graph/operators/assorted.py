@@ -130,7 +130,7 @@ def _cast(graph: Graph, node: Node) -> Result:
     if not target.name.startswith(("FLOAT8E4", "FLOAT8E5")):
         return None
     if options.get("saturate", 1):
-        most = float(ml_dtypes.finfo(target.numpy()).max)  # type: ignore[no-untyped-call]
+        most = float(ml_dtypes.finfo(target.numpy()).max)
         x = graph.add("Clip", x if dtype(x) == np.float64 else graph.cast(x, np.float32), -most, most)
     return graph.again(node, x, saturate=None)
 

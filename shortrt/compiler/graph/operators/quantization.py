@@ -50,7 +50,7 @@ def quantize(graph: Graph, node: Node) -> Result:
     y = graph.cast(graph.cast(x, working) / _spread(graph, graph.cast(scale, working), x, options), np.float32)
     y = graph.add("Round", y)
     y = y if zero is None else y + _spread(graph, graph.cast(zero, np.float32), x, options)
-    limits = ml_dtypes.iinfo(wanted)  # type: ignore[no-untyped-call]
+    limits = ml_dtypes.iinfo(wanted)
     y = graph.add("Clip", y, int(limits.min), int(limits.max))
     return narrowed(graph, y, wanted) if wanted in _BYTES else graph.cast(y, wanted)
 

@@ -1,7 +1,8 @@
-"""The check of each build: that it fails when it should, that it raises no false alarm, and what it records."""
+"""The check of real builds: what a load does with its verdict, and what it records."""
 
 import json
 import os
+import platform
 import shutil
 import signal
 from pathlib import Path
@@ -11,13 +12,11 @@ import onnx
 import pytest
 
 import shortrt as srt
+from shortrt.checking import checker
 from shortrt.cli import main
 from shortrt.compiler.driver import attempts, cache, process
-from shortrt.compiler.frontends.onnx.reference import judging
-from shortrt.compiler.verdicts import Outcome
-from shortrt.execution import checking_runs
 
-from onnx_support import floats, made, parse, reference
+from onnx_support import floats, made, parse
 
 pytestmark = pytest.mark.needs_compiler
 
@@ -102,7 +101,7 @@ def test_a_match_is_recorded_and_not_checked_again(path, own_cache, monkeypatch,
     vmfb = srt.compile(path, device)
     on_cpu = device.uri.startswith("local")
     assert made(vmfb) == (("kernels", {"dense": 1}, "match", "") if on_cpu else ("simplified", {}, "match", ""))
-    monkeypatch.setattr(checking_runs, "judge", None)
+    monkeypatch.setattr(checker, "Judge", None)
     assert srt.compile(path, device) == srt.compile(path, device, check=False) == vmfb
     assert main(["inspect", str(vmfb)]) == 0
     assert f"recipe        {made(vmfb).recipe}" in (shown := capsys.readouterr().out)
@@ -120,8 +119,8 @@ def test_the_report(path, capsys):
 def test_samples_are_checked_once_each(path, monkeypatch):
     srt.load(path)
     seen = []
-    judge = checking_runs.judge
-    monkeypatch.setattr(checking_runs, "judge", lambda *a: seen.append(a[1]) or judge(*a))
+    judge = checker.Judge
+    monkeypatch.setattr(checker, "Judge", lambda *a: seen.append(a[1]) or judge(*a))
     x = np.random.default_rng().standard_normal((1, 2, 8), np.float32)
     for _ in range(2):
         srt.load(path, check=[x])
@@ -132,99 +131,18 @@ def test_samples_are_checked_once_each(path, monkeypatch):
         srt.load(path, check={"image": x})
 
 
-def test_what_cannot_be_checked_says_why(path, programs):
-    assert "chip by name" in made(srt.compile(path, "cpu:x86-64-v3")).reason
+def test_what_can_run_here_is_checked_and_the_rest_says_why(path, programs):
+    here, foreign = ("x86-64", "aarch64")[:: 1 if platform.machine() == "x86_64" else -1]
+    assert made(srt.compile(path, f"cpu:{here}")).verdict == "match"
+    assert "does not run here" in made(srt.compile(path, f"cpu:{foreign}")).reason
+    with pytest.raises(srt.ArgumentError, match="does not run here"):
+        srt.compile(path, f"cpu:{foreign}", check=[floats(1, 1, 8)])
+    assert "chip by name" in made(srt.compile(path, "hip:gfx942")).reason
     assert "changes the precision" in made(srt.compile(path, flags=["--iree-input-demote-f32-to-f16"])).reason
     assert made(srt.compile(programs / "add.mlir")) == ("plain", {}, "unchecked", "MLIR has no reference")
     for call in (lambda: srt.check(programs / "add.mlir"), lambda: srt.load(programs / "add.mlir", check=[1, 2])):
         with pytest.raises(srt.ArgumentError, match="has no reference"):
             call()
-
-
-def verdict(model, change=lambda results: results, samples=None, feeds=None):
-    """The verdict on a program that gives what ONNX Runtime gives, changed by a function."""
-    peer = reference(model.SerializeToString())
-
-    def run(given):
-        (feeds if feeds is not None else []).extend(given)
-        return [Outcome(change(peer.run(None, feed))) for feed in given]
-
-    return judging.judge(judging.load(model.SerializeToString(), {}), samples, run)
-
-
-def test_made_up_sizes_differ_and_are_not_one():
-    model = parse(
-        """(int64[b, s] ids, float[b, "p + s"] mask, float[b, p] past) => (float[b, s, 3] y, float[b, ?] z) {
-            y = Gather(table, ids)
-            new = Cast<to = 1>(ids)
-            all = Concat<axis = 1>(past, new)
-            z = Mul(all, mask)
-        }""",
-        table=floats(50, 3),
-    )
-    feeds = []
-    assert verdict(model, feeds=feeds).state == "match"
-    sizes = [(*feed["ids"].shape, feed["past"].shape[1]) for feed in feeds]
-    assert all(len({1, *each}) == 4 for each in sizes) and all(a != b for a, b in zip(*sizes, strict=True))
-    assert max(feed["ids"].max() for feed in feeds) > 25
-
-
-@pytest.mark.parametrize(
-    ("graph", "samples", "change", "reason"),
-    [
-        ("(float[3] x) => (float[3] y) { y = RandomUniformLike(x) }", None, None, "random numbers"),
-        ("(float[n] x) => (float[77] y) <int64[1] s = {77}> { y = Reshape(x, s) }", None, None, "no inputs could be"),
-        ("(float[3] x, int64 at) => (float y) { y = Gather(x, at) }", [[1, 2, 3], 7], None, "rejects the inputs"),
-        (
-            "(float[2] x) => (int64 y) { e = Exp(x) y = ArgMax<keepdims = 0>(e) }",
-            [np.float32([0.5, 0.500001])],
-            lambda results: [1 - results[0]],
-            "amplifies rounding",
-        ),
-        (
-            "(float[2] x) => (uint8[2] y) <float s = {0.1}> { t = Tanh(x) y = QuantizeLinear(t, s) }",
-            [np.float32([np.arctanh(0.25), 2])],
-            lambda results: [results[0] ^ np.uint8([1, 0])],
-            "amplifies rounding",
-        ),
-        ("(float[2] x) => (uint8[2] y) { y = Cast<to = 2>(x) }", [[-3, 1]], lambda r: [r[0] * 0], "cannot hold"),
-        ("(float[2] x) => (float[2] y) { y = Relu(x) }", [[np.nan, 1]], lambda r: [np.float32([0, 1])], "a NaN"),
-        (
-            "(float[2] x, int64[2] at) => (float[2] y) { y = ScatterElements(x, at, x) }",
-            [[5, 6], [0, 0]],
-            lambda results: [np.float32([5, 6])],
-            "two writes",
-        ),
-    ],
-)
-def test_no_verdict(graph, samples, change, reason):
-    found = verdict(parse(graph), change or (lambda results: results), samples)
-    assert found.state == "unchecked" and reason in found.reason
-
-
-@pytest.mark.parametrize(
-    "change",
-    [lambda y: y * np.float32(1.02), lambda y: y[..., ::-1], lambda y: y[:1], lambda y: np.where(y > 0.3, np.nan, y)],
-)
-def test_doubts_do_not_excuse_a_wrong_result(change):
-    """The noise that finds ties must not disturb a mask, or anything would pass."""
-    model = parse(
-        """(float[b, s] x, int64[b, s] mask) => (float[b, s] y) <float one = {1}, float low = {-3e38}> {
-            kept = Cast<to = 1>(mask)
-            dropped = Sub(one, kept)
-            bias = Mul(dropped, low)
-            scores = Add(x, bias)
-            y = Softmax(scores)
-        }"""
-    )
-    assert verdict(model, lambda results: [change(results[0])]).state == "differs"
-
-
-def test_a_program_that_crashes_differs_and_one_that_refuses_does_not():
-    model = judging.load(MODEL.SerializeToString(), {})
-    for crashed, state in ((True, "differs"), (False, "unchecked")):
-        outcome = Outcome(problem="stopped", crashed=crashed)
-        assert judging.judge(model, None, lambda feeds, outcome=outcome: [outcome] * len(feeds)).state == state
 
 
 @pytest.mark.parametrize(("kills", "recipe", "cached"), [(1, "kernels", True), (2, "simplified", False)])

@@ -1,0 +1,1 @@
+"""Running a build beside its reference: one maker of inputs, one comparison and one verdict for every front end."""

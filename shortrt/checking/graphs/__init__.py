@@ -1,0 +1,1 @@
+"""What an ONNX graph should give, according to ONNX Runtime. This runs in a child process, since that may crash."""

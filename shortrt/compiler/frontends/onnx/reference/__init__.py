@@ -1,1 +1,0 @@
-"""What an ONNX model should give, according to ONNX Runtime. This runs only in a child process."""
