@@ -140,7 +140,9 @@ def test_every_file_that_shapes_a_program_outdates_the_cache(kind, tmp_path, run
     assert len(outdates) > 25, done.stderr
     # A machine, and the features of the CPU, reach the key as part of the recipe.
     features = {"shortrt.formats", "shortrt.formats.vmfb", "shortrt.formats.vmfb.cpu"}
-    idle = {"shortrt.files", "shortrt.version", *features} | (
+    # The name of the seeding function is stored in users' files, and so never changes.
+    names = {f"shortrt.formats.vmfb.{name}" for name in ("module", "container", "parameters")}
+    idle = {"shortrt.files", "shortrt.version", *features, *names} | (
         {"shortrt.kernels", "shortrt.kernels.machine"} if kind == "mlir" else set()
     )
     assert {name for name, changes in outdates.items() if changes == "False"} == idle

@@ -16,7 +16,8 @@ from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError, DeviceError, Error
 from shortrt.execution.signature import Signature
 from shortrt.hal.backend import DRIVERS
-from shortrt.hal.device import MAX_WORKERS, device
+from shortrt.hal.cores import MAX_WORKERS
+from shortrt.hal.device import device
 from shortrt.hal.placement import vulkan_uri
 from shortrt.hal.vulkan import physical_devices
 from shortrt.tools.batch.connection import connected, translated_errors
