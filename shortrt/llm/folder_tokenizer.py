@@ -18,10 +18,12 @@ from shortrt.llm.text import Endings, Text, Vocabulary
 
 _END = "<|endoftext|>"
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_FILLING = {"prefix_token": "▁<PRE>", "middle_token": "▁<MID>", "suffix_token": "▁<SUF>", "eot_token": "▁<EOT>"}
+_FILLING["fill_token"] = "<FILL_ME>"
 # Each class's special tokens, where the files name no others.
 _CLASSES = {
     "Llama": _LLAMA,
-    "CodeLlama": _LLAMA,
+    "CodeLlama": _LLAMA | _FILLING,
     "Gemma": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END),
     "GPTNeoX": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END) | {"pad_token": "<|padding|>"},
@@ -31,7 +33,7 @@ _OF_BYTES = ("GPT2", "GPTNeoX", "Qwen2")
 _PLAIN = ("PreTrained", "TokenizersBackend")
 _FAMILIES = {"gemma2": "Gemma", "gemma3": "Gemma", "gemma3_text": "Gemma", "gpt2": "GPT2", "qwen3": "Qwen2"}
 _OVERRULING = {"qwen2": "Qwen2", "mistral": "", "phi3": ""}  # the families in which the files have no say
-_ORDER = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_ORDER = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")] + list(_FILLING)
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -146,7 +148,9 @@ def _rebuilt(library: Any, kind: str, settings: Settings, saved: Mapping[str, An
     model |= {"byte_fallback": not of_bytes, "fuse_unk": not of_bytes}
     if kind in ("Gemma", "CodeLlama"):
         model["unk_token"] = _content(settings["unk_token"])
-    tokenizer = library.Tokenizer.from_str(json.dumps({"model": model, "post_processor": saved.get("post_processor")}))
+    is_bare = kind == "GPTNeoX" or (kind == "CodeLlama" and "bos_token" not in settings)
+    framing = None if is_bare else saved.get("post_processor")
+    tokenizer = library.Tokenizer.from_str(json.dumps({"model": model, "post_processor": framing}))
     spaced = settings.flag("add_prefix_space", not of_bytes) and kind != "Gemma"
     if of_bytes:
         to_bytes = cuts.ByteLevel(add_prefix_space=spaced, use_regex=kind != "Qwen2")

@@ -33,7 +33,11 @@ _GEMMA = {
     "mlp_output_layernorm": "post_feedforward_layernorm",
 }
 _FUSED = {"qkv": "self_attn.qkv_proj", "gate_up": "mlp.gate_up_proj"}
-_GROUPS = {"phi3": {"qkv": ATTENTION[:3], "gate_up": MLP[:2]}, "gpt2": {"qkv": ATTENTION[:3]}}  # in one tensor each
+# The weights that a family keeps in one tensor.
+_GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
+    "phi3": {"qkv": ATTENTION[:3], "gate_up": MLP[:2]},
+    "gpt2": {"qkv": ATTENTION[:3]},
+}
 
 
 class Stored(NamedTuple):

@@ -42,13 +42,13 @@ SETTINGS = [
     },
 ]
 PIECES = {
-    "llama": [None, "LlamaTokenizerFast", "PreTrainedTokenizerFast"],
+    "llama": [None, "LlamaTokenizerFast", "CodeLlamaTokenizer", "PreTrainedTokenizerFast"],
     "mistral": ["LlamaTokenizer"],
     "phi3": ["LlamaTokenizer"],
     "gemma2": [None, "LlamaTokenizer"],
 }
 BYTES = {
-    "llama": ["GPT2Tokenizer", "LlamaTokenizer"],
+    "llama": ["GPT2Tokenizer", "GPTNeoXTokenizer", "LlamaTokenizer"],
     "gpt2": [None],
     "qwen2": ["LlamaTokenizerFast"],
     "qwen3": [None, "PreTrainedTokenizerFast"],
@@ -68,7 +68,7 @@ def write(folder, family="llama", of_bytes=False, **settings):
     else:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
-        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in MARKS])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps({"model_type": family}))
