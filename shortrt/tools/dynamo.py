@@ -9,7 +9,8 @@ import torch
 
 from shortrt.arrays.creation import asarray, from_dlpack
 from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor
-from shortrt.compiler.frontends.frameworks.pytorch.programs import from_module
+from shortrt.compiler.frontends.frameworks.pytorch.layouts import Layouts, memory_order, overlap
+from shortrt.compiler.frontends.frameworks.pytorch.programs import TorchProgram, from_module
 from shortrt.errors import ArgumentError, Error, require
 from shortrt.execution.program import Program
 from shortrt.hal.device import as_device
@@ -57,29 +58,50 @@ class _Graph:
         self._sizes = {at: axes[str(fakes[at])] for at in numbers if str(fakes[at]) in axes}
         self._numbers = [at for at in numbers if at not in self._sizes]
         self._programs: dict[object, list[Program]] = {}
+        self._layouts, self._orders = Layouts(graph.graph), dict[int, list[int]]()
+        self._is_eager = not self._layouts.can_be_kept
 
     def _key(self, args: Sequence[Any]) -> object:
         return *(_fingerprint(args[at]) for at in self._weights), *(args[at] for at in self._numbers)
 
     def call(self, *args: Any) -> Any:
+        if self._is_eager:
+            return self._graph.forward(*args)
         for program in self._programs.get(self._key(args), ()):
             with suppress(ArgumentError):  # it was exported for other sizes
                 return self._run(program, args)
-        program = self._load(args)
-        key = self._key(args)  # anew, since loading may find that some weights are arguments
+        exported = self._export(args)
+        if not self._layouts.computed and not exported.mutated[0]:  # it only makes views
+            self._is_eager = True
+            return self._graph.forward(*args)
+        program = load(exported, self._device, **self._options)
+        key = self._key(args)  # anew, since exporting may find that some weights are arguments
         self._programs = dict(list(self._programs.items())[1 - _KEPT :]) | {
             key: [*self._programs.get(key, ()), program]
         }
         return self._run(program, args)
 
-    def _load(self, args: Sequence[Any]) -> Program:
-        graph, inputs, sizes = self._graph, self._inputs, self._sizes
+    def _in_memory_order(self, args: Sequence[Any]) -> list[Any]:
+        """The inputs as a program takes them. Their layout decides whether a reshape is a view or a copy."""
+        for at in self._inputs:
+            if at not in self._orders:
+                self._orders[at] = memory_order(args[at])
+        return [args[at].permute(self._orders[at]) for at in self._inputs]
+
+    def _export(self, args: Sequence[Any]) -> TorchProgram:
+        graph, inputs, sizes, computed = self._graph, self._inputs, self._sizes, self._layouts.computed
+        example, orders = self._in_memory_order(args), self._orders
+
+        def as_given(tensor: Any, order: list[int]) -> Any:
+            return tensor if order == sorted(order) else tensor.permute(np.argsort(order).tolist())
 
         class Graph(torch.nn.Module):  # type: ignore[misc]
             def forward(self, tensors: list[Any]) -> Any:
-                given = dict(enumerate(args)) | dict(self.weights()) | dict(zip(inputs, tensors, strict=True))
+                given = dict(enumerate(args)) | dict(self.weights())
+                given |= {at: as_given(tensor, orders[at]) for at, tensor in zip(inputs, tensors, strict=True)}
                 given |= {at: given[source].shape[axis] for at, (source, axis) in sizes.items()}
-                return list(graph.forward(*given.values()))
+                results = graph.forward(*given.values())
+                return [results[at] for at in computed]
 
             def weights(self) -> Any:
                 return ((int(name), weight) for name, weight in self.named_buffers(remove_duplicate=False))
@@ -87,32 +109,38 @@ class _Graph:
         module = Graph().eval()
         for at in self._weights:
             module.register_buffer(str(at), args[at].detach())
-        auto = torch.export.Dim.AUTO
-        axes = [{a: auto for a, n in enumerate(self._fakes[at].shape) if not isinstance(n, int)} for at in inputs]
-        exported = from_module(module, ([args[at] for at in inputs],), {}, (axes,))
+        shapes = [[self._fakes[at].shape[axis] for axis in orders[at]] for at in inputs]
+        axes = [{a: torch.export.Dim.AUTO for a, n in enumerate(shape) if not isinstance(n, int)} for shape in shapes]
+        exported = from_module(module, (example,), {}, (axes,))
+        exported.takes_small_sizes = False
         if changed := [int(name) for name in exported.mutated[1]]:  # these are the user's to see, so they are arguments
             self._weights, self._inputs = [at for at in self._weights if at not in changed], inputs + changed
-            return self._load(args)
-        return load(exported, self._device, **self._options)
+            return self._export(args)
+        return exported
 
-    def _run(self, program: Program, args: Sequence[Any]) -> list[Any]:
-        tensors, ports = [args[at] for at in self._inputs], program["main"].signature.inputs
+    def _run(self, program: Program, args: Sequence[Any]) -> Any:
+        tensors, ports = self._in_memory_order(args), program["main"].signature.inputs
+        for at, port, tensor in zip(self._inputs, ports, tensors, strict=True):
+            others = (x for place, x in enumerate(args) if place != at and isinstance(x, torch.Tensor))
+            # A program has each argument to itself, and without gaps.
+            if port.written and (not tensor.is_contiguous() or any(overlap(tensor, other) for other in others)):
+                return self._graph.forward(*args)
         # The call has ended before this returns, so it may read the tensors' own memory.
         arrays = [
             (asarray if port.written else from_dlpack)(to_numpy(tensor), device=self._device)
             for port, tensor in zip(ports, tensors, strict=True)
         ]
-        nodes = next(node for node in self._graph.graph.nodes if node.op == "output").args[0]
-        results = [_result(*pair) for pair in zip(program(arrays), nodes, strict=True)]
+        layouts = self._layouts
+        values = [_result(x, layouts.results[at]) for x, at in zip(program(arrays), layouts.computed, strict=True)]
         for port, tensor, array in zip(ports, tensors, arrays, strict=True):
             if port.written:
                 tensor.detach().copy_(to_tensor(array.numpy()))
+        results = layouts.arranged(args, values)
         learning = [x for x in args if getattr(x, "requires_grad", False)] if torch.is_grad_enabled() else []
-        places = [at for at, x in enumerate(results) if learning and torch.is_tensor(x) and x.is_floating_point()]
-        for at, x in zip(
-            places, _NoGradient.apply([results[at] for at in places], *learning) if places else (), strict=True
-        ):
-            results[at] = x
+        places = [at for at in layouts.computed if torch.is_tensor(results[at]) and results[at].is_floating_point()]
+        if learning and places:
+            for at, x in zip(places, _NoGradient.apply([results[at] for at in places], *learning), strict=True):
+                results[at] = x
         return results
 
 
@@ -127,9 +155,8 @@ def _fingerprint(weight: Any) -> int:
     return int(require("xxhash", "torch").xxh3_128_intdigest(to_numpy(weight).reshape(-1).view(np.uint8)))
 
 
-def _result(value: Any, node: Any) -> Any:
+def _result(value: Any, fake: Any) -> Any:
     if not hasattr(value, "map"):
         return value
-    fake = node.meta["example_value"]
     with value.map() as host:
         return to_tensor(host).to(fake.device) if isinstance(fake, torch.Tensor) else host.item()

@@ -2,14 +2,23 @@
 
 import collections
 import copy
+import io
+import itertools
 import json
+import math
+import pathlib
 import pickle
+import random
+import re
+import types
+import zipfile
 
 import numpy as np
 import pytest
 
 import shortrt as srt
 from shortrt.compiler.driver import attempts, provenance
+from shortrt.compiler.frontends.frameworks import recognise
 
 torch = pytest.importorskip("torch")
 nn, AUTO = torch.nn, torch.export.Dim.AUTO
@@ -113,13 +122,124 @@ def test_a_cache_and_a_counter_with_attention_of_three_axes():
     same(cache, wanted)
 
 
-def test_sizes_that_would_take_another_branch_are_refused():
-    net = module(lambda self, x: x * 2 if x.shape[0] > 3 and x.shape[0] % 2 == 0 else x - 1)
-    program = srt.load(net, example=(torch.ones(6),), dynamic_shapes=({0: AUTO},))
-    same(program(torch.ones(10)), torch.full((10,), 2.0))
-    for size in (2, 7):
-        with pytest.raises(srt.ArgumentError, match=r"the export's condition x.shape\[0\] .* does not hold"):
-            program(torch.ones(size))
+def test_just_the_sizes_that_would_take_another_branch_are_refused(tmp_path):
+    from shortrt.compiler.frontends.frameworks.pytorch.conditions import holds
+
+    def is_usual(rows, columns):
+        rounded = math.ceil(rows / 4) != 3 and math.trunc(columns * 0.7) != 7 and math.floor(1.5 * columns) != 18
+        return rounded and columns / rows <= 2.5 and rows % 2 == 0
+
+    def forward(self, given):
+        return given["x"][0] * 2 if is_usual(*given["x"][0].shape) else -given["x"][0]
+
+    net, options = module(forward), {"example": ({"x": [torch.ones(6, 5)]},)}
+    options["dynamic_shapes"] = ({"x": [{0: AUTO, 1: AUTO}]},)
+    torch.export.save(
+        torch.export.export(net, options["example"], dynamic_shapes=options["dynamic_shapes"]),
+        path := tmp_path / "net.pt2",
+    )
+    program, saved = srt.load(net, **options), recognise(path)._interface.conditions
+    for shape in itertools.product(range(2, 13, 2), range(1, 16)):
+        assert all(holds(condition, [shape]) for condition in saved) == is_usual(*shape)
+        if is_usual(*shape):
+            same(program({"x": [torch.ones(shape)]}), torch.full(shape, 2.0))
+        else:
+            with pytest.raises(srt.ArgumentError, match=r"the export's condition .*given.x.0.shape\[.* does not hold"):
+                program({"x": [torch.ones(shape)]})
+    with pytest.raises(srt.ArgumentError, match=r"shape\[0\] % 2 == 0 does not hold"):
+        program({"x": [torch.ones(7, 5)]})
+
+
+def test_sizes_that_are_formulas_of_others_or_too_small_for_the_trace_are_refused():
+    def forward(self, x, pairs, longer):
+        return x.sum(1, keepdim=True).squeeze() + (pairs.sum() if x.shape[1] else 1) + longer.sum()
+
+    half, shapes = torch.export.Dim("half"), [(3, 4), (6,), (7,)]
+    axes = {0: AUTO, 1: AUTO}, {0: 2 * half}, {0: 2 * half + 1}
+    net = module(forward)
+    program = srt.load(net, example=tuple(map(torch.zeros, shapes)), dynamic_shapes=axes)
+    same(program(*(given := [torch.randn(2, 1), torch.randn(2), torch.randn(3)])), net(*given))
+    for shapes, condition in [
+        ([(1, 4), (6,), (7,)], "x.shape[0] >= 2"),
+        ([(3, 0), (6,), (7,)], "x.shape[1] >= 1"),
+        ([(3, 4), (7,), (7,)], "pairs.shape[0] == 2 * "),
+        ([(3, 4), (6,), (9,)], "longer.shape[0] == "),
+    ]:
+        with pytest.raises(srt.ArgumentError, match=re.escape(condition)):
+            program(*map(torch.ones, shapes))
+
+
+def test_a_branch_for_one_row_tells_two_modules_apart_in_the_cache():
+    def identity(forward):
+        return list(recognise(module(forward), (torch.ones(3),), ({0: AUTO},)).identity())
+
+    plain = identity(lambda self, x: x * 2)
+    assert plain == identity(lambda self, x: x * 2) != identity(lambda self, x: x if x.shape[0] == 1 else x * 2)
+
+
+def test_state_in_plain_attributes_is_kept_and_what_is_no_state_is_not():
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(3.0)
+        earlier, self.delayed = self.delayed, x * 2
+        self.total = self.total + x
+        self.layer.count.add_(1)
+        self.shown = self.layer(x)
+        written = nn.functional.dropout(self.shown, 0.5, training=False)
+        written *= 3
+        return self.total * self.table + self.layer.count + self.shown, earlier
+
+    net = module(forward, layer=nn.Linear(3, 3), table=None, delayed=torch.zeros(3))
+    net.total, net.layer.count = torch.ones(3), torch.zeros(())
+    program = srt.load(net, example=(torch.zeros(3),))
+    assert (net.table, net.total.tolist(), net.layer.count, hasattr(net, "shown")) == (None, [1] * 3, 0, False)
+    for x in torch.randn(3, 3):
+        for ours, theirs in zip(program(x), net(x), strict=True):
+            same(ours, theirs)
+
+
+def _count(self, x):
+    self.notes.calls += 1
+    return x * (self.notes.calls > 100)
+
+
+def _remember(self, x):
+    self.first = x.mean() if self.first is None else self.first
+    return x - self.first
+
+
+def _assign_data(self, x):
+    self.total.data = self.total + x
+    return self.total * 2
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (_count, r"changes notes\.calls in a call"),
+        (_remember, "changes first in a call"),
+        (_assign_data, r"assigns to a tensor's \.data"),
+        (lambda self, x: self.rows.append(x) or sum(self.rows), r"changes rows\[\d\]"),
+        (lambda self, x: self.rows[0].add_(x) * 2, r"changes rows\[0\]"),
+        (lambda self, x: setattr(self, "total", torch.cat([self.total, x])) or x, "shape or type of the state total"),
+        (lambda self, x: x * random.random(), "Python's or NumPy's random numbers"),
+    ],
+)
+def test_state_that_a_program_cannot_keep_is_refused(forward, message):
+    net = module(forward, total=torch.zeros(3), rows=[torch.zeros(3)], notes=types.SimpleNamespace(calls=0))
+    net.register_buffer("first", None)
+    before = repr(vars(net)), random.getstate()
+    with pytest.raises(srt.CompileError, match=message):
+        srt.load(net, example=(torch.ones(3),))
+    assert (repr(vars(net)), random.getstate()) == before
+
+
+def test_the_reference_computes_what_was_exported():
+    net = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    example = {"src": torch.randn(2, 4, 8), "src_key_padding_mask": torch.arange(4) >= torch.tensor([[4], [2]])}
+    (found,) = recognise(net, example).run([each.numpy() for each in example.values()])
+    same(found, net(**example))  # With gradients it leaves its fast path, which gives zeros for the padding.
+    assert torch.backends.mha.get_fastpath_enabled()
 
 
 def test_a_model_of_transformers_as_it_comes():
@@ -159,6 +279,54 @@ def test_a_saved_program_on_the_command_line_and_without_torch(tmp_path, run_pyt
         srt.load(path)
 
 
+class Marker:
+    """Unpickling it makes a file."""
+
+    def __reduce__(self):
+        return open, ("marker", "w")
+
+
+def pickled(value):
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_nothing_in_a_saved_program_is_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = module(lambda self, x: self.layer(x) * 2 if x.shape[0] < 9 else x, layer=nn.Linear(2, 2))
+    torch.export.save(torch.export.export(net, (x := torch.ones(3, 2),), dynamic_shapes=({0: AUTO},)), "plain.pt2")
+    with zipfile.ZipFile("plain.pt2") as plain:
+        parts = {name.removeprefix("plain/"): plain.read(name) for name in plain.namelist()}
+    graph, listing, code = "models/model.json", "data/weights/model_weights_config.json", b"open('marker', 'w')"
+
+    def read(changes):
+        with zipfile.ZipFile("model.bin", "w") as archive:
+            for name, content in (parts | changes).items():
+                archive.writestr(f"plain/{name}", content)
+        source = recognise(pathlib.Path("model.bin"))
+        (result,) = source.run([x.numpy()])
+        next(source.conversions({}))
+        return result
+
+    def edited(name, old, new):
+        assert old in parts[name]
+        return {name: parts[name].replace(old, new, 1)}
+
+    same(read({"data/sample_inputs/model.pt": pickled(((Marker(),), {}))}), net(x))
+    for changes, message in [
+        ({"data/weights/model.pt": pickled({"w": Marker()})}, "pickled objects"),
+        (edited(listing, b'"use_pickle": false', b'"use_pickle": true'), "the pickled object 'layer.weight'"),
+        (edited(graph, b'"Symbol(', b'"' + code + b" and Symbol("), "the formula"),
+        (edited(graph, b'"Symbol(', b'"Add(\\"' + code + b'\\") + Symbol('), "the formula"),
+        (edited(graph, b'"guards_code": ["', b'"guards_code": ["' + code + b" and "), "a program cannot test"),
+        (edited(graph, b"torch.ops.aten.mul.Tensor", b"torch.os.system"), "a call of 'torch.os.system'"),
+        (edited(graph, b'"forward_arg_names": ["x', b'"forward_arg_names": ["x=' + code), "the name"),
+    ]:
+        with pytest.raises(srt.CompileError, match=message):
+            read(changes)
+    assert not pathlib.Path("marker").exists()
+
+
 def test_an_export_that_computes_something_else_is_refused():
     net = module(lambda self, x: x + (1 if torch.compiler.is_exporting() else 2))
     with pytest.raises(srt.CompileError, match="does not give what PyTorch gives"):
@@ -168,7 +336,9 @@ def test_an_export_that_computes_something_else_is_refused():
 def test_a_random_module_is_unchecked_and_leaves_the_generator_alone():
     state = torch.get_rng_state()
     record = made(srt.compile(module(lambda self, x: x + torch.randn_like(x)), example=(torch.ones(30),)))
-    assert record[2:] == ("unchecked", "the model draws random numbers") and torch.equal(state, torch.get_rng_state())
+    assert record[2:] == ("unchecked", "'output' is made of random numbers") and torch.equal(
+        state, torch.get_rng_state()
+    )
 
 
 @pytest.mark.parametrize(
@@ -219,3 +389,31 @@ def test_torch_compile(run_python):
         600,
     )
     assert "is for inference, and computes no gradients" in done.stderr.splitlines()[-2], done.stderr
+
+
+def test_torch_compile_keeps_views_strides_and_the_seed():
+    def step(cache, x, other):
+        row, columns = cache[1], x.t() * 2
+        wide = columns[:1].expand(2, -1)
+        torch._dynamo.graph_break()
+        row += columns.t().view(-1)[:4]
+        columns += 1
+        return other * 1, wide, torch.rand(4)
+
+    def arguments(rows, overlapping):
+        cache = torch.arange(12.0).reshape(3, 4)
+        return cache, torch.randn(rows, 3), cache[1] if overlapping else torch.ones(4)
+
+    def results(function, *case, seed=1):
+        torch.manual_seed(0)
+        given = arguments(*case)
+        torch.manual_seed(seed)
+        *found, noise = function(*given)
+        return [*found, *given], noise
+
+    fast, noises = torch.compile(step, backend="shortrt", dynamic=True), []
+    for case in [(5, False), (6, False), (6, True)]:
+        (ours, noise), (theirs, _) = results(fast, *case), results(step, *case)
+        torch.testing.assert_close(ours, theirs, check_stride=True)
+        noises.append(noise)
+    assert torch.equal(noises[0], noises[1]) and not torch.equal(noises[0], results(fast, 5, False, seed=2)[1])

@@ -44,8 +44,8 @@ def mutated(program: Any) -> tuple[list[int], list[str]]:
     return sorted(written), [spec.target for spec in changes if not spec.kind.name.startswith("USER")]
 
 
-def convert(program: Any, interface: Interface, structure: str, name: str, path: Path) -> None:
-    """For a functional program."""
+def convert(program: Any, interface: Interface, least: list[str], structure: str, name: str, path: Path) -> None:
+    """For a functional program. `least` are further conditions on its sizes."""
     (written, state), weights = mutated(program), weights_of(program)
     regular = all(isinstance(interface.value(each), torch.Tensor) for each in interface.given + interface.returned)
     names = [*interface.inputs, *(f"\1state{at}" for at in range(len(state)))]
@@ -55,7 +55,9 @@ def convert(program: Any, interface: Interface, structure: str, name: str, path:
             model = torch.onnx.export(flat, input_names=names, verbose=False).model
         except torch.onnx.OnnxExporterError:  # it takes some operators in only one form, such as attention with 4 axes
             model = torch.onnx.export(flat.run_decompositions(), input_names=names, verbose=False).model
-    add_conditions(model, interface)
+    # Decomposing and tracing again may have assumed more of the sizes.
+    later = [condition for each in (program, flat) for condition in Interface(each).conditions]
+    add_conditions(model, [*interface.conditions, *least, *later], names)
     first = [f"\1first{at}" for at in range(len(state))]
     for key, target in zip(first, state, strict=True):
         model.graph.register_initializer(ir.Value(name=key, const_value=ir.tensor(to_numpy(weights[target]), name=key)))

@@ -5,20 +5,23 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from shortrt.compiler.frontends.frameworks.pytorch.recurrent import WholeLayers
+from shortrt.compiler.frontends.frameworks.pytorch.state import lasting_changes
+from shortrt.compiler.frontends.frameworks.pytorch.tracing import Trace, trace
 from shortrt.dtypes import BY_NAME, Array
 from shortrt.errors import ArgumentError, CompileError
 
 _REMEDIES = {
     "data-dependent|Could not guard|GuardOnDataDependent": "Its Python code branches or loops on a tensor's values. "
     'Use torch.where or torch.cond there, or torch.compile(model, backend="shortrt"), which runs such code in Python.',
+    "assigns to a tensor's .data": "Assign to the buffer itself, or use its copy_().",
+    "shape or type of the state": "Give it its final shape and type from the start, or pass it as an argument.",
     "Constraints violated|specialized": "The module fixes or limits an axis that dynamic_shapes leaves open. "
     "Use torch.export.Dim.AUTO for that axis, and a size above 1 in the example.",
     "dynamic_shapes": "Give dynamic_shapes one entry for each argument, as torch.export.export takes it.",
@@ -46,12 +49,21 @@ def to_tensor(array: Array) -> Any:
 
 
 @contextlib.contextmanager
-def explained(name: str) -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """PyTorch warns at length about every export, and prints the whole graph of one that fails."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    try:
+        with quietly():
             yield
     except Exception as error:  # it runs the user's code, which may raise anything
         cause: BaseException = error
@@ -61,25 +73,9 @@ def explained(name: str) -> Iterator[None]:
         remedy = next(remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text))
         reason = re.sub(r" (For more information|\(unhinted|See https).*", "", text.strip().splitlines()[0])[:240]
         raise CompileError(f"PyTorch cannot export {name} ({reason}).\n{remedy}") from None
-    finally:
-        logging.disable(before)
 
 
-@contextlib.contextmanager
-def without_cache(module: Any) -> Iterator[None]:
-    """A model of transformers returns a cache by default, as an object that no export can hold."""
-    parts = (getattr(each, "config", None) for each in module.modules())
-    configs = [config for config in parts if getattr(config, "use_cache", None) is True]
-    try:
-        for config in configs:
-            config.use_cache = False  # type: ignore[union-attr]
-        yield
-    finally:
-        for config in configs:
-            config.use_cache = True  # type: ignore[union-attr]
-
-
-def export(module: Any, args: tuple[Any, ...], named: dict[str, Any], dynamic_shapes: Any) -> Any:
+def export(module: Any, args: tuple[Any, ...], named: dict[str, Any], dynamic_shapes: Any) -> Trace:
     name = type(module).__name__
     if any(each.training for each in module.modules() if not isinstance(each, torch.fx.GraphModule)):
         raise ArgumentError(
@@ -96,5 +92,19 @@ def export(module: Any, args: tuple[Any, ...], named: dict[str, Any], dynamic_sh
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by their identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, named)
     args, named = pytree.tree_map(own, (args, named))
-    with explained(name), without_cache(module), WholeLayers():
-        return torch.export.export(module, args, named, dynamic_shapes=dynamic_shapes, strict=False)
+
+    def traced(buffers: Sequence[str]) -> tuple[Trace, dict[str, bool]]:
+        with explained(name):
+            found = trace(module, args, named, dynamic_shapes, buffers)
+            return found, lasting_changes(module, args, named, found, buffers) if found.changed else {}
+
+    found, lasting = traced(())
+    if buffers := [path for path, can_be_buffer in lasting.items() if can_be_buffer]:
+        found, lasting = traced(buffers)
+    if lasting:
+        raise CompileError(
+            f"{name} changes {', '.join(list(lasting)[:3])} in a call, and a program would keep its first value.\n"
+            "Keep state in a tensor of fixed shape and type that is an attribute of a module, or pass it as an "
+            'argument. Or use torch.compile(model, backend="shortrt"), which runs such code in Python.'
+        )
+    return found

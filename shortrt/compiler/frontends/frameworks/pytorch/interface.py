@@ -1,17 +1,19 @@
 """How an exported program's arguments and results nest, and what it assumes of their sizes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from shortrt.compiler.contracts import Tree, leaf_names
+from shortrt.compiler.frontends.frameworks.pytorch.guards import Symbols, saved_guards
 from shortrt.errors import CompileError
 
 
 class Interface:
-    def __init__(self, program: Any) -> None:
+    def __init__(self, program: Any, guards: Sequence[str] = ()) -> None:
+        """`guards` are those that were taken from the program when its file was read."""
         signature, call = program.graph_signature, program.module_call_graph[0].signature
         self._nodes = {node.name: node for node in program.graph.nodes}
         self.given = [spec.arg for spec in signature.input_specs if spec.kind.name == "USER_INPUT"]
@@ -29,28 +31,19 @@ class Interface:
         self.arguments, self.result = [_tree(spec, leaves) for spec in specs], _tree(call.out_spec, iter(self.returned))
         self.inputs = [path for pair in zip(self.arguments, self.names, strict=True) for path in leaf_names(*pair)]
         self.tensors = [self.value(each) for each in self.given if not is_constant(each)]
-        places = iter(range(len(self.tensors)))
-        numbered = [None if is_constant(each) else next(places) for each in self.given]
-        args, kwargs = pytree.tree_unflatten(numbered, call.in_spec)
-        self.places = dict(zip(self.names, [*args, *kwargs.values()], strict=True))  # of each input, where it nests
-        self.conditions = list(dict.fromkeys([*getattr(program, "_guards_code", ()), *self._limits(program)]))
+        symbols = Symbols(self.tensors)
+        conditions = [*symbols.relations(), *symbols.ranges(program.range_constraints), *symbols.guards()]
+        if symbols.environment and not symbols.environment.var_to_sources:  # it was read from a file
+            places = iter(range(len(self.tensors)))
+            numbered = [None if is_constant(each) else next(places) for each in self.given]
+            args, kwargs = pytree.tree_unflatten(numbered, call.in_spec)
+            arguments = {"flat_args": numbered} | dict(zip(self.names, [*args, *kwargs.values()], strict=True))
+            conditions += saved_guards([*guards, *program._guards_code], arguments)
+        self.conditions = list(dict.fromkeys(conditions))
 
     def value(self, argument: Any) -> Any:
         """The fake tensor or the symbolic number of an argument or a result."""
         return argument.value if is_constant(argument) else self._nodes[argument.name].meta["val"]
-
-    def _limits(self, program: Any) -> Iterator[str]:
-        """As Python, like the guards. A least size of 2 is only how PyTorch traces, and 1 is allowed."""
-        first: dict[Any, str] = {}
-        for at, tensor in enumerate(self.tensors):
-            for axis, size in enumerate(tensor.shape):
-                if isinstance(size, torch.SymInt):
-                    text, formula = f"L[{at}].size()[{axis}]", size.node.expr
-                    if first.setdefault(formula, text) != text:
-                        yield f"{first[formula]} == {text}"
-                    elif limits := program.range_constraints.get(formula):
-                        yield from [f"{text} >= {limits.lower}"] if limits.lower > 2 else ()
-                        yield from [f"{text} <= {limits.upper}"] if limits.upper < 2**62 else ()
 
 
 def is_constant(argument: Any) -> bool:

@@ -3,11 +3,10 @@
 import io
 import itertools
 import json
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,40 +20,68 @@ def from_module(module: Any, args: tuple[Any, ...], named: dict[str, Any], dynam
     """Each load traces the module, since nothing else shows all that its code and its attributes make of it."""
     from shortrt.compiler.frontends.frameworks.pytorch.exporting import export
 
-    return TorchProgram(export(module, args, named, dynamic_shapes), module)
+    trace = export(module, args, named, dynamic_shapes)
+    return TorchProgram(trace.program, module, trace.branching)
+
+
+class Archive(NamedTuple):
+    """A file's guards and examples are kept apart from its program, since PyTorch would make code of the two."""
+
+    program: Any
+    guards: list[str]
+    examples: Any
 
 
 class TorchProgram(Exported):
     framework = "PyTorch"
 
-    def __init__(self, given: Any, module: Any = None) -> None:
+    def __init__(self, given: Any, module: Any = None, branching: Sequence[str] = ()) -> None:
+        """`branching` is the module's code that tests sizes, which decides whether the graph holds for small ones."""
         kind = type(given if module is None else module).__name__
         super().__init__(str(given) if isinstance(given, Path) else "<source>" if isinstance(given, bytes) else kind)
-        self._given, self._module = given, module
+        self._given, self._module, self._branching = given, module, branching
+        self.takes_small_sizes = True  # whether a dynamic size may be 1 or 0, which `torch.compile` sees to itself
 
     @cached_property
-    def _program(self) -> Any:
+    def _archive(self) -> Archive:
         if not isinstance(self._given, Path | bytes):
-            return self._given
+            return Archive(self._given, [], self._given.example_inputs)
         torch, file = require("torch", "torch"), io.BytesIO(self._given) if isinstance(self._given, bytes) else None
-        from shortrt.compiler.frontends.frameworks.pytorch.exporting import explained
+        from shortrt.compiler.frontends.frameworks.pytorch.archives import Unsafe, read_archive
+        from shortrt.compiler.frontends.frameworks.pytorch.exporting import quietly
 
         try:
-            with explained(self.name), file or open(self._given, "rb") as opened:
-                zipfile.ZipFile(opened).close()
-                opened.seek(0)
-                return torch.export.load(opened)
-        except CompileError:
+            with quietly(), file or open(self._given, "rb") as opened:
+                return Archive(*read_archive(opened))
+        except Unsafe as found:
+            raise CompileError(
+                f"{self.name} holds {found}, and reading that could run code from the file.\n"
+                "If you trust the file, give shortrt what torch.export.load returns for it."
+            ) from None
+        except Exception:  # PyTorch raises nearly anything for a damaged one
             raise CompileError(
                 f"{self.name} is not a whole .pt2 file that PyTorch {torch.__version__} can read.\n"
                 "Save it again with torch.export.save."
             ) from None
 
+    @property
+    def _program(self) -> Any:
+        return self._archive.program
+
     @cached_property
     def _interface(self) -> Any:
         from shortrt.compiler.frontends.frameworks.pytorch.interface import Interface
 
-        return Interface(self._program)
+        return Interface(self._program, self._archive.guards)
+
+    @cached_property
+    def _examples(self) -> list[Any]:
+        """One for each input, or none."""
+        from torch.utils import _pytree as pytree
+
+        tensors = [x for x in pytree.tree_leaves(self._archive.examples) if hasattr(x, "detach")]
+        found, wanted = ([(x.dtype, x.ndim) for x in each] for each in (tensors, self._interface.tensors))
+        return tensors if found == wanted else []
 
     @cached_property
     def _functional(self) -> Any:
@@ -84,7 +111,8 @@ class TorchProgram(Exported):
         code = [each.code for each in program.graph_module.modules() if hasattr(each, "code")]
         shapes = [(each.dtype, str(each.shape)) for each in interface.tensors]
         facts = code, str(program.graph_signature), shapes, interface.conditions, self.structure
-        yield repr((require("torch", "torch").__version__, facts)).encode()
+        sizing = self._branching, self.takes_small_sizes
+        yield repr((require("torch", "torch").__version__, facts, sizing)).encode()
         for name, weight in weights_of(program).items():
             if not hasattr(weight, "is_meta") or weight.is_meta:
                 raise CompileError(f"{self.name} has no values for {name!r}.\nLoad its weights first.")
@@ -94,18 +122,24 @@ class TorchProgram(Exported):
     def conversions(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[Source]:
         require("onnxscript", "torch")
         from shortrt.compiler.frontends.frameworks.pytorch.converting import convert
+        from shortrt.compiler.frontends.frameworks.pytorch.exporting import quietly
+        from shortrt.compiler.frontends.frameworks.pytorch.running import Runner
+        from shortrt.compiler.frontends.frameworks.pytorch.small_sizes import least_sizes
 
         if not (path := self.folder / "model.onnx").exists():
-            convert(self._functional, self._interface, self.structure, self.name, path)
+            interface, runner = self._interface, Runner(self._functional, *self.mutated)
+            with quietly():
+                least = (
+                    [*least_sizes(runner, self._module, interface, self._examples)] if self.takes_small_sizes else []
+                )
+            convert(self._functional, interface, least, self.structure, self.name, path)
         yield Source(self.name, "onnx", path)
 
     def ports(self, shapes: Mapping[str, Sequence[int]]) -> list[Port]:
-        from torch.utils import _pytree as pytree
-
         from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy
 
         fakes = dict(zip(self._interface.inputs, self._interface.tensors, strict=True))
-        examples = [to_numpy(x) for x in pytree.tree_leaves(self._program.example_inputs) if hasattr(x, "detach")]
+        examples = list(map(to_numpy, self._examples))
         formulas = {name: [n if isinstance(n, int) else n.node.expr for n in x.shape] for name, x in fakes.items()}
         pairs = (pair for name in shapes for pair in zip(formulas.get(name, ()), shapes[name], strict=False))
         fixed = {formula: size for formula, size in pairs if not isinstance(formula, int)}
@@ -120,23 +154,18 @@ class TorchProgram(Exported):
         ]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """It leaves the module and the random generators as they were."""
         import torch
-        from torch.utils import _pytree as pytree
 
-        from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor, without_cache
+        from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor
         from shortrt.compiler.frontends.frameworks.pytorch.interface import is_constant
+        from shortrt.compiler.frontends.frameworks.pytorch.running import Runner
 
-        module, (written, state) = self._program.module() if self._module is None else self._module, self.mutated
-        own = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
-        copies = {name: own[name].detach().clone() for name in state}
-        for _ in range(1 + bool(state)):
-            given = iter(tensors := list(map(to_tensor, inputs)))
-            leaves = [each.value if is_constant(each) else next(given) for each in self._interface.given]
-            args, named = pytree.tree_unflatten(leaves, self._program.call_spec.in_spec)
-            # A random module is left unchecked, and must not move the user's generator.
-            with torch.no_grad(), without_cache(module), torch.random.fork_rng([]):
-                torch.seed()
-                results = pytree.tree_leaves(torch.func.functional_call(module, copies, args, named))
-        pairs = zip(results, self._interface.returned, strict=True)
-        kept = [x if torch.is_tensor(x) else to_tensor(np.array(x)) for x, spec in pairs if not is_constant(spec)]
-        return [to_numpy(each).copy() for each in (*kept, *(tensors[at] for at in written))]
+        runner, tensors = Runner(self._program, *self.mutated), list(map(to_tensor, inputs))
+        if self._module is None:
+            results = runner.traced(torch.fx.Interpreter(self._program.graph_module), tensors)
+        else:
+            results = runner.eager(self._module, tensors)
+        wanted = [not is_constant(spec) for spec in self._interface.returned] + [True] * len(runner.written)
+        kept = [x for x, is_wanted in zip(results, wanted, strict=True) if is_wanted]
+        return [to_numpy(x).copy() if torch.is_tensor(x) else np.array(x) for x in kept]

@@ -18,6 +18,14 @@ class WholeLayers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **(kwargs or {}))
 
 
+class NoisyLayers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Has such an operator give random numbers when it is run. Its zeros would hide what follows."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = function(*args, **(kwargs or {}))
+        return [each.normal_() for each in results] if "onnx_symbolic" in str(function) else results
+
+
 def _layers(operator: str, order: tuple[int, ...], x: Any, states: list[Any], weights: Any, *options: Any) -> Any:
     biased, count, _, _, both_ways, batch_first = options
     ways, each, width = 1 + both_ways, 2 + 2 * biased, int(states[0].shape[-1])
