@@ -169,6 +169,18 @@ def test_sizes_that_are_formulas_of_others_or_too_small_for_the_trace_are_refuse
             program(*map(torch.ones, shapes))
 
 
+def test_axes_that_may_be_one_only_together_are_allowed_that():
+    from shortrt.compiler.frontends.frameworks.pytorch.conditions import holds
+    from shortrt.compiler.frontends.frameworks.pytorch.running import Runner
+    from shortrt.compiler.frontends.frameworks.pytorch.small_sizes import least_sizes
+
+    net = module(lambda self, x, mask: x * mask[torch.arange(x.shape[0])])  # as transformers reads a mask
+    source = recognise(net, (torch.ones(3), torch.ones(3)), ({0: AUTO}, {0: AUTO}))
+    conditions = list(least_sizes(Runner(source._program, [], []), net, source._interface, []))
+    allowed = [(a, b) for a in (1, 3) for b in (1, 3) if all(holds(each, [[a], [b]]) for each in conditions)]
+    assert allowed == [(1, 1), (1, 3), (3, 3)]
+
+
 def test_a_branch_for_one_row_tells_two_modules_apart_in_the_cache():
     def identity(forward):
         return list(recognise(module(forward), (torch.ones(3),), ({0: AUTO},)).identity())

@@ -4,6 +4,7 @@ PyTorch traces as if each were at least 2, and records no guard for that. Most g
 not one from code that squeezes an axis or tests for a single row.
 """
 
+import collections
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,9 @@ from shortrt.compiler.frontends.frameworks.pytorch.recurrent import NoisyLayers,
 from shortrt.compiler.frontends.frameworks.pytorch.running import Runner, agree
 
 _OTHER_SIZES = (2, 3, 4, 8, 16, 32, 64)
-_ALL_GROUPS_UP_TO = 4  # symbols. More are tried singly, and all at once.
+_ALL_UNIONS_UP_TO = 4  # parts. More are tried singly, and all at once.
+
+Group = frozenset[Any]  # of symbols that are small together
 
 
 def _shape(fake: Any, sizes: Mapping[Any, int]) -> list[int | None]:
@@ -69,12 +72,13 @@ def least_sizes(runner: Runner, module: Any, interface: Interface, examples: Seq
         except (ZeroDivisionError, ValueError):  # as in the module, so the trial will fail
             return False
 
-    def is_sound(small: Mapping[Any, int]) -> bool:
+    def is_sound(small: Mapping[Any, int]) -> bool | None:
+        """None if the guards refuse these sizes anyway."""
         # The guards may allow these sizes only beside others than the example's.
         others = [usual, *(dict.fromkeys(usual, size) for size in _OTHER_SIZES)]
         sizes = next(itertools.filterfalse(is_refused, (each | dict(small) for each in others)), None)
         if sizes is None:
-            return True
+            return None
         for tensors in _inputs(interface.tensors, examples, sizes):
             try:
                 with NoisyLayers():
@@ -85,12 +89,37 @@ def least_sizes(runner: Runner, module: Any, interface: Interface, examples: Seq
                 continue
         return False
 
-    counts = range(1, len(usual) + 1) if len(usual) <= _ALL_GROUPS_UP_TO else (1, len(usual))
-    unsound: list[set[Any]] = []
-    for group in (group for count in counts for group in itertools.combinations(usual, count)):
-        if not any(known <= set(group) for known in unsound) and not is_sound(dict.fromkeys(group, 1)):
-            unsound.append(set(group))
-            yield " or ".join(f"{symbols.spelled[symbol]} >= 2" for symbol in group)
-    for symbol in usual:
-        if {symbol} not in unsound and not is_sound({symbol: 0}):
-            yield f"{symbols.spelled[symbol]} >= 1"
+    singles, classes = [frozenset([symbol]) for symbol in usual], _alike(symbols, usual)
+    ones = [*singles, *_unions(singles if len(singles) <= _ALL_UNIONS_UP_TO else classes)]
+    for size, groups in ((1, ones), (0, [*singles, *classes])):
+        found = {group: is_sound(dict.fromkeys(group, size)) for group in dict.fromkeys(groups)}
+        yield from _conditions(found, size, symbols.spelled)
+
+
+def _alike(symbols: Symbols, usual: Mapping[Any, int]) -> list[Group]:
+    """Symbols that may well stand for one size, as the batch of some tokens and that of their mask do."""
+    classes = collections.defaultdict(set)
+    for symbol, size in usual.items():
+        classes[size, symbols.spelled[symbol].partition(".size()")[2]].add(symbol)
+    return list(map(frozenset, classes.values()))
+
+
+def _unions(parts: Sequence[Group]) -> Iterator[Group]:
+    counts = range(1, len(parts) + 1) if len(parts) <= _ALL_UNIONS_UP_TO else (1, len(parts))
+    return (frozenset().union(*chosen) for count in counts for chosen in itertools.combinations(parts, count))
+
+
+def _conditions(found: Mapping[Group, bool | None], size: int, spelled: Mapping[Any, str]) -> Iterator[str]:
+    """Refuse each unsound group at that size, except as part of a larger one that is sound."""
+    sound, unsound = ([group for group, verdict in found.items() if verdict is each] for each in (True, False))
+
+    def texts(group: Group) -> list[str]:
+        return sorted(spelled[symbol] for symbol in group)
+
+    for group in unsound:
+        if any(part < group and not any(part < other < group for other in sound) for part in unsound):
+            continue  # the condition for that part refuses it
+        larger = [other for other in sound if group < other]
+        least = [other for other in larger if not any(each < other for each in larger)]
+        exceptions = [" and ".join(f"{text} == {size}" for text in texts(other - group)) for other in least]
+        yield " or ".join([*(f"{text} >= {size + 1}" for text in texts(group)), *exceptions])
