@@ -36,7 +36,7 @@ def _fractions(graph: Graph, node: Node, shape: Sequence[Size], element: DType, 
     start = None if seed is None else int(np.float32(seed).view(np.uint32)) * 2 + stream
     bits = graph.own("Bits", [], shape, np.dtype(np.uint64), shape, start=start)
     whole = graph.add("BitShift", bits, 64 - digits, direction="RIGHT")
-    return graph.cast(whole, element if element == np.float64 else np.float32) * 2.0**-digits
+    return graph.add("Mul", graph.cast(whole, element if element == np.float64 else np.float32), 2.0**-digits)
 
 
 def _result_type(node: Node, default: DType) -> DType:

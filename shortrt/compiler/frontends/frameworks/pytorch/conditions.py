@@ -72,8 +72,8 @@ def _term(node: ast.expr) -> Term:
             return -number
         case ast.BinOp(base, ast.Pow(), ast.Constant(0.5)):
             return "Sqrt", _term(base)
-        case ast.BinOp(base, ast.Pow(), ast.Constant(1 | 2 | 3 | 4 as count)):
-            return functools.reduce(lambda a, b: ("Mul", a, b), [_term(base)] * int(count))
+        case ast.BinOp(base, ast.Pow(), ast.Constant(int(count))) if 1 <= count <= 4:
+            return functools.reduce(lambda a, b: ("Mul", a, b), [_term(base)] * count)
         case ast.Compare(left, [op], [right]) | ast.BinOp(left, op, right):
             return _OPERATORS[type(op)][0], _term(left), _term(right)
         case ast.BoolOp(op, operands):

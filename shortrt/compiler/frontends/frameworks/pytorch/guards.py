@@ -33,7 +33,7 @@ class Symbols(PythonPrinter):  # type: ignore[misc]
             if isinstance(size, torch.SymInt)
         ]
         self.axes = {text: size.node.expr for text, size in dynamic}
-        self.environment = dynamic[0][1].node.shape_env if dynamic else None
+        self.environment: Any = dynamic[0][1].node.shape_env if dynamic else None
         self.spelled: dict[Any, str] = {}
         for text, formula in sorted(self.axes.items(), key=lambda pair: not pair[1].is_Symbol):
             offset, rest = formula.as_coeff_Add()

@@ -81,7 +81,7 @@ class Layouts:
     def __init__(self, graph: Any) -> None:
         self._arguments = arguments = list(map(_fake, graph.find_nodes(op="placeholder")))
         self.results = results = list(map(_fake, graph.output_node().args[0]))
-        owners = collections.defaultdict(list)
+        owners = collections.defaultdict[int | None, list[int]](list)
         for at, fake in enumerate(arguments):
             if (storage := storage_of(fake)) is not None:
                 owners[storage].append(at)
@@ -142,7 +142,7 @@ def _number(value: Any, axis: int | None) -> Any:
     return sympy.Integer(value if axis is None else value.shape[axis])
 
 
-def _depends_on_memory(graph: Any, arguments: set[int], results: set[int | None]) -> bool:
+def _depends_on_memory(graph: Any, arguments: set[int | None], results: set[int | None]) -> bool:
     """Whether it uses the layout of an argument, or has results that share memory which their fakes do not show."""
     roots: dict[int | None, int | None] = {}
     for node in graph.nodes:

@@ -66,7 +66,7 @@ def is_unchanged(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if isinstance(old, np.ndarray):
-        return old.shape == new.shape and old.tobytes() == new.tobytes()
+        return bool(old.shape == new.shape and old.tobytes() == new.tobytes())
     return old is new or (isinstance(old, int | float | str | bytes | torch.device | np.generic) and bool(old == new))
 
 
