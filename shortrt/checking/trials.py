@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from shortrt.checking import sizes
-from shortrt.checking.axes import Axes, Sizes
+from shortrt.checking.axes import Axes, Shape, Sizes
 from shortrt.checking.description import TOLERANCE, Description
 from shortrt.checking.values import Floats, Style, make_up
 from shortrt.compiler.driver.fingerprints import digest
@@ -16,7 +16,6 @@ from shortrt.dtypes import Array, kind
 _SECONDS = 15  # after which no more trials are started, once the first few are done
 _ALWAYS = 3  # kinds of trial that are made however long they take
 _MOST_SECONDS = 8  # that a trial on larger inputs may be expected to take
-_OVERHEAD = 5e-3  # seconds of a trial that do not grow with its inputs
 _MOST_FIRST = 1 << 23  # elements of the first inputs, if their sizes are guessed
 _MOST_GROWN = 1 << 21  # elements of larger inputs
 _MOST_RESULTS = 1 << 24  # elements that the results of those may be expected to have
@@ -52,19 +51,19 @@ class _Explorer:
     def __init__(self, description: Description, attempt: Attempt) -> None:
         self._description, self._attempt = description, attempt
         self._axes = Axes(description.ports)
+        self._asked: dict[tuple[tuple[Shape, ...], Style], Tried | None] = {}
         self._seen: dict[str, Tried | None] = {}
-        self._base: Sizes | None = None
-        self._cost = Tried(math.inf, 0, False)  # of a trial at the base sizes
+        self._costs: list[tuple[list[int], Tried]] = []  # the elements of each input of a trial, and what it cost
 
     def run(self) -> None:
         deadline = time.monotonic() + _SECONDS
         if not (start := self._first_taken(itertools.product(sizes.first(self._axes), self._first_styles()))):
             return
-        self._base, style, _ = start
+        base, style = start
         ways = itertools.product(dict.fromkeys(["usual", style.integers]), self._usual_floats())
         made_up = (style._replace(floats=floats, integers=integers) for integers, floats in ways)  # type: ignore[arg-type]
-        usual = next(filter(self._is_fruitful, made_up), style)
-        for count, candidates in enumerate(self._kinds(self._base, usual)):
+        usual = next((each for each in made_up if self._is_fruitful(base, each)), style)
+        for count, candidates in enumerate(self._kinds(base, usual)):
             if count >= _ALWAYS and time.monotonic() > deadline:
                 return
             self._first_taken(candidates)
@@ -78,9 +77,8 @@ class _Explorer:
         """A loop that waits for a value to grow or to shrink is surest to end on positive ones."""
         return ["positive", "normal"] if self._description.has_loop else ["normal", "positive"]
 
-    def _is_fruitful(self, style: Style) -> bool:
-        assert self._base is not None
-        tried = self._try(self._base, style)
+    def _is_fruitful(self, base: Sizes, style: Style) -> bool:
+        tried = self._try(base, style)
         return tried is not None and not tried.has_nan
 
     def _kinds(self, base: Sizes, usual: Style) -> Iterator[Iterable[Candidate]]:
@@ -95,6 +93,10 @@ class _Explorer:
         yield styled(masks="empty row", integers="repeated") + styled(masks="empty row")
         yield styled(masks="left")
         yield sized(sizes.many(axes, base), usual._replace(masks="holes"))
+        # A small trial overstates what a large one costs. After one of a middle size, more may prove affordable.
+        for _ in range(2):
+            yield sized(sizes.long(axes, base), usual._replace(masks="right"))
+            yield sized(sizes.many(axes, base), usual._replace(masks="holes"))
         yield from ([(each, usual)] for each in sizes.single(axes, base))
         yield sized(sizes.whole(axes, base), usual._replace(masks="left"))
         yield styled(floats="positive", masks="holes") + styled(floats="positive")
@@ -110,32 +112,38 @@ class _Explorer:
             yield styled(floats="large")
             yield styled(floats="small")
 
-    def _first_taken(self, candidates: Iterable[Candidate]) -> tuple[Sizes, Style, Tried] | None:
+    def _first_taken(self, candidates: Iterable[Candidate]) -> Candidate | None:
         for wanted, style in candidates:
             for each in sizes.consistent(self._axes, wanted):
-                if tried := self._try(each, style):
-                    return each, style, tried
+                if self._try(each, style):
+                    return each, style
         return None
 
     def _try(self, chosen: Sizes, style: Style) -> Tried | None:
-        if (shapes := self._axes.shapes(chosen)) is None or not self._is_affordable(chosen):
+        if (shapes := self._axes.shapes(chosen)) is None:
             return None
-        trial = Trial(make_up(self._description.ports, self._description.roles, shapes, style), style)
-        if (key := trial.key) not in self._seen:
-            self._seen[key] = self._attempt(trial)
-        if (tried := self._seen[key]) and self._base in (None, chosen) and tried.seconds < self._cost.seconds:
-            self._cost = tried
-        return tried
+        if (asked := (tuple(shapes), style)) not in self._asked:
+            if not self._is_affordable(chosen, counts := list(map(math.prod, shapes))):
+                return None
+            trial = Trial(make_up(self._description.ports, self._description.roles, shapes, style), style)
+            if (key := trial.key) not in self._seen:  # Many styles make no difference to this model's inputs.
+                self._seen[key] = self._attempt(trial)
+            self._asked[asked] = tried = self._seen[key]
+            self._costs += [(counts, tried)] if tried else []
+        return self._asked[asked]
 
-    def _is_affordable(self, chosen: Sizes) -> bool:
-        """Time and results are taken to grow as the input that grows most."""
-        counts = list(map(math.prod, self._axes.shapes(chosen) or ()))
-        if self._base is None:
+    def _is_affordable(self, chosen: Sizes, counts: list[int]) -> bool:
+        """From any earlier trial, time and results are taken to grow as the input that grows most."""
+        if not self._costs:
             return not chosen or chosen == self._axes.of_example() or max(counts) <= _MOST_FIRST
-        before = list(map(math.prod, self._axes.shapes(self._base) or ()))
-        growth = max((new / max(old, 1) for new, old in zip(counts, before, strict=True)), default=1)
-        return growth <= 2 or (
-            sum(counts) - sum(before) <= _MOST_GROWN
-            and growth * self._cost.elements <= _MOST_RESULTS
-            and growth * (self._cost.seconds - _OVERHEAD) <= _MOST_SECONDS
+
+        def growth(before: list[int]) -> float:
+            return max((new / max(old, 1) for new, old in zip(counts, before, strict=True)), default=1)
+
+        first = self._costs[0][0]
+        if growth(first) <= 2:
+            return True
+        return sum(counts) - sum(first) <= _MOST_GROWN and any(
+            growth(before) * cost.elements <= _MOST_RESULTS and growth(before) * cost.seconds <= _MOST_SECONDS
+            for before, cost in self._costs
         )

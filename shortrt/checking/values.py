@@ -16,7 +16,7 @@ Floats = Literal["example", "normal", "positive", "weights", "large", "small", "
 Masks = Literal["example", "right", "left", "holes", "empty row", "zeros"]
 Integers = Literal["example", "usual", "repeated", "spread", "counts", "negative", "zeros"]
 
-_SCALES = {"large": 40, "small": 1e-3}  # An exponential overflows at 89, and an epsilon shows beside 1e-6.
+_SCALES = {"large": 100, "small": 1e-3}  # An exponential overflows at 89, and an epsilon shows beside 1e-6.
 _MASKING = -1e4  # An additive mask hides a position with this or less.
 
 

@@ -1,0 +1,242 @@
+"""Each fault is one piece of shortrt's text, replaced. Many show only for some sizes or some values."""
+
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    name: str
+    model: str
+    old: str
+    new: str
+
+
+_OPERATORS = "compiler/graph/operators"
+
+BY_FILE: dict[str, list[Fault]] = {
+    "kernels/panels.py": [
+        Fault("an unrolled step repeats", "dense", "step(i + j)", "step(i)"),
+        Fault(
+            "a product drops its last terms", "dense", "k.range(unrolled, depth, carry", "k.range(depth, depth, carry"
+        ),
+        Fault("a product is wrong beside a random output", "beside noise", "(row + i * stride).read()", "row.read()"),
+    ],
+    "kernels/product.py": [
+        Fault(
+            "later blocks of rows start early",
+            "wide dense",
+            "(block * height + down) * tile",
+            "(block * (height - 1) + down) * tile",
+        ),
+        Fault(
+            "the last row of a tile repeats its neighbour",
+            "dense",
+            "k.at_most(top + r, rows - 1) for r in range(tile)]",
+            "k.at_most(top + min(r, tile - 2), rows - 1) for r in range(tile)]",
+        ),
+        Fault("later panels of a matrix repeat the first", "matrices", "depth * columns + start)", "depth * columns)"),
+        Fault(
+            "each matrix of a batch meets the first",
+            "matrices",
+            "starts[1] * depth * columns +",
+            "starts[1] * 0 * columns +",
+        ),
+    ],
+    "kernels/epilogue.py": [
+        Fault("an exponential wraps for large inputs", "sigmoid", "k.at_least(x, -88.0)", "k.at_least(x, -188.0)"),
+        Fault("an exponential has too few terms", "sigmoid", "for i in range(7)]", "for i in range(3)]"),
+        Fault("GELU's fit is used beyond its range", "gelu", "near = k.at_most(x, _TAIL)", "near = x"),
+        Fault("HardSwish has HardSigmoid's slope", "hard swish", "x, 1 / 6)", "x, 0.2)"),
+        Fault(
+            "ReLU stops at 6",
+            "dense",
+            '"Relu": lambda k, x: k.at_least(x, 0)',
+            '"Relu": lambda k, x: k.at_most(k.at_least(x, 0), 6)',
+        ),
+        Fault(
+            "every bias is the first",
+            "dense",
+            "weight.vector(pointer, column, count)",
+            "weight.vector(pointer, column * 0, count)",
+        ),
+    ],
+    "kernels/attention/many.py": [
+        Fault(
+            "earlier blocks of keys are not rescaled",
+            "attention",
+            "place.load() * rescale[i % _VECTORS]",
+            "place.load()",
+        ),
+        Fault(
+            "later blocks of keys read the first values",
+            "attention",
+            "first_value + first * value.strides[-2]",
+            "first_value",
+        ),
+        Fault(
+            "later blocks of queries repeat the first",
+            "attention",
+            "k.at_most(top * block + (v * lanes + i), queries - 1)",
+            "k.at_most(top * 0 + (v * lanes + i), queries - 1)",
+        ),
+        Fault(
+            "a row with every key masked gives NaN",
+            "attention",
+            "            if zero_if_masked:",
+            "            if False:",
+        ),
+        Fault(
+            "a softmax does not subtract its maximum",
+            "attention",
+            "highest[v] = k.at_least(highest[v], score)",
+            "highest[v] = k.lift(20)",
+        ),
+        Fault(
+            "every sequence gets the first mask",
+            "attention",
+            "column = mask.matrix(batch) +",
+            "column = mask.pointer +",
+        ),
+    ],
+    "kernels/attention/few.py": [
+        Fault(
+            "keys past the end are attended to",
+            "one query",
+            "k.first_lanes(stop - start)",
+            "k.first_lanes(stop - start + 1)",
+        ),
+        Fault("earlier keys do not fade", "one query", "total * fade + weights[i]", "total + weights[i]"),
+    ],
+    "kernels/normalization.py": [
+        Fault("a norm has no epsilon", "layer norm", "(values - center)) + epsilon)", "(values - center)))"),
+        Fault(
+            "a variance divides by one too few",
+            "layer norm",
+            "width % k.lanes, k.number(width)",
+            "width % k.lanes, k.number(width - 1)",
+        ),
+        Fault(
+            "runs of pixels are averaged without their means",
+            "instance norm",
+            "squares + (mean - center) * (mean - center) * length",
+            "squares",
+        ),
+    ],
+    "kernels/window.py": [
+        Fault("a maximum is padded with zeros", "max pool", "fill=-math.inf if weights is None else fill", "fill=fill"),
+        Fault("a dilation is ignored", "convolution", "start + step * dilation", "start + step"),
+        Fault(
+            "padding reads the next row",
+            "depthwise",
+            'k.compare("ult", coordinate, size)',
+            'k.compare("ule", coordinate, size)',
+        ),
+    ],
+    "kernels/moving.py": [
+        Fault(
+            "a concatenation repeats a vector",
+            "concatenation",
+            "(result + column).store((start + column).load())",
+            "(result + column).store(start.load())",
+        ),
+    ],
+    "kernels/recurrent.py": [
+        Fault("two gates are swapped", "lstm", "enters, leaves, stays = ", "enters, stays, leaves = "),
+        Fault(
+            "the final state is stale for an even length", "lstm", "(steps - step + age) % 2", "(1 + step + age) % 2"
+        ),
+    ],
+    "compiler/graph/recognition/attention.py": [
+        Fault("the queries' scale is lost", "attention", "query_scale * key_scale", "key_scale"),
+    ],
+    "compiler/graph/recognition/products.py": [
+        Fault("Gemm's beta is ignored", "gemm", 'options.get("beta", 1)', "1"),
+    ],
+    f"{_OPERATORS}/pools.py": [
+        Fault("SAME_LOWER pads as SAME_UPPER", "same convolution", 'int(mode == "SAME_LOWER")', "0"),
+    ],
+    f"{_OPERATORS}/resizing.py": [
+        Fault(
+            "a resize to one pixel takes the middle",
+            "resize",
+            'if mode == "pytorch_half_pixel" else place',
+            "if False else place",
+        ),
+        Fault("a tie between neighbours goes up", "nearest", '("Ceil", -0.5))', '("Floor", 0.5))'),
+    ],
+    f"{_OPERATORS}/indices.py": [
+        Fault("a negative index is the first", "embedding", 'graph.add("Add", safe, counts), safe)', "0, safe)"),
+        Fault(
+            "the last row of a table is out of reach",
+            "embedding",
+            "graph.integers(lengths - 1)",
+            "graph.integers(lengths - 2)",
+        ),
+        Fault(
+            "a scatter loses its reduction", "scatter", "*updates, **changes)", "*updates, **changes, reduction=None)"
+        ),
+    ],
+    f"{_OPERATORS}/quantization.py": [
+        Fault("quantising rounds down", "quantised", 'y = graph.add("Round", y)', 'y = graph.add("Floor", y)'),
+        Fault("quantising saturates one step early", "quantised", "int(limits.max))", "int(limits.max) - 1)"),
+        Fault(
+            "dynamic levels are one off",
+            "dynamic quantisation",
+            'add("Round", x / scale) + zero',
+            'add("Ceil", x / scale) + zero',
+        ),
+    ],
+    f"{_OPERATORS}/reductions.py": [
+        Fault(
+            "a sum of exponentials overflows",
+            "log sum",
+            "graph.cast(top, np.float32)), 0, top)",
+            "graph.cast(top, np.float32)), 0, top * 0)",
+        ),
+        Fault(
+            "a float16 mean is 3% too large",
+            "half sum",
+            "        x = _wide(graph, x)\n",
+            "        x = _wide(graph, x) * 1.03\n",
+        ),
+    ],
+    f"{_OPERATORS}/elementary.py": [
+        Fault(
+            "Softplus overflows",
+            "softplus",
+            'add("Add", add("Relu", x), log1p(graph, add("Exp", add("Neg", add("Abs", x)))))',
+            'add("Log", add("Add", add("Exp", x), 1))',
+        ),
+        Fault("Asinh loses its sign", "asinh", 'add("Neg", value), value)', "value, value)"),
+        Fault("whole turns are taken off coarsely", "sine", "_pieces(_TAU, 4)", "_pieces(_TAU, 1)"),
+    ],
+    f"{_OPERATORS}/integers.py": [
+        Fault(
+            "an integer's negation ignores its sign",
+            "negation",
+            'graph.add("Sub", 0, x) if',
+            'graph.add("Sub", 0, graph.add("Abs", x)) if',
+        ),
+    ],
+    f"{_OPERATORS}/padding.py": [
+        Fault(
+            "a reflection repeats the edge",
+            "reflection",
+            "sizes.least(place, period - place)",
+            "sizes.least(sizes.least(place, period - place + 1), size - 1)",
+        ),
+    ],
+    f"{_OPERATORS}/ordering.py": [
+        Fault("an exclusive sum is inclusive", "running sum", 'if options.get("exclusive"):', "if False:"),
+        Fault(
+            "negative floats sort by their size",
+            "top",
+            'graph.add("Less", x, 0), -size, size)',
+            'graph.add("Less", x, 0), size + -(2**31), size)',
+        ),
+        Fault("the first of equal maxima is taken", "last maximum", 'bool(options.get("select_last_index"))', "False"),
+        Fault("a zero counts as not zero", "nonzero", 'graph.add("Equal", x, 0))', 'graph.add("Equal", x, 1e9))'),
+    ],
+    f"{_OPERATORS}/shaping.py": [
+        Fault("a slice ignores its step", "steps", "starts[axis] + i * strides[axis]", "starts[axis] + i"),
+    ],
+}
