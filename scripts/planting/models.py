@@ -7,7 +7,8 @@ import onnx
 from onnx import ModelProto, numpy_helper
 
 _ATTENTION = """(float[b, 2, {queries}, 16] q, float[b, 2, s, 16] k, float[b, 2, s, 16] v,
-    bool[b, 1, {queries}, s] mask) => (float[b, 2, ?, 16] y) <float scale = {{0.25}}, float zero = {{0}}, float one = {{1}}> {{
+    bool[b, 1, {queries}, s] mask) => (float[b, 2, ?, 16] y)
+    <float scale = {{0.25}}, float zero = {{0}}, float one = {{1}}> {{
     turned = Transpose<perm = [0, 1, 3, 2]>(k)
     scaled = Mul(q, scale)
     scores = MatMul(scaled, turned)
