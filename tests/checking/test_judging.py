@@ -110,7 +110,9 @@ def test_no_verdict(judge, graph, samples, reason):
     assert found.state == "unchecked" and reason in found.reason
 
 
-@pytest.mark.parametrize("opset", [11, 18, 23])
+@pytest.mark.parametrize(
+    "opset", [11, 18, pytest.param(23, marks=pytest.mark.slow)]
+)  # the oldest ONNX Runtime lacks 23
 @pytest.mark.parametrize(
     ("graph", "samples", "other"),
     [
