@@ -18,7 +18,7 @@ from shortrt.compiler.driver.recipes import BF16
 from shortrt.compiler.frontends.onnx.external import source_files
 from shortrt.compiler.frontends.sources import Exported, Source
 from shortrt.compiler.verdicts import Place, Verdict
-from shortrt.errors import ArgumentError, Error, LoadError
+from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
 from shortrt.execution.isolation import Crashed, Remote
 from shortrt.hal.device import Device
 
@@ -66,7 +66,7 @@ class Checker:
                 if self._helper.ident:
                     self._helper.join()
                 return self._judge.verdict(call)
-        except LoadError as error:
+        except (LoadError, DeviceError) as error:
             reason = f"it does not run here: {str(error).splitlines()[0].rpartition('.vmfb ')[2].rstrip('.')}"
             if self._is_foreign and self._has_samples:
                 raise ArgumentError(f"A check runs the program, but {reason}.\nLeave check out.") from None

@@ -69,9 +69,9 @@ class Rounding:
         self._spread = 0.0  # the largest root mean square of one run, in allowances
 
     def add(self, moved: Array) -> None:
-        """Take in the errors of one more run."""
-        if moved.shape != self._envelope.shape:
-            moved = np.full(self._envelope.shape, np.inf if moved.size else 0)
+        """Take in the errors of one more run, if it has any."""
+        if not moved.size:
+            return
         self._envelope = np.maximum(self._envelope, moved)
         if (finite := np.isfinite(moved)).any() and self._allowed.size:
             self._spread = max(self._spread, _root_mean_square(moved[finite] / self._allowed[finite]))

@@ -65,12 +65,13 @@ class GraphReference:
         return list(self.ask("run", trial.feed))
 
     def roundings(self, trial: Trial, expected: Sequence[Array]) -> Iterator[list[Array]]:
-        for seed in itertools.count():
-            try:
-                moved = self.ask("run_with_noise", trial.feed, seed)
-            except Error:
-                return
-            yield list(map(comparing.errors, moved, expected))
+        with suppress(Error):
+            calm = self.ask("run_without_noise", trial.feed)
+            # A graph that gives another shape than its framework is wrong, whatever rounding does to it.
+            is_alike = list(map(comparing.is_alike, calm, expected))
+            for seed in itertools.count():
+                moved = map(comparing.errors, self.ask("run_with_noise", trial.feed, seed), calm)
+                yield [errors if alike else errors[:0] for errors, alike in zip(moved, is_alike, strict=True)]
 
     def open_outputs(self, trial: Trial, expected: Sequence[Array], cases: Sequence[str] = ("nan",)) -> dict[int, str]:
         with suppress(Error):
@@ -127,9 +128,8 @@ class FrameworkReference:
         return True
 
     def roundings(self, trial: Trial, expected: Sequence[Array]) -> Iterator[list[Array]]:
-        with suppress(Error):
-            if self._graph:
-                yield from self._graph.roundings(trial, self._graph.run(trial))
+        if self._graph:
+            yield from self._graph.roundings(trial, expected)
         for seed in itertools.count():
             try:
                 moved = self.run(Trial([_disturbed(x, seed, at) for at, x in enumerate(trial.feed)], trial.style))

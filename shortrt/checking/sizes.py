@@ -18,8 +18,9 @@ _GUESSES: list[Callable[[int, int], int]] = [
     lambda axis, number: 4,
     lambda axis, number: 32 * axis or 1,
     lambda axis, number: 512 if axis else 1,
-    lambda axis, number: 1,
 ]
+# Exporters also name the axes that a model fixes. These are the usual shapes of images and of spectrograms.
+_USUAL = [*((1, 3, side, side) for side in (224, 256, 384, 512, 640)), (1, 80, 3000), (1, 128, 3000)]
 # Just past a power of two, so that a kernel does several whole tiles or blocks and then a ragged one. Blocks of rows
 # and of keys have 128.
 _RAGGED = (261, 133, 67, 37, 19, 7)
@@ -33,6 +34,9 @@ def first(axes: Axes) -> Iterator[Sizes]:
         yield example
     for guess in _GUESSES:
         yield {symbol: guess(place, number) for number, (symbol, place) in enumerate(axes.places.items())}
+    for shape in _USUAL:
+        yield {symbol: shape[min(place, len(shape) - 1)] for symbol, place in axes.places.items()}
+    yield dict.fromkeys(axes.places, 1)
 
 
 def long(axes: Axes, base: Sizes) -> Iterator[Sizes]:

@@ -156,8 +156,11 @@ def test_a_difference_stands_if_the_test_for_rounding_fails(judge, monkeypatch):
 def test_noise_does_not_disturb_a_mask(judge, change):
     """If it did, anything would pass."""
     model = parse(
-        """(float[b, s] x, int64[b, s] mask) => (float[b, s] y) <float one = {1}, float low = {-3e38}> {
-            kept = Cast<to = 1>(mask)
+        """(float[b, s] x, int64[b, s] mask) => (float[b, s] y)
+        <float one = {1}, float low = {-3e38}, float[2] same = {1, 1}> {
+            given = Cast<to = 1>(mask)
+            resized = Resize(given, , same)
+            kept = Div(resized, one)
             dropped = Sub(one, kept)
             bias = Mul(dropped, low)
             scores = Add(x, bias)

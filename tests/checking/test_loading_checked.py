@@ -159,3 +159,23 @@ def test_a_killed_compiler_does_not_decide_what_is_cached(path, own_cache, monke
     vmfb = srt.compile(path, check=False)
     assert (made(vmfb).recipe, vmfb.is_relative_to(cache.folder())) == (recipe, cached)
     assert bool(list(cache.folder().glob("*/*.vmfb"))) == cached
+
+
+@pytest.mark.parametrize(
+    ("exported", "words"),
+    [
+        (lambda noise, y: (y * 1.1, noise), r"elements of 'output0' differ.*float32\[4\]"),
+        (lambda noise, y: (y[:3], noise), r"'output0' is float32\[3\] instead of float32\[4\]"),
+    ],
+)
+def test_an_export_that_differs_from_its_module_is_refused(exported, words):
+    """The example is all zeros, and the other result is random."""
+    torch = pytest.importorskip("torch")
+
+    class Faulty(torch.nn.Module):
+        def forward(self, x):
+            noise, y = torch.rand_like(x), x * 2
+            return exported(noise, y) if torch.compiler.is_exporting() else (y, noise)
+
+    with pytest.raises(srt.CompileError, match=words):
+        srt.load(Faulty().eval(), example=(torch.zeros(4),))

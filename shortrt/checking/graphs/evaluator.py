@@ -18,7 +18,7 @@ from shortrt.checking.graphs.exact import make_exact
 from shortrt.checking.graphs.session import Endless, Session, copy_of, save, weight_count
 from shortrt.compiler import contracts
 from shortrt.compiler.frontends.onnx.reading import all_nodes, fix_shapes, read_model
-from shortrt.compiler.frontends.onnx.upgrading import inline_functions, name_standard_domain
+from shortrt.compiler.frontends.onnx.upgrading import inline_functions, name_standard_domain, upgrade
 from shortrt.dtypes import Array
 
 _SECONDS = 120  # for one run
@@ -55,8 +55,12 @@ class Evaluator:
             return False
         return True
 
+    def run_without_noise(self, feed: Sequence[Array]) -> list[Array]:
+        """What `run_with_noise` is to be compared with. A fault in raising the opset must not pass for rounding."""
+        return self._typed(self._run(self._raised, feed))
+
     def run_with_noise(self, feed: Sequence[Array], seed: int) -> list[Array]:
-        return self._typed(self._run(self._noisy, feed, {noise.INPUT: noise.draw(seed)}))
+        return self._typed(self._run(self._noisy, [*feed, noise.draw(seed)]))
 
     def open_outputs(self, feed: Sequence[Array], groups: Sequence[str]) -> dict[int, str]:
         """The outputs that come of a node with more than one right result, and why."""
@@ -124,20 +128,34 @@ class Evaluator:
         make_exact(model := copy_of(self._model), self._types)
         return model
 
+    def _exact_and_recent(self) -> ModelProto:
+        model = self._exact()
+        if self._is_too_old:
+            upgrade(model)
+        return model
+
+    @property
+    def _is_too_old(self) -> bool:
+        opset = next(each.version for each in self._model.opset_import if not each.domain)
+        return bool(opset < noise.oldest_opset(self._rounds_products))
+
     @cached_property
-    def _plain(self) -> tuple[Session, list[ValueInfoProto]] | NoReference:
+    def _plain(self) -> Session | NoReference:
         return self._session(self._exact())
 
     @cached_property
-    def _noisy(self) -> tuple[Session, list[ValueInfoProto]] | NoReference:
-        noise.add_noise(model := self._exact(), self._types, self._rounds_products)
+    def _raised(self) -> Session | NoReference:
+        return self._session(self._exact_and_recent()) if self._is_too_old else self._plain
+
+    @cached_property
+    def _noisy(self) -> Session | NoReference:
+        noise.add_noise(model := self._exact_and_recent(), self._types, self._rounds_products)
         return self._session(model)
 
-    def _session(self, model: ModelProto) -> tuple[Session, list[ValueInfoProto]] | NoReference:
-        """With copies of the model's inputs, which do not keep its weights alive. A failure is kept too."""
+    def _session(self, model: ModelProto) -> Session | NoReference:
+        """A failure is kept too, since loading takes long."""
         try:
-            inputs = [ValueInfoProto.FromString(value.SerializeToString()) for value in model.graph.input]
-            return Session(model, self._folder), inputs
+            return Session(model, self._folder)
         except NoReference as error:
             return error
 
@@ -150,21 +168,14 @@ class Evaluator:
         model.graph.output.extend(ValueInfoProto(name=name) for name in wanted)
         return dict(zip(wanted, self._run(self._session(model), feed), strict=True))
 
-    def _run(
-        self,
-        loaded: tuple[Session, list[ValueInfoProto]] | NoReference,
-        feed: Sequence[Array],
-        more: Mapping[str, Array] = {},
-    ) -> list[Any]:
-        if isinstance(loaded, NoReference):
-            raise loaded
+    def _run(self, session: Session | NoReference, feed: Sequence[Array]) -> list[Any]:
+        if isinstance(session, NoReference):
+            raise session
         if self._endless >= _MOST_ENDLESS:
             raise NoReference("ONNX Runtime does not finish on made-up inputs")
-        session, inputs = loaded
-        given = {value.name: x.astype(dtype_of(value), copy=False) for value, x in zip(inputs, feed, strict=False)}
         has_loop = any(node.op_type == "Loop" for node in all_nodes(self._model))
         try:
-            return session.run({**given, **more}, _LOOP_SECONDS if has_loop else _SECONDS)
+            return session.run(feed, _LOOP_SECONDS if has_loop else _SECONDS)
         except Endless:
             self._endless += 1
             raise

@@ -13,12 +13,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from shortrt.checking.graphs.exact import replace_nodes
 from shortrt.checking.graphs.flow import HALVES, Types
 from shortrt.compiler.frontends.onnx.reading import subgraphs
-from shortrt.compiler.frontends.onnx.upgrading import upgrade
 from shortrt.dtypes import Array
 
-INPUT = "\1noise"
+_INPUT = "\1noise"
 _LENGTH = 16381  # a prime, so that the noise does not repeat with a tensor's rows
-_OLDEST_OPSET = 11  # that has the operators used here
 
 # Relative, by type: several times what one rounding does.
 _NOISE: dict[int, float] = {
@@ -39,7 +37,7 @@ _EXACT = {
     "Scan", "SequenceAt", "Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu",
     "Unique", "Unsqueeze", "Where",
 }  # fmt: skip
-# These keep whole numbers exact, as for a mask that is then multiplied by -3e38.
+# These keep whole numbers of any size exact, as when a mask is multiplied by -3e38.
 _EXACT_ON_WHOLE = {
     "Add", "Cast", "CastLike", "CumSum", "Mul", "Range", "ReduceSum", "ScatterElements", "ScatterND", "Sub", "Sum",
 }  # fmt: skip
@@ -61,6 +59,11 @@ _QUANTISERS = {
 }
 
 
+def oldest_opset(rounds_products: bool) -> int:
+    """That has the operators and the types used here."""
+    return 13 if rounds_products else 11
+
+
 def draw(seed: int) -> Array:
     """An odd seed has the noise of the one before, negated, so that one of the two tips a near tie."""
     noise = np.random.default_rng(seed // 2).uniform(-1, 1, _LENGTH)
@@ -68,14 +71,11 @@ def draw(seed: int) -> Array:
 
 
 def add_noise(model: ModelProto, types: Types, rounds_products: bool) -> None:
-    """For a graph that was made exact. With `rounds_products`, the operands of products are rounded to bfloat16."""
-    opset = next(each.version for each in model.opset_import if not each.domain)
-    if opset < (13 if rounds_products else _OLDEST_OPSET):
-        upgrade(model)
+    """To an exact graph, which gets one more input. `rounds_products` rounds the operands of products to bfloat16."""
     writer = _Writer(types, rounds_products)
     writer.rewrite(model.graph, set())
     model.graph.initializer.extend(writer.constants.values())
-    model.graph.input.append(helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [_LENGTH]))
+    model.graph.input.append(helper.make_tensor_value_info(_INPUT, TensorProto.FLOAT, [_LENGTH]))
 
 
 def _is_one_of(node: NodeProto, parts: tuple[str, ...]) -> bool:
@@ -118,7 +118,7 @@ class _Writer:
             return
         if _is_one_of(node, _SUMS) and elements[0] in _NOISE and "TreeEnsemble" not in node.op_type:
             noisy = self._scaled(node.input[0], elements[0], _NOISE[elements[0]])
-            node.input[0] = self._keeping_whole(node.input[0], noisy) if node.op_type in _EXACT_ON_WHOLE else noisy
+            node.input[0] = self._keeping_whole(node, node.input[0], noisy, elements[0])
         if self._rounds_products and _is_one_of(node, _PRODUCTS):
             for at in (at for at, element in enumerate(elements[:3]) if element == TensorProto.FLOAT):
                 is_bias = at == 2 and node.op_type.endswith(("Conv", "ConvTranspose", "Gemm"))
@@ -140,8 +140,8 @@ class _Writer:
             bound = self._add("Add", bound, self._float(_OF_A_CURVE, element))
         moved = self._add("Add", x, self._add("Mul", bound, noise))
         y = self._add("Where", self._add("Less", size, self._float(np.inf, element)), moved, x)
-        if node.op_type in _EXACT_ON_WHOLE:
-            y = self._keeping_whole(x, y)
+        if not _is_one_of(node, _CURVES) and node.op_type not in _UNDERFLOW:
+            y = self._keeping_whole(node, x, y, element)
         if node.op_type in _UNDERFLOW:
             is_tiny = self._add("Less", size, self._float(_SMALLEST, element))
             y = self._add("Where", is_tiny, self._float(0, element), y)
@@ -151,8 +151,12 @@ class _Writer:
         change = self._add("Mul", self._noise_like(x, element), self._float(size, element))
         return self._add("Mul", x, self._add("Add", change, self._float(1, element)))
 
-    def _keeping_whole(self, x: str, noisy: str) -> str:
-        return self._add("Where", self._add("Less", self._add("Floor", x), x), noisy, x)
+    def _keeping_whole(self, node: NodeProto, x: str, noisy: str, element: int) -> str:
+        """Noise on a mask would make any result pass. Its zeros and ones also come through a resize or a product."""
+        is_noisy = self._add("Less", self._add("Floor", x), x)
+        if node.op_type not in _EXACT_ON_WHOLE:
+            is_noisy = self._add("Or", is_noisy, self._add("Greater", self._add("Abs", x), self._float(1, element)))
+        return self._add("Where", is_noisy, noisy, x)
 
     def _rounded(self, x: str, element: int) -> str:
         return self._add("Cast", self._add("Cast", x, to=element), to=TensorProto.FLOAT)
@@ -165,7 +169,7 @@ class _Writer:
         start = self._constant([next(self._numbers) * 7919 % _LENGTH], np.int64)
         end = add("Add", start, count)
         repeats = add("Add", add("Div", end, self._constant([_LENGTH], np.int64)), one)
-        noise = add("Reshape", add("Slice", add("Tile", INPUT, repeats), start, end), shape)
+        noise = add("Reshape", add("Slice", add("Tile", _INPUT, repeats), start, end), shape)
         return add("Cast", noise, to=element) if element == TensorProto.DOUBLE else noise
 
     def _float(self, value: float, element: int) -> str:

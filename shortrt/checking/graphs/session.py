@@ -3,7 +3,7 @@
 import math
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import onnx
 from onnx import ModelProto
 
 from shortrt.checking.description import NoReference, Rejected
+from shortrt.checking.graphs.describing import dtype_of
 from shortrt.dtypes import Array
 from shortrt.errors import Error, require
 
@@ -47,6 +48,7 @@ class Session:
             self._runtime = runtime = require("onnxruntime", "onnx")
         except Error:
             raise NoReference("ONNX Runtime is not installed") from None
+        self._inputs = [(value.name, dtype_of(value)) for value in model.graph.input]
         options = runtime.SessionOptions()
         options.log_severity_level, options.enable_cpu_mem_arena, options.enable_mem_pattern = 4, False, False
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -63,13 +65,14 @@ class Session:
         except Exception as error:  # its errors have no common base
             raise NoReference(f"ONNX Runtime cannot load the model: {_summary(error)}") from None
 
-    def run(self, feed: Mapping[str, Array], seconds: float) -> list[Any]:
+    def run(self, feed: Sequence[Array], seconds: float) -> list[Any]:
+        given = {name: x.astype(dtype, copy=False) for (name, dtype), x in zip(self._inputs, feed, strict=True)}
         options = self._runtime.RunOptions()
         options.log_severity_level = 4
         timer = threading.Timer(seconds, setattr, (options, "terminate", True))
         timer.start()
         try:
-            return list(self._session.run(None, feed, options))
+            return list(self._session.run(None, given, options))
         except Exception as error:
             if options.terminate:
                 raise Endless(f"ONNX Runtime did not finish in {seconds:.0f} s") from None
