@@ -14,13 +14,14 @@ from shortrt.compiler.frontends.frameworks.pytorch.aliasing import written_weigh
 from shortrt.compiler.frontends.frameworks.pytorch.attributes import contents
 from shortrt.compiler.frontends.frameworks.pytorch.running import agree, as_exported
 from shortrt.compiler.frontends.frameworks.pytorch.tracing import (
-    GENERATORS,
     Trace,
     is_alike,
     is_unchanged,
     make_buffers,
     owner_of,
 )
+
+_ELSEWHERE = "something outside itself, such as Python's or NumPy's random numbers,"
 
 
 def _other(tensor: Any) -> Any:
@@ -74,5 +75,5 @@ def lasting_changes(module: Any, args: Any, named: Any, trace: Trace, buffers: S
     if not unsettled and all(agree(fresh, each) for each in later[1:]):
         return {}
     attributes = {f"{prefix}.{name}".lstrip(".") for prefix, each in module.named_modules() for name in vars(each)}
-    changed = dict.fromkeys(unsettled + _differing(start, first) + _differing(start, values[0])) or [GENERATORS]
+    changed = dict.fromkeys(unsettled + _differing(start, first) + _differing(start, values[0])) or [_ELSEWHERE]
     return {path: path in attributes and is_alike(start.get(path), first.get(path)) for path in changed}

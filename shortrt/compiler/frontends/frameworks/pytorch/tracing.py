@@ -15,8 +15,6 @@ from shortrt.compiler.frontends.frameworks.pytorch.attributes import contents
 from shortrt.compiler.frontends.frameworks.pytorch.recurrent import WholeLayers
 from shortrt.compiler.frontends.frameworks.pytorch.running import as_exported
 
-GENERATORS = "the state of Python's or NumPy's random numbers"
-
 
 class Trace(NamedTuple):
     program: Any
@@ -56,7 +54,7 @@ def _branching_code() -> Iterator[set[str]]:
         torch.SymBool.__bool__ = decide
 
 
-def generators() -> tuple[Any, ...]:
+def _generators() -> tuple[Any, ...]:
     _, keys, *rest = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), *rest
 
@@ -97,7 +95,7 @@ class _Watch:
         self.changed = False
 
     def before(self, module: Any, args: Any) -> None:
-        self._contents, self._generators = contents(module), generators()
+        self._contents, self._generators = contents(module), _generators()
         self._buffers = dict(module.named_buffers(remove_duplicate=False))
 
     def after(self, module: Any, args: Any, results: Any) -> Any:
@@ -105,7 +103,7 @@ class _Watch:
         changed = {path for path in old.keys() | new.keys() if not is_unchanged(old.get(path), new.get(path))}
         # A recurrent layer notes where its weights are whenever those are swapped, as they are for a trace.
         others = [path for path in changed - self._buffers.keys() if "_flat_weight" not in path]
-        self.changed = bool(others) or generators() != self._generators
+        self.changed = bool(others) or _generators() != self._generators
         assigned = sorted(changed & self._buffers.keys())
         for path in assigned:
             if not is_alike(old[path], new.get(path)):
