@@ -4,7 +4,12 @@ from typing import Any, NamedTuple
 
 KEY = "shortrt.contract"
 STRUCTURE = "shortrt.structure"  # in a function's reflection
-DOMAIN = "ai.shortrt"  # of the operator Assert, which fails a call with its `message` unless its input holds
+# Of the operator Assert, which fails a call with its `message` unless its input holds, and of SafeSoftmax, which gives
+# zeros where every element along the last axis is -inf.
+DOMAIN = "ai.shortrt"
+# A Resize with these coordinates multiplies each place by its attribute `steps`, or by the old size over the new. That
+# rounds as PyTorch does, where ONNX's division by the scale can pick the neighbouring pixel.
+NEAREST_BY_STEPS = "shortrt.steps"
 VERSION = 1
 
 # How values nest: ["leaf"], ["constant", value], ["tuple" or "list", trees], ["dict" or "namedtuple", keys, trees],

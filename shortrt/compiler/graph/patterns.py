@@ -22,12 +22,14 @@ from shortrt.compiler.graph.core import (
     dtype,
     kind,
     label,
+    only_user,
     operands,
     rank,
     scalar,
 )
 from shortrt.compiler.graph.operators.pools import padding
 from shortrt.compiler.graph.operators.shaping import permutation, reshape
+from shortrt.dtypes import Array
 
 Replacement = Callable[..., Value | None]
 _RULES: dict[str, list[tuple[Pattern, Replacement]]] = defaultdict(list)
@@ -116,7 +118,24 @@ def scale_and_shift(graph: Graph, normalization: Node) -> Value | None:
         return None
     gain, bias, mean, variance = (array.reshape(-1, *[1] * (rank(x) - 2)) for array in arrays)
     scale = gain / np.sqrt(variance + options.get("epsilon", 1e-5))
-    return graph.add("Add", graph.add("Mul", x, scale.astype(dtype(x))), (bias - mean * scale).astype(dtype(x)))
+    shift = bias - mean * scale
+    if only_user(x) is normalization and (folded := _scaled_convolution(graph, x, scale, shift)) is not None:
+        return folded
+    return graph.add("Add", graph.add("Mul", x, scale.astype(dtype(x))), shift.astype(dtype(x)))
+
+
+def _scaled_convolution(graph: Graph, y: Value, scale: Array, shift: Array) -> Value | None:
+    """If `y` comes from a convolution with constant weights, those can take the scale and the shift."""
+    convolution = y.producer()
+    if convolution is None or kind(convolution) != "Conv" or dtype(y) != np.float32:
+        return None
+    x, weights, bias = operands(convolution, 3)
+    taps, offsets = constant(weights), np.zeros(()) if bias is None else constant(bias)
+    if taps is None or offsets is None:
+        return None
+    taps, offsets = taps * scale[:, None], offsets * scale.ravel() + shift.ravel()
+    result: Value = graph.again(convolution, x, taps.astype(np.float32), offsets.astype(np.float32))[0]
+    return result
 
 
 @_rule("Conv", lambda op, x: op.Conv(op.Pad(x, _domain=OWN, **_REST), **_REST))

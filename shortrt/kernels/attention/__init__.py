@@ -6,12 +6,12 @@ import numpy as np
 
 from shortrt.kernels.attention.few import for_few_queries, merge
 from shortrt.kernels.attention.many import LARGEST_HEAD, for_many_queries
-from shortrt.kernels.attention.operands import Causal, Operands, Transposed, bind, broadcast
+from shortrt.kernels.attention.operands import Causal, Operands, Transposed, Zeros, bind, broadcast
 from shortrt.kernels.epilogue import Epilogue
 from shortrt.kernels.kernel import Kernel
 from shortrt.kernels.machine import Machine
 
-__all__ = ["FEWEST_QUERIES", "LARGEST_HEAD", "Causal", "Transposed", "attention", "merge"]
+__all__ = ["FEWEST_QUERIES", "LARGEST_HEAD", "Causal", "Transposed", "Zeros", "attention", "merge"]
 
 FEWEST_QUERIES = 4  # for which it pays to give each a lane
 
@@ -22,15 +22,15 @@ def attention(
     scale: float,
     epilogue: Epilogue,
     result_axes: Sequence[int],
-    zero_if_masked: bool = False,
+    zeros: Zeros = Zeros.NEVER,
     causal: Causal | None = None,
     splits: int = 1,
 ) -> Kernel:
     """Attention over scale * Q[..., queries, depth], K^T[..., depth, keys] and V[..., keys, width].
 
     The result is transposed by `result_axes`. Its last axis must stay last, and so must that of Q.
-    `zero_if_masked` gives 0 where the softmax would give NaN. With `splits`, that many parts of the keys are
-    attended to in parallel, and the kernel's two results are for `merge`.
+    With `splits`, that many parts of the keys are attended to in parallel, and the kernel's two results are for
+    `merge`.
     """
     k = Kernel("attention", machine)
     query, key, value = (bind(k, operand) for operand in operands)
@@ -43,7 +43,7 @@ def attention(
     stored = [[*batches, queries, width][axis] for axis in result_axes], np.argsort(result_axes).tolist()
     views = query, broadcast(k, key, batches), broadcast(k, value, batches), masks
     past = (k.input(causal.places).pointer, causal.window) if causal else None
-    bound = Operands(*views, scale, epilogue, *stored, zero_if_masked, past)
+    bound = Operands(*views, scale, epilogue, *stored, zeros, past)
     if (
         machine.gpu
         or (causal and not causal.is_run)

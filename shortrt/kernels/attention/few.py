@@ -23,7 +23,7 @@ def _vectors(row: Pointer, length: int, stride: Index = 1) -> list[Value]:
 
 
 def for_few_queries(k: Kernel, operands: Operands, splits: int) -> None:
-    query, key, value, masks, scale, epilogue, stored_shape, axes, zero_if_masked, past = operands
+    query, key, value, masks, scale, epilogue, stored_shape, axes, zeros, past = operands
     *batches, queries, _ = query.shape
     keys, depth, width = value.shape[-2], static(query.shape[-1]), static(value.shape[-1])
     size = 2 + static(ceil_div(width, k.lanes))  # of one query's state
@@ -97,7 +97,7 @@ def for_few_queries(k: Kernel, operands: Operands, splits: int) -> None:
             for at, number in enumerate((highest, total)):
                 (statistics.matrix([*batch, index]) + (split * 2 + at)).store(number)
         for at, x in zip(range(0, width, k.lanes), mix, strict=True):
-            x = x if statistics else k.select(k.compare("ogt", total, 0), x / total, 0) if zero_if_masked else x / total
+            x = x if statistics else zeros.result(k, x / zeros.divisor(k, total), total)
             (mixes.matrix([*batch, index]) + (split * width + at)).store(x, width - at if width % k.lanes else None)
 
 

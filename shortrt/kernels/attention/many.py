@@ -21,7 +21,7 @@ _VECTORS = 2  # of queries in a block
 
 
 def for_many_queries(k: Kernel, operands: Operands) -> None:
-    query, key, value, masks, scale, epilogue, stored_shape, axes, zero_if_masked, past = operands
+    query, key, value, masks, scale, epilogue, stored_shape, axes, zeros, past = operands
     *batches, queries, _ = query.shape
     keys, depth, width = value.shape[-2], static(query.shape[-1]), static(value.shape[-1])
     lanes, block = k.lanes, _VECTORS * k.lanes
@@ -116,9 +116,8 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
 
     for feature in k.range(0, width, lanes):
         for v, total in enumerate(state[_VECTORS:]):
-            columns = [slot(sums, feature + i, v).load() * (1 / total) for i in range(lanes)]
-            if zero_if_masked:
-                columns = [k.select(k.compare("ogt", total, 0), column, k.lift(0)) for column in columns]
+            inverse = 1 / zeros.divisor(k, total)
+            columns = [zeros.result(k, slot(sums, feature + i, v).load() * inverse, total) for i in range(lanes)]
             for row, vector in zip(block_rows[v], k.transpose(columns), strict=True):
                 place = result.matrix(batch) + (row * result.strides[-2] + feature)
                 place.store(vector, width - feature if width % lanes else None)

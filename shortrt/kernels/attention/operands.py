@@ -1,6 +1,7 @@
 """The tensors of an attention, as stacks of matrices wherever they lie."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,21 @@ from shortrt.kernels.pointers import Pointer
 
 # A running maximum starts finite, so that a block of keys that are all masked with -inf weighs 0 and not NaN.
 LOWEST = float(np.finfo(np.float32).min)
+
+
+class Zeros(Enum):
+    """When a query gives zeros, where a plain softmax gives NaN."""
+
+    NEVER = auto()
+    IF_MASKED = auto()  # all of its scores are -inf
+    FOR_NAN = auto()  # also if one of them is NaN
+
+    def divisor(self, k: Kernel, total: Value) -> Value:
+        """For a sum of weights, which is 0 only if every key is masked."""
+        return k.select(k.compare("oeq", total, 0), 1, total) if self is Zeros.IF_MASKED else total
+
+    def result(self, k: Kernel, x: Value, total: Value) -> Value:
+        return k.select(k.compare("ogt", total, 0), x, 0) if self is Zeros.FOR_NAN else x
 
 
 class Transposed(NamedTuple):
@@ -53,7 +69,7 @@ class Operands(NamedTuple):
     epilogue: Epilogue
     stored_shape: list[Index]  # of the result
     axes: list[int]  # that turn the stored result into a stack of matrices
-    zero_if_masked: bool
+    zeros: Zeros
     past: tuple[Pointer, int | None] | None  # of a `Causal`
 
 

@@ -74,13 +74,16 @@ def _periodic(graph: Graph, node: Node) -> Result:
     for piece in _pieces(_TAU, 4):
         for part in (coarse, add("Sub", turns, coarse)):
             rest = add("Sub", rest, add("Mul", part, piece))
-    return graph.again(node, add("Where", add("Less", add("Abs", x), float(_TAU * 2**24)), rest, np.nan))
+    # IREE would add a quarter turn to a small negative angle, and lose its digits.
+    (y,) = graph.again(node, add("Where", add("Less", add("Abs", x), float(_TAU * 2**24)), add("Abs", rest), np.nan))
+    return y if kind(node) == "Cos" else add("Where", add("Less", rest, 0), add("Neg", y), y)
 
 
 def _modulo(graph: Graph, node: Node) -> Result:
     """IREE subtracts a rounded multiple, where the exact remainder is wanted."""
     (result,) = node.outputs
-    if dtype(result) != np.float32 or not attributes(node).get("fmod"):
+    is_exact = dtype(result) == np.float32 or (dtype(result) == np.float64 and graph.machine)
+    if not is_exact or not attributes(node).get("fmod"):
         return None
     for value in operands(node):
         for size, whole in zip(reversed(dims(value)), reversed(dims(result)), strict=False):
@@ -111,6 +114,18 @@ def gelu(graph: Graph, node: Node) -> Result:
     return add("Mul", x, add("Sigmoid", inner))
 
 
+def clip(graph: Graph, node: Node) -> Result:
+    """IREE gives a bound for NaN."""
+    x, *bounds = operands(node)
+    if not _is_float(x):
+        return None
+    for beyond, bound in zip(("Less", "Greater"), bounds, strict=False):
+        if bound is not None:
+            bound = reshape(graph, bound, [])
+            x = graph.add("Where", graph.add(beyond, x, bound), bound, x)
+    return [x]
+
+
 def _keep_nans(graph: Graph, node: Node) -> Result:
     """Several operands are also taken in pairs, since IREE gives the result so far the shape of the last."""
     inputs = operands(node)
@@ -121,6 +136,12 @@ def _keep_nans(graph: Graph, node: Node) -> Result:
     for value in inputs if _is_float(result) and result is not inputs[0] else ():
         result = graph.add("Where", graph.add("IsNaN", value), value, result)
     return [result]
+
+
+def _compare_with_itself(graph: Graph, node: Node) -> Result:
+    """IREE takes it that every number equals itself."""
+    a, b = operands(node)
+    return graph.add("Not", graph.add("IsNaN", a)) if a is b and _is_float(a) else None
 
 
 def _shift(graph: Graph, node: Node) -> Result:
@@ -158,6 +179,7 @@ ELEMENTARY: dict[str, Callable[[Graph, Node], Result]] = {
     **dict.fromkeys(("Cosh", "Sinh"), _hyperbolic),
     **dict.fromkeys(("Cos", "Sin", "Tan"), _periodic),
     **dict.fromkeys(("Max", "Min", "Sign"), _keep_nans),
+    **dict.fromkeys(("Equal", "GreaterOrEqual", "LessOrEqual"), _compare_with_itself),
     "Sum": lambda graph, node: [functools.reduce(functools.partial(graph.add, "Add"), operands(node))],
     "Pow": _power,
     "Mod": _modulo,

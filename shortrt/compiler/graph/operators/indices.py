@@ -12,6 +12,7 @@ from onnx_ir import Node, Value
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, kind, operands, rank
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
+from shortrt.compiler.graph.operators.tensors import arange
 
 INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
@@ -56,6 +57,8 @@ def guard_indices(graph: Graph, node: Node) -> Result:
     def apply(*updates: Value) -> Sequence[Value]:
         if name == "ScatterND" and not sizes.is_fixed(rest):
             return [_scatter_elements(graph, data, positive, updates[0], options)]
+        if name == "ScatterElements" and options.get("reduction") in ("max", "min"):
+            return [_scatter_extremes(graph, data, positive, updates[0], axis, options["reduction"])]
         return graph.again(node, data, positive, *updates, **changes)
 
     if known is not None or "float" not in dtype(data).name or dtype(data).itemsize == 1:
@@ -68,6 +71,17 @@ def guard_indices(graph: Graph, node: Node) -> Result:
     if updates:
         return apply(graph.add("Where", valid, updates[0], np.nan))
     return graph.add("Where", valid, *apply(), np.nan)
+
+
+def _scatter_extremes(graph: Graph, data: Value, indices: Value, update: Value, axis: int, reduction: str) -> Value:
+    """IREE has these two reductions only for ScatterND."""
+    places = graph.constant(0, np.int64)
+    for at, (size, whole) in enumerate(zip(dims(indices), dims(data), strict=True)):
+        own = indices if at == axis else arange(graph, size, ones=rank(data) - 1 - at)
+        places = places * graph.integers(whole) + own
+    count, flat = sizes.product(dims(indices)), reshape(graph, data, [sizes.product(dims(data))])
+    places, update = reshape(graph, places, [count, 1]), reshape(graph, update, [count])
+    return reshape(graph, graph.add("ScatterND", flat, places, update, reduction=reduction), dims(data))
 
 
 def _scatter_elements(graph: Graph, data: Value, indices: Value, update: Value, options: dict[str, Any]) -> Value:

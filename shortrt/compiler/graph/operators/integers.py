@@ -40,7 +40,7 @@ def as_levels(graph: Graph, x: Value) -> Value:
 def _cast(graph: Graph, x: Value, target: DType) -> Result:
     """IREE lacks most unsigned casts and those to int16, and stops at 127 on the way from a float to uint8."""
     source = dtype(x)
-    if source.kind == "f" and target == np.int16:
+    if (source.kind == "f" or source == np.int64) and target == np.int16:
         return graph.own("Convert", [graph.cast(x, np.int32)], (), target, dims(x), name="trunci")
     if "u" not in source.kind + target.kind or not {source.kind, target.kind} <= set("iuf"):
         return None

@@ -122,19 +122,22 @@ def sort_places(graph: Graph, x: Value, count: Size, descending: bool) -> Value:
 
 
 def place_of_extreme(graph: Graph, node: Node) -> Result:
-    """With dynamic sizes IREE miscounts the last of equal elements, and runs out of a GPU's shared memory."""
+    """IREE passes over NaN. With dynamic sizes it miscounts ties, and runs out of a GPU's shared memory."""
     (x,), options = operands(node), attributes(node)
     axis, last = options.get("axis", 0) % rank(x), bool(options.get("select_last_index"))
+    x = graph.cast(x, np.float32) if is_narrow(x) else x
     if _can_walk(graph, x):
         shape = dims(x)[:axis] + dims(x)[axis + 1 :]
         places = run_kernel(graph, running.extreme, shape, x, axis, kind(node) == "ArgMax", last)
         return reshape(graph, places, dims(node.outputs[0]))
-    if not last and sizes.is_fixed(dims(x)):
+    is_float = dtype(x).kind == "f"
+    if not last and not is_float and sizes.is_fixed(dims(x)):
         return None
     add, x, length, largest = graph.add, computed_apart(graph, x), dims(x)[axis], kind(node) == "ArgMax"
-    loses = add("Less" if largest else "Greater", x, reduce(graph, "ReduceMax" if largest else "ReduceMin", x, (axis,)))
+    wins = add("Equal", x, reduce(graph, "ReduceMax" if largest else "ReduceMin", x, (axis,)))
+    wins = add("Or", wins, add("IsNaN", x)) if is_float else wins
     places = arange(graph, length, np.int32, ones=rank(x) - 1 - axis)
-    places = add("Where", loses, graph.integers(0 if last else length - 1, np.int32), places)
+    places = add("Where", wins, places, graph.integers(0 if last else length - 1, np.int32))
     return graph.cast(
         reduce(graph, "ReduceMax" if last else "ReduceMin", places, (axis,), options.get("keepdims", 1)), np.int64
     )

@@ -20,8 +20,15 @@ Term = tuple[Value, list[str]]  # a tensor, and a name for each axis
 _LARGEST_MATRIX = 512  # points of a transform that is one product
 
 
-def _vector_product(graph: Graph, node: Node) -> Result:
+def _gemm(graph: Graph, node: Node) -> Result:
+    a, b, *_ = operands(node)
+    return None if rank(a) == rank(b) == 2 and 0 not in dims(a) else expand_function(graph, node)
+
+
+def _product(graph: Graph, node: Node) -> Result:
     a, b = operands(node)
+    if dims(a)[-1:] == (0,) and min(rank(a), rank(b)) > 1:  # IREE's compiler divides by that size
+        return graph.add("Mul", reduce(graph, "ReduceSum", a, (-1,)), reduce(graph, "ReduceSum", b, (-2,)))
     if rank(b) == 1:
         return pick(graph, graph.add("MatMul", a, new_axis(graph, b, 1)), -1, 0)
     if rank(a) > 1 or (graph.machine and rank(b) == 2 and constant(b) is not None and dtype(a) == np.float32):
@@ -164,7 +171,7 @@ def _stft(graph: Graph, node: Node) -> Result:
 PRODUCTS: dict[str, Callable[[Graph, Node], Result]] = {
     "DFT": _dft,
     "Einsum": _einsum,
-    "Gemm": lambda graph, node: None if {rank(x) for x in operands(node)[:2]} == {2} else expand_function(graph, node),
-    "MatMul": _vector_product,
+    "Gemm": _gemm,
+    "MatMul": _product,
     "STFT": _stft,
 }

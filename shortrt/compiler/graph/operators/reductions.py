@@ -67,6 +67,21 @@ def widen(graph: Graph, node: Node) -> Result:
     return [_narrow(graph, new, old) if is_tensor(old) else None for old, new in zip(node.outputs, wide, strict=True)]
 
 
+def plan_safe_softmax(graph: Graph, node: Node) -> Result:
+    """It stays one node until attention has been recognised."""
+    (given,) = operands(node)
+    x = _wide(graph, given) if is_narrow(given) else given
+    return _narrow(graph, graph.own("SafeSoftmax", [x], (), dtype(x), dims(x)), given)
+
+
+def safe_softmax(graph: Graph, node: Node) -> Result:
+    add, (x,) = graph.add, operands(node)
+    top = reduce(graph, "ReduceMax", x, (-1,))
+    weights = add("Exp", x - add("Where", add("Equal", top, -np.inf), 0, top))
+    total = reduce(graph, "ReduceSum", weights, (-1,))
+    return add("Div", weights, add("Where", add("Equal", total, 0), 1, total))
+
+
 def reduce(graph: Graph, operator: str, x: Value, axes: tuple[int, ...], keepdims: int = 1) -> Value:
     """A reduction, with its axes where the model's opset has them."""
     if graph.opset >= 18 or operator == "ReduceSum":

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from onnx_ir import Node, Value
 
+from shortrt.compiler.contracts import NEAREST_BY_STEPS
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, kind, operands, rank, scalar
 from shortrt.compiler.graph.operators.reductions import reduce
@@ -25,7 +26,9 @@ def plan_resize(graph: Graph, node: Node) -> Result:
     crops = options.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     before = graph.cast(graph.integers([shape[axis] for axis in axes]), np.float32)
     if wanted is not None and dims(wanted) != (0,):
-        lengths, scales = graph.elements(wanted), graph.cast(wanted, np.float32) / before
+        lengths = graph.elements(wanted)
+        if scales is None or dims(scales) == (0,):  # PyTorch gives both
+            scales = graph.cast(wanted, np.float32) / before
         unchanged = [length == shape[axis] for axis, length in zip(axes, lengths, strict=True)]
         if (policy := options.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
             scales = reduce(graph, "ReduceMin" if policy == "not_larger" else "ReduceMax", scales, (0,))
@@ -47,6 +50,9 @@ def plan_resize(graph: Graph, node: Node) -> Result:
     for axis, length in zip(axes, lengths, strict=True):
         graph.require(sizes.less(-1, length), "a size is negative")
         shape[axis] = length
+    if options.get("coordinate_transformation_mode") == NEAREST_BY_STEPS:
+        after = graph.cast(graph.integers(lengths), np.float32)
+        scales = graph.constant(options["steps"], np.float32) if "steps" in options else before / after
     plan = [(at, axis) for at, axis in enumerate(axes) if crops or not unchanged[at]]
     inputs = [x, scales, *([graph.cast(region, np.float32)] if crops else [])]
     return (
@@ -80,6 +86,8 @@ def _sources(
     if crop:
         spread = crop[0] * (before - 1) + steps * (crop[1] - crop[0]) * (before - 1) / (after - 1)
         return graph.add("Where", several, spread, (crop[0] + crop[1]) * 0.5 * (before - 1))
+    if mode == NEAREST_BY_STEPS:
+        return steps * scale
     if mode == "align_corners":
         return graph.add("Where", several, steps * (before - 1) / (after - 1), 0)
     place = steps / scale if mode == "asymmetric" else (steps + 0.5) / scale

@@ -63,7 +63,7 @@ def sample(
         for other in corner[1:]:
             offset, weight, inside = map(add, ("Add", "Mul", "And"), (offset, weight, inside), other)
         values = add("GatherElements", pixels, expand(graph, offset, [batch, channels, count]), axis=2)
-        terms.append(add("Where", inside, values * weight, 0))
+        terms.append(add("Where", inside, values, 0) * weight)  # a place that is NaN gives NaN
     return add("Sum", *terms)
 
 

@@ -14,7 +14,7 @@ from shortrt.compiler.graph.operators.assorted import (
     normalize_groups,
 )
 from shortrt.compiler.graph.operators.boxes import BOXES
-from shortrt.compiler.graph.operators.elementary import ELEMENTARY, LOGARITHMS, gelu
+from shortrt.compiler.graph.operators.elementary import ELEMENTARY, LOGARITHMS, clip, gelu
 from shortrt.compiler.graph.operators.microsoft.attention import ATTENTION
 from shortrt.compiler.graph.operators.microsoft.fused import FUSED, rms_normalization
 from shortrt.compiler.graph.operators.microsoft.quantized import QUANTIZED
@@ -34,7 +34,7 @@ from shortrt.compiler.graph.operators.quantization import (
 )
 from shortrt.compiler.graph.operators.randomness import RANDOMNESS
 from shortrt.compiler.graph.operators.recurrent import RECURRENT
-from shortrt.compiler.graph.operators.reductions import REDUCTIONS, fix_axes
+from shortrt.compiler.graph.operators.reductions import REDUCTIONS, fix_axes, plan_safe_softmax, safe_softmax
 from shortrt.compiler.graph.operators.resizing import plan_resize, resize
 from shortrt.compiler.graph.operators.sampling import grid_sample
 from shortrt.compiler.graph.operators.sequences import SEQUENCES
@@ -68,6 +68,7 @@ REPLACEMENTS: dict[str, Rewrite] = {
     **_domain("ai.onnx.ml", FEATURES | LINEAR | TREES),
     **_domain("com.microsoft", ATTENTION | FUSED | QUANTIZED),
     f"{contracts.DOMAIN}.Assert": _assertion,
+    f"{contracts.DOMAIN}.SafeSoftmax": plan_safe_softmax,
     "Constant": fold_constant_node,
     "GridSample": grid_sample,
     "Pad": pad_operator,
@@ -85,12 +86,14 @@ REPAIRS: dict[str, Rewrite] = {
 }
 # What a kernel may do by itself, and IREE does not.
 AFTER_SELECTION: dict[str, Rewrite] = {
+    "Clip": clip,
     "Conv": pad_before_windows,
     "Gelu": gelu,
     "LayerNormalization": layer_normalization,
     "MatMulInteger": integer_product,
     "shortrt.GroupNorm": normalize_groups,
     "shortrt.Resize": resize,
+    "shortrt.SafeSoftmax": safe_softmax,
     "shortrt.Widen": widen_levels,
     "Transpose": SHAPING["Transpose"],
     **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), global_pool),

@@ -2,10 +2,12 @@
 
 from onnx_ir import Node, Value
 
-from shortrt.compiler.graph.core import attributes, dims, kind, only_user, operands, rank, scalar
+from shortrt.compiler.graph.core import OWN, attributes, dims, kind, only_user, operands, rank, scalar
 from shortrt.compiler.graph.operators.shaping import permutation
 from shortrt.compiler.graph.recognition.layers import Attention
+from shortrt.kernels.attention import Zeros
 
+_SOFTMAXES = {"Softmax": Zeros.NEVER, f"{OWN}.SafeSoftmax": Zeros.IF_MASKED}
 _ADJUSTMENTS = ("Add", "Sub", "Mul", "Div", "Where", "Tanh")
 # The kernel applies the keys' factor to the queries. In this range that cannot overflow, or round them to zero.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2**-10, 1
@@ -18,7 +20,7 @@ def attention(first: Node) -> Attention | None:
         return None
     while (node := only_user(nodes[-1].outputs[0])) is not None and kind(node) in _ADJUSTMENTS:
         nodes.append(node)
-    if node is None or kind(node) != "Softmax" or attributes(node).get("axis", -1) not in (-1, count - 1):
+    if node is None or kind(node) not in _SOFTMAXES or attributes(node).get("axis", -1) not in (-1, count - 1):
         return None
     weights = _without_nans(node.outputs[0])
     second = only_user(weights)
@@ -38,14 +40,12 @@ def attention(first: Node) -> Attention | None:
     last = only_user(result)
     if last is not None and kind(last) == "Transpose" and permutation(last)[-1] == count - 1:
         result, axes = last.outputs[0], permutation(last)
-    masked = weights is not node.outputs[0]
-    return Attention(
-        found, result, axes, query_scale * key_scale, scores, nodes[1:], masked, [*nodes[1:], node, second]
-    )
+    zeros = _SOFTMAXES[kind(node)] if weights is node.outputs[0] else Zeros.FOR_NAN
+    return Attention(found, result, axes, query_scale * key_scale, scores, nodes[1:], zeros, [*nodes[1:], node, second])
 
 
 def _without_nans(value: Value) -> Value:
-    """PyTorch follows the softmax with Where(IsNaN(x), 0, x). The result of that if it is there, else `value`."""
+    """torch.onnx follows the softmax with Where(IsNaN(x), 0, x). The result of that if it is there, else `value`."""
     users = sorted(value.consumers(), key=kind)
     if [kind(user) for user in users] == ["IsNaN", "Where"]:
         test, where = users

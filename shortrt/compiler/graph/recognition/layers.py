@@ -7,6 +7,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import Array
+from shortrt.kernels.attention import Zeros
 from shortrt.kernels.window import Window
 
 
@@ -88,7 +89,7 @@ class Attention(NamedTuple):
     scale: float
     scores: Value
     adjustments: Sequence[Node]  # of the scores, before the softmax
-    zero_if_masked: bool
+    zeros: Zeros
     nodes: Sequence[Node]
 
 

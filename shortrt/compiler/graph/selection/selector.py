@@ -177,8 +177,6 @@ class _Selector(Fuser):
         # A mask's dynamic axis may prove to be 1, but the scores' may not.
         self.graph.require_equal(dims(layer.scores), dims(self.values[epilogue.result]))
         self.take(*layer.nodes)
-        kernel = attention_kernel.attention(
-            self._machine, given, layer.scale, epilogue, layer.axes, layer.zero_if_masked
-        )
+        kernel = attention_kernel.attention(self._machine, given, layer.scale, epilogue, layer.axes, layer.zeros)
         self.define(self.name(layer.result), kernel)
         return "a softmax stands between two products"

@@ -46,15 +46,14 @@ def mutated(program: Any) -> tuple[list[int], list[str]]:
 
 def convert(program: Any, interface: Interface, least: list[str], structure: str, name: str, path: Path) -> None:
     """For a functional program. `least` are further conditions on its sizes."""
+    from shortrt.compiler.frontends.frameworks.pytorch.operators.table import to_onnx  # a cached program needs none
+
     (written, state), weights = mutated(program), weights_of(program)
     regular = all(isinstance(interface.value(each), torch.Tensor) for each in interface.given + interface.returned)
     names = [*interface.inputs, *(f"\1state{at}" for at in range(len(state)))]
     with explained(name):
         flat = program if regular and not written and not state else _on_tensors(program, interface, written, state)
-        try:
-            model = torch.onnx.export(flat, input_names=names, verbose=False).model
-        except torch.onnx.OnnxExporterError:  # it takes some operators in only one form, such as attention with 4 axes
-            model = torch.onnx.export(flat.run_decompositions(), input_names=names, verbose=False).model
+        model = to_onnx(flat, names)
     # Decomposing and tracing again may have assumed more of the sizes.
     later = [condition for each in (program, flat) for condition in Interface(each).conditions]
     add_conditions(model, [*interface.conditions, *least, *later], names)

@@ -1,0 +1,1 @@
+"""Calls of PyTorch's operators, and what they give eagerly, for `torch_operators.py`."""

@@ -1,0 +1,33 @@
+"""Differences from eager PyTorch that are not counted as wrong, each with its reason."""
+
+import re
+
+_INFINITE = "a row of -inf|infinities|all that is special"
+_NOT_FINITE = f"NaN|{_INFINITE}"
+
+# A reason, a pattern for the operators, and one for how the description of the difference begins.
+_KNOWN = [
+    ("its memory is not initialised", r"(new_)?empty.*", ""),
+    ("PyTorch does not say which of equal elements is taken", r"topk|sort|argsort", r".*: result 1"),
+    ("PyTorch does not say where NaN goes", r"unique", "NaN"),
+    ("PyTorch gives the place of the last NaN in a window", r".*max_pool.*", r"NaN: result (1|0.* is [01]\.0 )"),
+    ("an index is out of range", r"_unsafe_masked_index.*", "negative integers"),
+    ("an angle beyond 10^8 gives NaN", r"cos|sin|sinc|tan|polar", "huge|large integers"),
+    (
+        "one formula gives NaN where the other gives an infinity or a limit",
+        r"(var|std)_mean.*|.*(batch|group|instance|layer)_norm.*|lerp|_softmax_backward_data|.*prelu|.*_attention",
+        _INFINITE,
+    ),
+    (
+        "only one of the two multiplies a NaN or an infinity by a weight of zero",
+        r".*(conv_transpose|interpolate|upsample).*|fft\..*|stft",
+        _NOT_FINITE,
+    ),
+    ("PyTorch drops a NaN", r".*multi_margin_loss", _NOT_FINITE),
+    ("PyTorch does not say which pixel lies at NaN", r".*grid_sample.*", f"({_NOT_FINITE}): .* instead of (?!nan)"),
+]
+
+
+def reason_for(operator: str, difference: str) -> str | None:
+    fitting = (why for why, names, start in _KNOWN if re.fullmatch(names, operator) and re.match(start, difference))
+    return next(fitting, None)

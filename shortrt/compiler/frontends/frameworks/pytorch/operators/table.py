@@ -1,0 +1,90 @@
+"""Running PyTorch's ONNX exporter with our translations and decompositions in place of its own."""
+
+import copy
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+
+from shortrt.compiler.frontends.frameworks.pytorch.operators.attention import ATTENTION
+from shortrt.compiler.frontends.frameworks.pytorch.operators.decompositions import DECOMPOSITIONS
+from shortrt.compiler.frontends.frameworks.pytorch.operators.elementwise import ELEMENTWISE
+from shortrt.compiler.frontends.frameworks.pytorch.operators.indexing import INDEXING
+from shortrt.compiler.frontends.frameworks.pytorch.operators.resizing import RESIZING
+from shortrt.compiler.frontends.frameworks.pytorch.operators.scatters import SCATTERS
+from shortrt.compiler.frontends.frameworks.pytorch.operators.special import SPECIAL
+from shortrt.compiler.frontends.frameworks.pytorch.operators.writing import Table
+
+# These write ONNX, once types are promoted. Those write other operators of PyTorch, before that.
+_TRANSLATED = ATTENTION | ELEMENTWISE | INDEXING | RESIZING
+_DECOMPOSED = DECOMPOSITIONS | SCATTERS | SPECIAL
+# Operators whose last two operands have one type.
+_OF_ONE_TYPE = {"Add", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Sub", "Where"}
+
+
+def to_onnx(program: Any, names: Sequence[str]) -> ir.Model:
+    try:
+        model = _export(program, names)
+    except torch.onnx.OnnxExporterError:  # it takes some operators in only one form
+        core = torch.export.default_decompositions().materialize()
+        model = _export(_decompose(program, {key: core[key] for key in core.keys() - _TRANSLATED.keys()}), names)
+    model = passes.InlinePass()(model).model
+    _type_literals(model)
+    tidy = passes.RemoveUnusedNodesPass(), passes.OutputFixPass(), passes.NameFixPass()
+    return ir.passes.Sequential(*tidy)(model).model
+
+
+def _type_literals(model: ir.Model) -> None:
+    """Beside a value whose type it has not noted, the exporter makes a Python number an int64 or a float32."""
+    for node in list(model.graph.all_nodes()):
+        if node.op_type not in _OF_ONE_TYPE or len(node.inputs) < 2:
+            continue
+        last = len(node.inputs) - 1
+        for at, beside in ((last, last - 1), (last - 1, last)):
+            literal, other = node.inputs[at], node.inputs[beside]
+            if other and other.dtype is None and _is_literal(literal) and not _is_literal(other):
+                cast = ir.node("CastLike", [literal, other])
+                node.prepend(cast)
+                node.replace_input_with(at, cast.outputs[0])
+
+
+def _is_literal(value: Any) -> bool:
+    return value.producer() is not None and value.producer().op_type == "Constant"
+
+
+def _export(program: Any, names: Sequence[str]) -> ir.Model:
+    # The exporter decomposes what it cannot translate, and that may bring up an operator of ours. So ours join its
+    # table, for which it has no argument. That also saves tracing the program once more.
+    joined = copy.copy(program)
+    joined.run_decompositions = lambda table: _decompose(program, table)
+    # Its optimiser changes values: it takes x + 1e-8 for x, and a scatter that adds for one that overwrites.
+    exported = torch.onnx.export(
+        joined, input_names=names, custom_translation_table=_TRANSLATED, optimize=False, verbose=False
+    )
+    model: ir.Model = exported.model
+    return model
+
+
+def _decompose(program: Any, table: Table) -> Any:
+    result = program.run_decompositions(table | _DECOMPOSED)
+    for module in result.graph_module.modules():
+        _floor_sizes(module)
+    return result
+
+
+def _floor_sizes(module: Any) -> None:
+    """The exporter's `//` of sizes rounds towards zero, which spoils -(-n // 4). It gets a dividend that is exact."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=operator.floordiv):
+        dividend, divisor = node.args
+        a, b = (each.meta["val"] if isinstance(each, torch.fx.Node) else each for each in node.args)
+        if all(each.node.expr.is_nonnegative if hasattr(each, "node") else each >= 0 for each in (a, b)):
+            continue
+        with graph.inserting_before(node):
+            rest = graph.call_function(operator.mod, (dividend, divisor))
+            exact = graph.call_function(operator.sub, (dividend, rest))
+        rest.meta["val"], exact.meta["val"] = a % b, a - a % b
+        node.args = exact, divisor
