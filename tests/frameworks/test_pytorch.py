@@ -169,6 +169,24 @@ def test_sizes_that_are_formulas_of_others_or_too_small_for_the_trace_are_refuse
             program(*map(torch.ones, shapes))
 
 
+def test_conditions_that_an_export_tests_as_it_runs_and_random_integers():
+    def forward(self, x):
+        chosen = x[x > 0]
+        torch._check(chosen.shape[0] > 2)
+        result = chosen * 2 if chosen.shape[0] > 2 and x.shape[0] % 3 == 0 else chosen
+        return result, torch.randint(2**40, 2**41, (999,))
+
+    options = {"dynamic_shapes": ({0: AUTO},), "prefer_deferred_runtime_asserts_over_guards": True}
+    program = srt.load(torch.export.export(module(forward), (torch.ones(6),), **options))
+    result, numbers = program(torch.arange(9.0))
+    same(result, torch.arange(1.0, 9) * 2)
+    numbers = numbers.numpy()
+    assert set(numbers % 8) == set(range(8)) and set(numbers >> 37) == set(range(8, 16))
+    for x in (torch.arange(3.0), torch.ones(7)):
+        with pytest.raises(srt.ArgumentError, match="the export's condition"):
+            program(x)
+
+
 def test_axes_that_may_be_one_only_together_are_allowed_that():
     from shortrt.compiler.frontends.frameworks.pytorch.conditions import holds
     from shortrt.compiler.frontends.frameworks.pytorch.running import Runner

@@ -22,6 +22,7 @@ _REMEDIES = {
     'Use torch.where or torch.cond there, or torch.compile(model, backend="shortrt"), which runs such code in Python.',
     "assigns to a tensor's .data": "Assign to the buffer itself, or use its copy_().",
     "shape or type of the state": "Give it its final shape and type from the start, or pass it as an argument.",
+    "within a branch or a loop": "Make that check before torch.cond or the loop.",
     "Constraints violated|specialized": "The module fixes or limits an axis that dynamic_shapes leaves open. "
     "Use torch.export.Dim.AUTO for that axis, and a size above 1 in the example.",
     "dynamic_shapes": "Give dynamic_shapes one entry for each argument, as torch.export.export takes it.",

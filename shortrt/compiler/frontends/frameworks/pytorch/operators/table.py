@@ -9,10 +9,12 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 
+from shortrt.compiler.frontends.frameworks.pytorch.operators.assertions import assert_conditions, return_conditions
 from shortrt.compiler.frontends.frameworks.pytorch.operators.attention import ATTENTION
 from shortrt.compiler.frontends.frameworks.pytorch.operators.decompositions import DECOMPOSITIONS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.elementwise import ELEMENTWISE
 from shortrt.compiler.frontends.frameworks.pytorch.operators.indexing import INDEXING
+from shortrt.compiler.frontends.frameworks.pytorch.operators.random_integers import RANDOM_INTEGERS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.resizing import RESIZING
 from shortrt.compiler.frontends.frameworks.pytorch.operators.scatters import SCATTERS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.special import SPECIAL
@@ -20,21 +22,25 @@ from shortrt.compiler.frontends.frameworks.pytorch.operators.writing import Tabl
 
 # These write ONNX, once types are promoted. Those write other operators of PyTorch, before that.
 _TRANSLATED = ATTENTION | ELEMENTWISE | INDEXING | RESIZING
-_DECOMPOSED = DECOMPOSITIONS | SCATTERS | SPECIAL
+_DECOMPOSED = DECOMPOSITIONS | RANDOM_INTEGERS | SCATTERS | SPECIAL
 # Operators whose last two operands have one type.
 _OF_ONE_TYPE = {"Add", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Sub", "Where"}
 
 
 def to_onnx(program: Any, names: Sequence[str]) -> ir.Model:
     try:
-        model = _export(program, names)
+        model, conditions = _export(program, names)
     except torch.onnx.OnnxExporterError:  # it takes some operators in only one form
         core = torch.export.default_decompositions().materialize()
-        model = _export(_decompose(program, {key: core[key] for key in core.keys() - _TRANSLATED.keys()}), names)
+        model, conditions = _export(
+            _decompose(program, {key: core[key] for key in core.keys() - _TRANSLATED.keys()}), names
+        )
     model = passes.InlinePass()(model).model
     _type_literals(model)
     tidy = passes.RemoveUnusedNodesPass(), passes.OutputFixPass(), passes.NameFixPass()
-    return ir.passes.Sequential(*tidy)(model).model
+    model = ir.passes.Sequential(*tidy)(model).model
+    assert_conditions(model, conditions)
+    return model
 
 
 def _type_literals(model: ir.Model) -> None:
@@ -55,17 +61,24 @@ def _is_literal(value: Any) -> bool:
     return value.producer() is not None and value.producer().op_type == "Constant"
 
 
-def _export(program: Any, names: Sequence[str]) -> ir.Model:
+def _export(program: Any, names: Sequence[str]) -> tuple[ir.Model, list[str]]:
+    """The model, and the text of the conditions that are its last results."""
+    conditions: list[str] = []
+
+    def decomposed(table: Table) -> Any:
+        result = _decompose(program, table)
+        conditions[:] = return_conditions(result)
+        return result
+
     # The exporter decomposes what it cannot translate, and that may bring up an operator of ours. So ours join its
     # table, for which it has no argument. That also saves tracing the program once more.
     joined = copy.copy(program)
-    joined.run_decompositions = lambda table: _decompose(program, table)
+    joined.run_decompositions = decomposed
     # Its optimiser changes values: it takes x + 1e-8 for x, and a scatter that adds for one that overwrites.
     exported = torch.onnx.export(
         joined, input_names=names, custom_translation_table=_TRANSLATED, optimize=False, verbose=False
     )
-    model: ir.Model = exported.model
-    return model
+    return exported.model, conditions
 
 
 def _decompose(program: Any, table: Table) -> Any:
