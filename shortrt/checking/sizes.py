@@ -66,10 +66,10 @@ def whole(axes: Axes, base: Sizes) -> Iterator[Sizes]:
 
 
 def single(axes: Axes, base: Sizes) -> list[Sizes]:
-    """Sizes of 1, all at once and one at a time, sizes of 2, and an empty past. These are all to be tried."""
+    """Sizes of 1, one at a time, sizes of 2, and an empty past. These are all to be tried."""
     alone = [base | {symbol: 1} for symbol in list(base)[:_MOST_ALONE]]
     empty = [base | {symbol: 0} for symbol in base if "past" in symbol.lower()]
-    return [dict.fromkeys(base, 1), *alone, dict.fromkeys(base, 2), *empty[:1]]
+    return [*alone, dict.fromkeys(base, 2), *empty[:1]]
 
 
 def consistent(axes: Axes, sizes: Sizes) -> Iterator[Sizes]:

@@ -14,7 +14,7 @@ from shortrt.compiler.driver.fingerprints import digest
 from shortrt.dtypes import Array, kind
 
 _SECONDS = 15  # after which no more trials are started, once the first few are done
-_ALWAYS = 3  # kinds of trial that are made however long they take
+_ALWAYS = 4  # kinds of trial that are made however long they take
 _MOST_SECONDS = 8  # that a trial on larger inputs may be expected to take
 _MOST_FIRST = 1 << 23  # elements of the first inputs, if their sizes are guessed
 _MOST_GROWN = 1 << 21  # elements of larger inputs
@@ -92,6 +92,7 @@ class _Explorer:
         yield sized(sizes.long(axes, base), usual._replace(masks="right"))
         yield styled(masks="empty row", integers="repeated") + styled(masks="empty row")
         yield styled(masks="left")
+        yield [(dict.fromkeys(base, 1), usual)]
         yield sized(sizes.many(axes, base), usual._replace(masks="holes"))
         # A small trial overstates what a large one costs. After one of a middle size, more may prove affordable.
         for _ in range(2):
