@@ -61,7 +61,7 @@ class _Explorer:
             return
         base, style = start
         ways = itertools.product(dict.fromkeys(["usual", style.integers]), self._usual_floats())
-        made_up = (style._replace(floats=floats, integers=integers) for integers, floats in ways)  # type: ignore[arg-type]
+        made_up = (style._replace(floats=floats, integers=integers) for integers, floats in ways)
         usual = next((each for each in made_up if self._is_fruitful(base, each)), style)
         for count, candidates in enumerate(self._kinds(base, usual)):
             if count >= _ALWAYS and time.monotonic() > deadline:
