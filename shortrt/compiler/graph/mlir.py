@@ -169,18 +169,19 @@ def _write_loop(op: ir.Operation) -> None:
 
     with ir.InsertionPoint(op), op.location:
         limit, _, *initial = map(_from_torch, op.operands)
-        limit, state = _create("tensor.extract", i64, limit), [number(0, i64), number(1, i1), *initial]
+        # The tensors come first. IREE crashes if it drops the condition from the results, and so moves those after it.
+        limit, state = _create("tensor.extract", i64, limit), [*initial, number(0, i64), number(1, i1)]
         types = [value.type for value in state]
         loop = ir.Operation.create("scf.while", types, state, regions=2)
-        for old, new in zip(op.results, loop.results[2:], strict=True):
+        for old, new in zip(op.results, loop.results[: len(initial)], strict=True):
             _stand_for(new, old)
         before, after = (region.blocks.append(*types) for region in loop.regions)
         with ir.InsertionPoint(before):
-            counter, holds, *_ = before.arguments
+            *_, counter, holds = before.arguments
             within = _create("arith.cmpi", i1, counter, limit, predicate=ir.IntegerAttr.get(i64, 2))  # slt
             ir.Operation.create("scf.condition", [], [_create("arith.andi", i1, within, holds), *before.arguments])
         with ir.InsertionPoint(after):
-            counter, holds, *carried = after.arguments
+            *carried, counter, holds = after.arguments
             scalars = [
                 _create("tensor.from_elements", _builtin(old), value)
                 for old, value in zip(body.arguments, (counter, holds), strict=False)
@@ -191,7 +192,7 @@ def _write_loop(op: ir.Operation) -> None:
                 after.append(each)
             holds, *carried = map(_from_torch, end.operands)
             state = [_create("arith.addi", i64, counter, number(1, i64)), _create("tensor.extract", i1, holds)]
-            ir.Operation.create("scf.yield", [], state + carried)
+            ir.Operation.create("scf.yield", [], carried + state)
     op.erase()
 
 
