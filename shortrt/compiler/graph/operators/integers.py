@@ -40,16 +40,15 @@ def as_levels(graph: Graph, x: Value) -> Value:
 def _cast(graph: Graph, x: Value, target: DType) -> Result:
     """IREE lacks most unsigned casts and those to int16, and stops at 127 on the way from a float to uint8."""
     source = dtype(x)
-    if (source.kind == "f" or source == np.int64) and target == np.int16:
-        return graph.own("Convert", [graph.cast(x, np.int32)], (), target, dims(x), name="trunci")
-    if "u" not in source.kind + target.kind or not {source.kind, target.kind} <= set("iuf"):
+    is_lacking = "u" in source.kind + target.kind or target == np.int16
+    if not is_lacking or source.kind not in "biuf" or target.kind not in "iuf":
         return None
     if source.kind == "f" and target.itemsize < 4:  # by way of int32, as a CPU does it
-        return graph.cast(graph.cast(x, np.int32), target)
+        x, source = graph.cast(x, np.int32), np.dtype(np.int32)
     if "f" in source.kind + target.kind:
         name = "fptoui" if source.kind == "f" else "uitofp"
-    elif source.itemsize < target.itemsize:
-        name = "extui" if source.kind == "u" else "extsi"
+    elif source.kind == "b" or source.itemsize < target.itemsize:
+        name = "extsi" if source.kind == "i" else "extui"
     else:
         name = "trunci" if source.itemsize > target.itemsize else "bitcast"
     return graph.own("Convert", [x], (), target, dims(x), name=name)
