@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 KEY = "shortrt.contract"
 STRUCTURE = "shortrt.structure"  # in a function's reflection
 # Of the operator Assert, which fails a call with its `message` unless its input holds, and of SafeSoftmax, which gives
-# zeros where every element along the last axis is -inf.
+# zeros where every element along the last axis is -inf. `graph/operators/storage.py` has three more.
 DOMAIN = "ai.shortrt"
 # A Resize with these coordinates multiplies each place by its attribute `steps`, or by the old size over the new. That
 # rounds as PyTorch does, where ONNX's division by the scale can pick the neighbouring pixel.

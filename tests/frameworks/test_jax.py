@@ -119,12 +119,64 @@ def test_linear_algebra():
     agrees(solve, floats(4, 4), floats(4))
 
 
-def test_what_has_no_translation_is_left_to_iree():
+def test_static_and_unused_arguments():
     jitted = jax.jit(lambda x, unused, times: {"sorted": jnp.sort(x) * times}, static_argnums=2)
     program = srt.load(jitted, example=(x := floats(9), floats(2), 3))
     same(program(x, floats(2), 3), jitted(x, 0, 3))
     with pytest.raises(srt.ArgumentError, match="'times' must be 3"):
         program(x, floats(2), 4)
+
+
+SAMPLE = """jnp.isnan float32, max float32, atan2 float32, div int32, shift_right_arithmetic int8, jnp.gcd int32,
+    convert float32 to uint8, convert bool to uint16, convert through float8_e4m3fn, jnp.argmax float32,
+    sort by two keys, reduce by a function, gradient of a max pool, matmul bool, gather after a sort,
+    scatter max float32, scatter after a sort, div complex64, complex constant, rfft and back"""
+
+
+def test_a_sample_of_the_operations_on_edge_values():
+    """In a process of its own, since an index that is not guarded crashes."""
+    from jax_operations import settle
+    from trials.jax_table import cases
+
+    table = {case.name: case for case in cases()}
+    sample = [table[name.strip()] for name in SAMPLE.split(",")]
+    verdicts = zip(sample, settle(sample, "local-task", seconds=600), strict=True)
+    assert not {case.name: verdict for case, verdict in verdicts if verdict.outcome != "right"}
+
+
+@pytest.mark.parametrize("platforms", [["cuda", "cpu"], ["tpu", "rocm"]])
+def test_an_export_for_several_platforms_takes_the_branches_of_one(platforms):
+    def function(unused, x):
+        return lax.platform_dependent(x, cuda=lambda x: jnp.linalg.eigh(x.T @ x)[1][0], default=lambda x: x.sum(0))
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), "f4")
+    exported = jax.export.export(jax.jit(function), platforms=platforms)(floats(2), spec)
+    path = srt.compile(exported, "local-task", shapes={"x": (4, 3)} if "tpu" in platforms else None)
+    assert (record := provenance.read(path.read_bytes())).verdict == "match", record
+    same(srt.load(path, "local-task")(floats(2), x := floats(4, 3)), x.sum(0))
+
+
+def test_the_shape_assertions_of_an_export_hold():
+    scope = jax.export.SymbolicScope(["a >= b + 1", "b <= 8"])
+    specs = [jax.ShapeDtypeStruct(jax.export.symbolic_shape(s, scope=scope), "f4") for s in ("a, b", "2*c", "a")]
+    function = jax.jit(lambda x, y, unused: jnp.sort(x, 0)[: x.shape[1]] + y.reshape(-1, 2).sum())
+    exported = jax.export.export(function)(*specs)
+    program = srt.load(exported, "local-task", check=False)
+    same(program(*(args := (floats(5, 3), floats(4), floats(5)))), function(*args))
+    for a, b, c, again in [(3, 3, 4, 3), (10, 9, 4, 10), (5, 0, 4, 5), (5, 3, 5, 5), (5, 3, 0, 5), (5, 3, 4, 4)]:
+        with pytest.raises(srt.ArgumentError, match=r"must have 5 elements|not those of the export"):
+            program(floats(a, b), floats(c), floats(again))
+    for shapes in ({"x": (3, 3)}, {"x": (3, 3), "y": (4,)}):
+        with pytest.raises(srt.ArgumentError, match="cannot take"):
+            srt.load(exported, shapes=shapes)
+
+
+def test_what_has_no_translation_is_refused_by_name():
+    with pytest.raises(srt.CompileError, match=r"needs rng_bit_generator, which is not supported.\nCompute that step"):
+        srt.load(jax.jit(lambda key: jax.random.bits(key, (4,))), example=(jax.random.key(0, impl="rbg"),))
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "f4")
+    with pytest.raises(srt.CompileError, match=r"needs reduce_window, .* symbolic shapes.\nFix them with shapes="):
+        srt.load(jax.jit(lambda x: lax.cummax(x)), example=(spec,))
 
 
 def test_library_routines_are_refused_by_name():

@@ -221,6 +221,25 @@ def _take(text: _Text, *shape: Size, axis: int) -> TensorType:
     return text.generic(shape, body, ", ".join(f"d{axis + at}" for at in range(count)), operand=1)
 
 
+def _every_axis(shape: Sequence[Size]) -> str:
+    return ", ".join(f"d{axis}" for axis in range(len(shape)))
+
+
+def _part(text: _Text, *shape: Size, name: str) -> TensorType:
+    """The real or the imaginary one."""
+    step = f"complex.{name} %element : {text.inputs[0].element}"
+    return text.generic(shape, lambda: text.op(step), _every_axis(shape))
+
+
+def _complex(text: _Text, *shape: Size) -> TensorType:
+    def body() -> str:
+        place = ", ".join(text.op(f"linalg.index {axis} : index") for axis in range(len(shape)))
+        imag = text.op(f"tensor.extract %in1[{place}] : {text.inputs[1]}")
+        return text.op(f"complex.create %element, {imag} : {text.result.element}")
+
+    return text.generic(shape, body, _every_axis(shape))
+
+
 def _cumulate(text: _Text, *shape: Size, axis: int, combine: str) -> TensorType:
     element, rest = text.result.element, shape[:axis] + shape[axis + 1 :]
     totals = text.result._replace(shape=text.result.shape[:axis] + text.result.shape[axis + 1 :])
@@ -257,6 +276,7 @@ def _pad(text: _Text, *widths: Size) -> TensorType:
 
 _OPERATORS: dict[str, Callable[..., TensorType | None]] = {
     "Barrier": _barrier,
+    "Complex": _complex,
     "Convert": _convert,
     "Cumulate": _cumulate,
     "Expand": _expand,
@@ -264,6 +284,7 @@ _OPERATORS: dict[str, Callable[..., TensorType | None]] = {
     "Iota": lambda text, count: text.generic([count], lambda: text.position(0)),
     "Narrow": _convert,
     "Pad": _pad,
+    "Part": _part,
     "Product": _product,
     "Remainder": lambda text: text.finish(f"arith.remf %in0, %in1 : {text.result}"),
     "Remap": _remap,

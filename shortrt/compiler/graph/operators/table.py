@@ -39,6 +39,7 @@ from shortrt.compiler.graph.operators.resizing import plan_resize, resize
 from shortrt.compiler.graph.operators.sampling import grid_sample
 from shortrt.compiler.graph.operators.sequences import SEQUENCES
 from shortrt.compiler.graph.operators.shaping import SHAPING
+from shortrt.compiler.graph.operators.storage import STORAGE
 from shortrt.compiler.graph.operators.windows import WINDOWS, pool
 
 Rewrite = Callable[[Graph, Node], Result]
@@ -65,6 +66,7 @@ REPLACEMENTS: dict[str, Rewrite] = {
     **SEQUENCES,
     **SHAPING,
     **WINDOWS,
+    **_domain(contracts.DOMAIN, STORAGE),
     **_domain("ai.onnx.ml", FEATURES | LINEAR | TREES),
     **_domain("com.microsoft", ATTENTION | FUSED | QUANTIZED),
     f"{contracts.DOMAIN}.Assert": _assertion,

@@ -7,10 +7,18 @@ from typing import Any
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
+from shortrt.compiler.frontends.frameworks.jax.formulas import Number, from_order_key, order_key, where
 from shortrt.compiler.frontends.frameworks.jax.operations import numbers, only_step
-from shortrt.compiler.frontends.frameworks.jax.writer import Tensor, Term, Untranslatable, Writer
+from shortrt.compiler.frontends.frameworks.jax.writer import Function, Tensor, Term, Untranslatable, Writer
+from shortrt.dtypes import kind
 
-_COMBINING = {"second": "none", "add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
+_ON_NUMBERS = {"second": "none", "add": "add", "subtract": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
+_ON_BOOLS = {"second": "none", "maximum": "max", "or": "max", "minimum": "min", "and": "min"}
+
+
+def _index(w: Writer, x: Tensor) -> Term:
+    """As int64, in which the upper half of uint64 would be negative."""
+    return w.cast(w.add("Min", x, np.uint64(2**62)) if x.dtype == np.uint64 else x)
 
 
 def _flat(x: Tensor, coordinates: Sequence[Any]) -> Any:
@@ -31,7 +39,7 @@ def _places(
     coordinates: list[Any] = [0] * x.rank
     inside, spread = w.lift(np.array(True)), [axis for axis in range(x.rank) if axis not in collapsed + own_batches]
     for at, axis in enumerate(mapped):
-        start = w.add("Gather", w.cast(indices), at, axis=vector) if vector < indices.rank else w.cast(indices)
+        start = w.add("Gather", _index(w, indices), at, axis=vector) if vector < indices.rank else _index(w, indices)
         start = w.add("Unsqueeze", start, windows) if windows else start
         coordinates[axis] = w.clamp(start, 0, x.size(axis) - lengths[axis])
         inside = w.add("And", inside, w.add("Equal", start, coordinates[axis]))
@@ -57,46 +65,81 @@ def _gather(w: Writer, op: Any, x: Tensor, indices: Tensor, *sizes: Tensor) -> T
             *x.shape[axis + 1 :],
         ]
         if whole and list(n.offset_dims) == kept:  # whole rows, as of an embedding
-            rows = w.add("Squeeze", w.cast(indices), [vector]) if vector < indices.rank else w.cast(indices)
+            rows = w.add("Squeeze", _index(w, indices), [vector]) if vector < indices.rank else _index(w, indices)
             return w.add("Gather", x, w.clamp(rows, 0, x.size(axis) - 1), axis=axis)
     axes = n.offset_dims, n.collapsed_slice_dims, n.operand_batching_dims, n.start_indices_batching_dims, mapped
     return w.add("Gather", w.add("Reshape", x, [-1]), _places(w, x, indices, spans, axes, vector)[0])
 
 
-def _write(w: Writer, x: Tensor, flat: Term, places: Term, updates: Tensor, how: str) -> Term:
-    return w.add(
-        "ScatterElements", flat, w.add("Reshape", places, [-1]), w.add("Reshape", updates, [-1]), reduction=how
-    )
-
-
-def _scatter(w: Writer, op: Any, x: Tensor, indices: Tensor, updates: Tensor, *others: Tensor) -> Term:
-    n, block = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"]), op.regions[0].blocks[0]
-    how = _COMBINING.get(only_step(op))
-    if others or not how or (how == "none" and block.operations[0].operands[0] != block.arguments[1]):
-        raise Untranslatable("a scatter by a function of its own")
+def _scatter(w: Writer, op: Any, *given: Tensor) -> Term:
+    if len(given) != 3:
+        raise Untranslatable("a scatter into several tensors, or of complex numbers by a function")
+    (x, indices, updates), n = given, stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
     spans, single = map(updates.size, n.update_window_dims), [*n.inserted_window_dims, *n.input_batching_dims]
     lengths = [1 if axis in single else next(spans) for axis in range(x.rank)]
     axes = n.update_window_dims, n.inserted_window_dims, n.input_batching_dims, n.scatter_indices_batching_dims
     places, inside = _places(w, x, indices, lengths, [*axes, n.scattered_dims_to_operand_dims], n.index_vector_dim)
-    spare = w.add("Pad", w.add("Reshape", x, [-1]), [0, 1])  # whose last element takes what is dropped
-    written = _write(w, x, spare, w.add("Where", inside, places, math.prod(x.sizes())), updates, how)
+
+    # One more element takes what is dropped.
+    spare = Number(w.add("Pad", w.add("Reshape", x, [-1]), [0, 1]), x.dtype)
+    places = w.add("Reshape", w.add("Where", inside, places, math.prod(x.sizes())), [-1])
+    values = Number(w.add("Reshape", updates, [-1]), x.dtype)
+    how = (_ON_BOOLS if x.dtype == np.bool_ else _ON_NUMBERS).get(only_step(op))
+    if how is None:
+        written = _scatter_in_rounds(w, w.function(op), spare, places, values)
+    elif how in ("max", "min"):
+        written = _scatter_extremes(w, how, spare, places, values)
+    else:
+        values = -values if only_step(op) == "subtract" else values
+        written = w.add("ScatterElements", spare.term, places, values.term, reduction=how)
     return w.add("Reshape", w.add("Slice", written, [0], [-1]), x.sizes(), allowzero=1)
+
+
+def _scatter_extremes(w: Writer, how: str, flat: Number, places: Term, values: Number) -> Term:
+    """On signed integers in the same order, since IREE would drop a NaN, and take unsigned numbers as signed."""
+
+    def key(x: Number) -> Number:
+        plain = order_key(x)
+        return where(x.is_nan(), getattr(np.iinfo(plain.dtype), how), plain) if kind(x.dtype) == "f" else plain
+
+    keys = key(flat)
+    written = w.add("ScatterND", keys.term, w.add("Unsqueeze", places, [1]), key(values).term, reduction=how)
+    return from_order_key(Number(written, keys.dtype), flat.dtype).term
+
+
+def _scatter_in_rounds(w: Writer, combine: Function, flat: Number, places: Term, values: Number) -> Term:
+    """The first update of each place is applied in one round, the second in the next, and so on."""
+    count, size = (w.add("Gather", w.add("Shape", each), 0) for each in (places, flat.term))
+    ordered, order = w.add_many(2, "TopK", places, [count], largest=0)
+    firsts = w.add("Expand", count, [size])
+    firsts = w.add("ScatterND", firsts, w.add("Unsqueeze", ordered, [1]), w.iota(count), reduction="min")
+    turns = w.iota(count) - w.add("Gather", firsts, ordered)
+    turns = w.add("Where", w.add("Equal", ordered, size - 1), -1, turns)  # those that are dropped need none
+    updates = w.add("Gather", values.term, order)
+
+    def step(turn: Term, state: Term) -> Term:
+        (new,) = combine(w.add("Gather", state, ordered), updates)
+        return w.add("ScatterElements", state, w.add("Where", w.add("Equal", turns, turn), ordered, size - 1), new)
+
+    rounds = w.add("ReduceMax", w.add("Pad", turns + 1, [1, 0]), keepdims=0)
+    return w.repeat(rounds, Tensor(flat.term, (None,), flat.dtype), step)
 
 
 def _dynamic_slice(w: Writer, op: Any, x: Tensor, *starts: Tensor) -> Term:
     term = x.whole
     for axis, (start, length) in enumerate(zip(starts, numbers(op, "slice_sizes"), strict=True)):
         if length != x.shape[axis]:
-            term = w.add("Gather", term, w.clamp(w.cast(start), 0, x.size(axis) - length) + w.iota(length), axis=axis)
+            first = w.clamp(_index(w, start), 0, x.size(axis) - length)
+            term = w.add("Gather", term, first + w.iota(length), axis=axis)
     return term
 
 
 def _dynamic_update(w: Writer, op: Any, x: Tensor, part: Tensor, *starts: Tensor) -> Term:
     coordinates = [
-        w.clamp(w.cast(start), 0, x.size(axis) - part.size(axis)) + w.iota(part.size(axis), x.rank - 1 - axis)
+        w.clamp(_index(w, start), 0, x.size(axis) - part.size(axis)) + w.iota(part.size(axis), x.rank - 1 - axis)
         for axis, start in enumerate(starts)
     ]
-    written = _write(w, x, w.add("Reshape", x, [-1]), w.lift(_flat(x, coordinates)), part, "none")
+    written = w.add("ScatterElements", *(w.add("Reshape", each, [-1]) for each in (x, _flat(x, coordinates), part)))
     return w.add("Reshape", written, x.sizes(), allowzero=1)
 
 

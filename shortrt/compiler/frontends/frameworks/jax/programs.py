@@ -1,5 +1,6 @@
 """A jitted function, its export or that export's bytes as a source."""
 
+import dataclasses
 import inspect
 import io
 import itertools
@@ -109,32 +110,42 @@ class JaxProgram(Exported):
     def conversions(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[Source]:
         onnx, export = require("onnx", "jax"), self._export
         from shortrt.compiler.frontends.frameworks.jax.translating import translate
-        from shortrt.compiler.frontends.frameworks.jax.writer import Untranslatable
+        from shortrt.compiler.frontends.frameworks.jax.writer import ForeignCall, NeedsFixedShapes, Untranslatable
 
         if export.nr_devices > 1 or export.ordered_effects or export.unordered_effects:
             raise CompileError(f"{self.name} is for several devices, or has effects.\nExport it without them.")
         inputs = [(name, *_stored(aval)) for name, aval in zip(self._inputs, export.in_avals, strict=True)]
         contract = contracts.Contract(self.structure, contracts.result_names(_tree(export.out_tree)))
         sizes = self._shapes(shapes)
-        fixed = all(isinstance(size, int) for shape in sizes for size in shape)
-        module = self._specialised(sizes) if fixed and shapes else self._module
-        kept = range(len(inputs)) if module is not self._module else export.module_kept_var_idx
+        module, kept, platform = self._module, export.module_kept_var_idx, self._platform
+        if shapes and all(isinstance(size, int) for shape in sizes for size in shape):
+            module, kept, platform = self._specialised(sizes), range(len(inputs)), None
         try:
-            model = translate(module, inputs, kept)
+            model = translate(module, inputs, kept, platform)
+        except NeedsFixedShapes as lacking:
+            raise CompileError(
+                f"{self.name} needs {lacking}, which is not supported with symbolic shapes.\nFix them with shapes=."
+            ) from None
+        except ForeignCall as lacking:
+            raise foreign_call(self.name, str(lacking)) from None
         except Untranslatable as lacking:
-            if "custom_call" in (text := module.operation.get_asm(large_elements_limit=1)) and fixed:
-                raise foreign_call(self.name, re.findall(r"custom_call @\"?([\w.]+)", text)[0]) from None
-            if not fixed:
-                raise CompileError(
-                    f"{self.name} needs {lacking}, which is not supported with symbolic shapes.\nFix them with shapes=."
-                ) from None
-        else:
-            model.metadata_props.add(key=contracts.KEY, value=json.dumps(contract))
-            (self.folder / "weights").unlink(missing_ok=True)
-            onnx.save(model, path := self.folder / "model.onnx", save_as_external_data=True, location="weights")
-            yield Source(self.name, "onnx", path)
-        if fixed:
-            yield Source(self.name, "text", _signed(self._specialised(sizes), self._inputs, contract))
+            raise CompileError(f"{self.name} needs {lacking}, which is not supported.\n{ELSEWHERE}") from None
+        model.metadata_props.add(key=contracts.KEY, value=json.dumps(contract))
+        (self.folder / "weights").unlink(missing_ok=True)
+        onnx.save(model, path := self.folder / "model.onnx", save_as_external_data=True, location="weights")
+        yield Source(self.name, "onnx", path)
+
+    @property
+    def _platform(self) -> int | None:
+        """The place among several platforms of the one whose branches are taken. JAX does the same on a CPU."""
+        platforms = self._export.platforms
+        return None if len(platforms) == 1 else platforms.index("cpu") if "cpu" in platforms else 0
+
+    @cached_property
+    def _call(self) -> Any:
+        """The export as a function that JAX runs here, whichever platforms it is for."""
+        anywhere = require("jax", "jax").export.DisabledSafetyCheck.platform()
+        return dataclasses.replace(self._export, disabled_safety_checks=(anywhere,)).call
 
     def _shapes(self, shapes: Mapping[str, Sequence[int]]) -> list[Sequence[int | str]]:
         """Those of the inputs, with the symbols that `shapes` fixes put in."""
@@ -164,9 +175,8 @@ class JaxProgram(Exported):
         specs = [jax.ShapeDtypeStruct(s[: a.ndim], a.dtype) for s, a in zip(sizes, export.in_avals, strict=True)]
         args, named = export.in_tree.unflatten(specs)
         try:
-            again = jax.export.export(jax.jit(export.call, keep_unused=True), platforms=export.platforms[:1])(
-                *args, **named
-            )
+            platforms = [export.platforms[self._platform or 0]]
+            again = jax.export.export(jax.jit(export.call, keep_unused=True), platforms=platforms)(*args, **named)
             _parse(again.mlir_module()).operation.write_bytecode(data := io.BytesIO())
             return _parse(mlir.refine_polymorphic_shapes(data.getvalue()))
         except (ValueError, TypeError, RuntimeError) as error:
@@ -184,7 +194,7 @@ class JaxProgram(Exported):
         args, named = self._export.in_tree.unflatten(leaves)
         with jax.default_matmul_precision("highest"):
             if self._function is None:
-                results = self._export.call(*args, **named)
+                results = self._call(*args, **named)
             else:
                 traced = iter(args)
                 ordered = [self._fixed[name] if name in self._fixed else next(traced) for name in self._names]
@@ -211,24 +221,6 @@ def _parse(module: str | bytes) -> Any:
     from jax.interpreters import mlir
 
     return ir.Module.parse(module, mlir.make_ir_context())
-
-
-def _signed(module: Any, inputs: Sequence[str], contract: contracts.Contract) -> bytes:
-    """The module's text with the names and the structure of its arguments and results."""
-    from jax.extend.mlir import ir
-
-    with module.context:
-        main = next(op for op in module.body.operations if op.attributes["sym_name"].value == "main")
-        for group, names in (("arg_attrs", inputs), ("res_attrs", contract.outputs)):
-            main.attributes[group] = ir.ArrayAttr.get(
-                [ir.DictAttr.get({"iree.abi.name": ir.StringAttr.get(n)}) for n in names]
-            )
-        main.attributes["iree.reflection"] = ir.DictAttr.get(
-            {contracts.STRUCTURE: ir.StringAttr.get(contract.structure)}
-        )
-        for op in [op for op in module.body.operations if op.operation.name == "sdy.mesh"]:
-            op.erase()
-        return bytes(module.operation.get_asm(binary=True))
 
 
 def _tree(definition: Any) -> contracts.Tree:

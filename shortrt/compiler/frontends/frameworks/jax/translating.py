@@ -1,8 +1,11 @@
-"""From a StableHLO module to an ONNX model, with its calls inlined."""
+"""From a StableHLO module to an ONNX model, with its calls inlined.
 
+A value is a list of parts: one tensor, or the real and the imaginary one. Regions take and give all parts in one list.
+"""
+
+import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,112 +14,229 @@ from onnx import helper
 
 from shortrt.compiler import contracts
 from shortrt.compiler.frontends.frameworks.jax.algebra import ALGEBRA
+from shortrt.compiler.frontends.frameworks.jax.complex_numbers import both_parts, complex_elementwise, fourier
+from shortrt.compiler.frontends.frameworks.jax.constants import constant
 from shortrt.compiler.frontends.frameworks.jax.indexing import INDEXING
-from shortrt.compiler.frontends.frameworks.jax.operations import OPERATIONS, elementwise, name_of, type_of
-from shortrt.compiler.frontends.frameworks.jax.writer import Tensor, Term, Untranslatable, Writer, described
-from shortrt.dtypes import Array, DType
+from shortrt.compiler.frontends.frameworks.jax.operations import (
+    ELEMENTWISE,
+    OPERATIONS,
+    elementwise,
+    is_complex,
+    name_of,
+    only_step,
+    rebundle_bits,
+    type_of,
+)
+from shortrt.compiler.frontends.frameworks.jax.reductions import REDUCTIONS
+from shortrt.compiler.frontends.frameworks.jax.windows import WINDOWS
+from shortrt.compiler.frontends.frameworks.jax.writer import (
+    ForeignCall,
+    Function,
+    NeedsFixedShapes,
+    Tensor,
+    Term,
+    Untranslatable,
+    Writer,
+    described,
+)
+from shortrt.dtypes import BITS, DType, kind
 
-_TABLE = OPERATIONS | INDEXING | ALGEBRA
+_TABLE = OPERATIONS | INDEXING | ALGEBRA | REDUCTIONS | WINDOWS | {"fft": fourier}
 _OPSET = 20
+# What operations do with the parts of complex operands: multiply them out, take them all at once, or each by itself.
+_BILINEAR = {"convolution", "dot_general", "dynamic_conv"}
+_TOGETHER = {"fft", "optimization_barrier", "reduce", "reduce_window", "scatter", "sort"}
+_APART = {*OPERATIONS, *INDEXING, "add", "negate", "select", "subtract"} - _BILINEAR - _TOGETHER
 
 Input = tuple[str, Sequence[int | str], DType]
-Known = dict[Any, Tensor]
+Parts = list[Tensor]
+Known = dict[Any, Parts]
 
 
-def translate(module: Any, inputs: Sequence[Input], kept: Sequence[int]) -> onnx.ModelProto:
-    """`kept` are the inputs that `main` takes: JAX leaves out those that it does not use."""
+def translate(module: Any, inputs: Sequence[Input], kept: Sequence[int], platform: int | None) -> onnx.ModelProto:
+    """`kept` are the inputs that `main` takes: JAX leaves out those that it does not use.
+
+    An export for several platforms takes the number of one before them.
+    """
     translator = _Translator(module)
-    w = translator.writer
-    given = [Tensor(Term(w, name), tuple(n if isinstance(n, int) else None for n in s), t) for name, s, t in inputs]
-    results = [each.like(w.add("Identity", each)) for each in translator.call("main", [given[at] for at in kept])]
+    w, main = translator.writer, translator.functions["main"].regions[0]
+    given = _flat(_taken_apart(w, *inputs[at]) for at in kept)
+    if platform is not None:
+        dtype = type_of(main.blocks[0].arguments[0])[1]
+        given.insert(0, Tensor(w.lift(dtype.type(platform)), (), dtype, number=platform))
+    results = [_put_together(w, parts) for parts in _parted(_returned(main), translator.run(main, given, {}))]
     declared = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(t), s) for n, s, t in inputs]
     graph = helper.make_graph(w.nodes, "main", declared, [described(x.term.name, x) for x in results], w.weights)
     opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(contracts.DOMAIN, 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
+def _taken_apart(w: Writer, name: str, sizes: Sequence[int | str], dtype: DType) -> Parts:
+    term, shape = Term(w, name), tuple(size if isinstance(size, int) else None for size in sizes)
+    if kind(dtype) != "c":
+        return [Tensor(term, shape, dtype)]
+    parts = w.add_many(2, "Parts", term, domain=contracts.DOMAIN)
+    return [Tensor(part, shape, np.finfo(dtype).dtype) for part in parts]
+
+
+def _put_together(w: Writer, parts: Parts) -> Tensor:
+    x = parts[0]
+    if len(parts) == 1:
+        return x.like(w.add("Identity", x))
+    return Tensor(w.add("Complex", *parts, domain=contracts.DOMAIN), x.shape, np.result_type(x.dtype, np.complex64))
+
+
+def _flat(values: Iterable[Parts]) -> list[Tensor]:
+    return list(itertools.chain.from_iterable(values))
+
+
+def _parted(values: Iterable[Any], parts: Iterable[Term | Tensor]) -> list[Parts]:
+    """Deal parts out to the StableHLO values that they stand for."""
+    owners = [(at, value) for at, value in enumerate(values) for _ in range(1 + is_complex(value))]
+    found: dict[int, Parts] = {}
+    for (at, value), part in zip(owners, parts, strict=True):
+        found.setdefault(at, []).append(part if isinstance(part, Tensor) else Tensor(part, *type_of(value)))
+    return list(found.values())
+
+
+def _returned(region: Any) -> list[Any]:
+    operations = region.blocks[0].operations
+    return list(operations[len(operations) - 1].operands)
+
+
+def _has_own_translation(composite: Any) -> bool:
+    """Otherwise its decomposition is translated. IREE has the error function only up to float32."""
+    name = name_of(composite)
+    return name in _TABLE or (name in ELEMENTWISE and type_of(composite.results[0])[1] != np.float64)
+
+
 class _Translator:
     def __init__(self, module: Any) -> None:
-        self.writer = Writer()
+        self.writer = Writer(self._function)
         tops = [each.operation for each in module.body.operations]
-        self._functions = {op.attributes["sym_name"].value: op for op in tops if op.name == "func.func"}
+        self.functions = {op.attributes["sym_name"].value: op for op in tops if op.name == "func.func"}
+        self._scope: Known = {}  # of the operation in hand
+        self._on_elements = False  # whether its scalars stand for all the elements of tensors
 
-    def call(self, name: str, given: Sequence[Tensor]) -> list[Tensor]:
-        return self._run(self._functions[name].regions[0], given, {})
-
-    def _run(self, region: Any, given: Sequence[Tensor], outer: Known) -> list[Tensor]:
-        *ops, end = (each.operation for each in region.blocks[0].operations)
-        known = outer | dict(zip(region.blocks[0].arguments, given, strict=True))
+    def run(self, region: Any, given: Sequence[Term | Tensor], outer: Known, wanted: Sequence[Any] = ()) -> Parts:
+        *ops, _ = (each.operation for each in region.blocks[0].operations)
+        arguments = list(region.blocks[0].arguments)
+        known = outer | dict(zip(arguments, _parted(arguments, given), strict=True))
         for op in ops:
             self.writer.source = "".join(re.findall(r'^loc\("([^"]*)"\(', str(op.location))) or name_of(op)
+            self._scope = known
             found = self._operation(op, [known[value] for value in op.operands], known)
-            for value, result in zip(op.results, found if isinstance(found, list) else [found], strict=True):
-                known[value] = result if isinstance(result, Tensor) else Tensor(result, *type_of(value))
-        return [known[value] for value in end.operands]
+            known.update(zip(op.results, _parted(op.results, found), strict=True))
+        return _flat(known[value] for value in wanted or _returned(region))
 
-    def _operation(self, op: Any, given: list[Tensor], known: Known) -> Any:
-        name, w = name_of(op), self.writer
+    def _function(self, op: Any) -> Function:
+        w, known = self.writer, self._scope
+
+        def apply(*operands: Term, wanted: Sequence[Any] = ()) -> list[Term]:
+            self._on_elements, source = True, w.source
+            results = self.run(op.regions[0], operands, known, wanted)
+            self._on_elements, self._scope, w.source = False, known, source
+            return [w.add("Expand", each, w.add("Shape", operands[0])) for each in results]  # one may be a constant
+
+        return apply
+
+    def _operation(self, op: Any, operands: list[Parts], known: Known) -> Sequence[Term | Tensor]:
+        name, w, given = name_of(op), self.writer, _flat(operands)
+        has_complex = any(map(is_complex, (*op.operands, *op.results)))
+        if self._on_elements and any(value.type.shape for value in op.results):
+            raise Untranslatable(f"{name} in a function of single elements")
         if name == "constant":
-            array = _array(op)
-            number = float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
-            return replace(Tensor(w.lift(array), *type_of(op.results[0])), number=number)
+            return constant(w, op)
         if name == "func.call":
-            return self.call(op.attributes["callee"].value, given)
+            return self.run(self.functions[op.attributes["callee"].value].regions[0], given, {})
+        if op.name == "stablehlo.composite" and (has_complex or not _has_own_translation(op)):
+            return self.run(self.functions[op.attributes["decomposition"].value].regions[0], given, {})
+        if self._on_elements and name in ("broadcast_in_dim", "reshape"):
+            return given
+        if self._on_elements and (name in _TABLE or name in ("case", "while")):
+            raise Untranslatable(f"{name} in a function of single elements")
         if name == "while":
-            return self._while(op, given, known)
+            return self._while(op, operands, known)
         if name == "case":
-            return self._case(op, w.cast(given[0]), known, 0)
+            return self._case(op, given[0], known, 0)
         if name == "custom_call":
-            if (target := op.attributes["call_target_name"].value) != "shape_assertion":
-                raise Untranslatable(target)
-            sentence = re.findall(r"(?:^Input shapes[^.]*\. )?(.*?)(?:\. |\.?$)", op.attributes["error_message"].value)[
-                0
-            ]
-            message = f"the shapes are not those of the export: {re.sub(r'{[0-9]+}', '?', sentence)}"
-            w.add("Assert", given[0], domain=contracts.DOMAIN, message=message)
-            return []
-        if name in _TABLE:
-            return _TABLE[name](w, op, *given)
-        if given and len(op.results) == 1 and (result := elementwise(w, op, *given)):
-            return result
-        if op.name == "stablehlo.composite":
-            return self.call(op.attributes["decomposition"].value, given)
-        raise Untranslatable(name)
+            return self._custom_call(op, given)
+        if has_complex or name in ("real", "imag"):
+            return self._on_complex(op, operands)
+        return self._on_real(op, given)
 
-    def _while(self, op: Any, given: list[Tensor], known: Known) -> list[Any]:
+    def _on_real(self, op: Any, given: Sequence[Tensor]) -> list[Term | Tensor]:
+        name, w = name_of(op), self.writer
+        if name == "bitcast_convert" and BITS[given[0].dtype] != BITS[type_of(op.results[0])[1]]:
+            return [rebundle_bits(w, op, *given)]
+        if name in ELEMENTWISE:
+            return [elementwise(w, op, *given)]
+        if name not in _TABLE:
+            raise Untranslatable(name)
+        found = _TABLE[name](w, op, *given)
+        return found if isinstance(found, list) else [found]
+
+    def _on_complex(self, op: Any, operands: list[Parts]) -> Sequence[Term | Tensor]:
+        name, w = name_of(op), self.writer
+        if name == "convert":
+            parts = both_parts(operands[0])[: 1 + is_complex(op.results[0])]
+            return [elementwise(w, op, part) for part in parts]
+        if name in ("iota", "dynamic_iota"):
+            return both_parts([_TABLE[name](w, op, *_flat(operands))])
+        if name == "get_dimension_size":
+            return self._on_real(op, operands[0][:1])
+        if name in _BILINEAR:
+            pairs = itertools.product(both_parts(operands[0]), both_parts(operands[1]))
+            ac, ad, bc, bd = (w.lift(self._on_real(op, [*pair, *_flat(operands[2:])])[0]) for pair in pairs)
+            return [ac - bd, ad + bc]
+        is_linear = name in _TOGETHER and len(op.regions) and only_step(op) in ("add", "second", "subtract")
+        if name in _APART or is_linear:
+            return [self._on_real(op, [parts[at] for parts in operands])[0] for at in (0, -1)]
+        if name in _TOGETHER:
+            return self._on_real(op, _flat(operands))
+        return complex_elementwise(op, operands)
+
+    def _custom_call(self, op: Any, given: Parts) -> Parts:
+        target = op.attributes["call_target_name"].value
+        if target.startswith("stablehlo.dynamic_"):
+            raise NeedsFixedShapes(target.removeprefix("stablehlo.dynamic_"))
+        if target != "shape_assertion":
+            raise ForeignCall(target)
+        explanation = op.attributes["error_message"].value
+        sentence = re.findall(r"(?:^Input shapes[^.]*\. )?(.*?)(?:\. |\.?$)", explanation)[0]
+        message = f"the shapes are not those of the export: {re.sub(r'{[0-9]+}', '?', sentence)}"
+        self.writer.add("Assert", given[0], domain=contracts.DOMAIN, message=message)
+        return []
+
+    def _while(self, op: Any, operands: list[Parts], known: Known) -> Parts:
         """What the body hands on unchanged is not carried, so that weights stay constants."""
-        w, (test, body) = self.writer, op.regions
-        block = body.blocks[0]
-        ends = list(block.operations)[-1].operands
-        moving = [at for at, pair in enumerate(zip(block.arguments, ends, strict=True)) if pair[0] != pair[1]]
+        w, (test, body), given = self.writer, op.regions, _flat(operands)
+        changes = zip(body.blocks[0].arguments, _returned(body), operands, strict=True)
+        moving = np.flatnonzero([before != after for before, after, parts in changes for _ in parts]).tolist()
 
-        def state(values: Sequence[Any]) -> list[Any]:
+        def state(values: Sequence[Tensor]) -> Parts:
             return list((dict(enumerate(given)) | dict(zip(moving, values, strict=True))).values())
 
-        def step(_number: Tensor, _holds: Tensor, *values: Tensor) -> list[Tensor]:
-            after = self._run(body, state(values), known)
-            return [*self._run(test, after, known), *(after[at] for at in moving)]
+        def step(_number: Tensor, _holds: Tensor, *values: Tensor) -> Parts:
+            after = self.run(body, state(values), known)
+            return [*self.run(test, after, known), *(after[at] for at in moving)]
 
         if not moving:
-            return list(given)
-        first, start = self._run(test, given, known)[0], [given[at] for at in moving]
+            return given
+        first, start = self.run(test, given, known)[0], [given[at] for at in moving]
         graph = w.body([w.scalar(np.int64), w.scalar(bool), *start], step)
-        return state(w.add_many(len(start), "Loop", None, first, *start, body=graph))
+        ends = w.add_many(len(start), "Loop", None, first, *start, body=graph)
+        return state([x.like(end) for x, end in zip(start, ends, strict=True)])
 
-    def _case(self, op: Any, index: Term, known: Known, at: int) -> list[Tensor]:
+    def _case(self, op: Any, index: Tensor, known: Known, at: int) -> Parts:
         """Any index but those before it takes the last branch."""
         w = self.writer
-        if at == len(op.regions) - 1 or not len(op.results):
-            return self._run(op.regions[at], [], known)
-        then = w.body([], lambda: self._run(op.regions[at], [], known))
+        if at == len(op.regions) - 1 or not len(op.results) or index.number == at:
+            return self.run(op.regions[at], [], known)
+        if index.number is not None:  # another platform's branch may have no translation
+            return self._case(op, index, known, at + 1)
+        then = w.body([], lambda: self.run(op.regions[at], [], known))
         otherwise = w.body([], lambda: self._case(op, index, known, at + 1))
-        results = w.add_many(len(op.results), "If", w.add("Equal", index, at), then_branch=then, else_branch=otherwise)
-        return [Tensor(term, *type_of(value)) for term, value in zip(results, op.results, strict=True)]
-
-
-def _array(op: Any) -> Array:
-    attribute, dtype, shape = op.attributes["value"], type_of(op.results[0])[1], op.results[0].type.shape
-    if dtype.name != "bfloat16":
-        return np.array(attribute).astype(dtype).reshape(shape)
-    values = [attribute.get_splat_value().value] if attribute.is_splat else list(attribute)
-    return np.resize(np.array(values).astype(dtype), shape)
+        is_chosen = w.add("Equal", w.cast(index), at)
+        results = w.add_many(len(then.output), "If", is_chosen, then_branch=then, else_branch=otherwise)
+        return _flat(_parted(op.results, results))

@@ -3,17 +3,33 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from shortrt.compiler import contracts
 from shortrt.dtypes import Array, DType
 
 
 class Untranslatable(Exception):
     """An operation has no translation. Its argument is the operation's name."""
+
+
+class NeedsFixedShapes(Untranslatable):
+    """It has one only for fixed sizes."""
+
+
+class ForeignCall(Untranslatable):
+    """It calls a library. The argument is the routine's name."""
+
+
+class Function(Protocol):
+    """A region that is written for single elements, applied to all the elements of tensors of one shape."""
+
+    def __call__(self, *operands: "Term", wanted: Sequence[Any] = ()) -> list["Term"]:
+        """Its results, or else those of its own values that are `wanted`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +88,20 @@ class Tensor:
         return replace(self, made=made)
 
 
+def working_type(dtype: DType) -> DType:
+    """8-bit floats and 4-bit integers are only ways to store numbers."""
+    if dtype.name.startswith("float8"):
+        return np.dtype(np.float32)
+    return np.dtype(np.int32) if dtype.name.endswith("int4") else dtype
+
+
 def described(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.shape)
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, function: Callable[[Any], Function]) -> None:
+        self.function = function  # the first region of an operation
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
         self.source = ""  # what the next nodes are named after
@@ -106,7 +130,15 @@ class Writer:
         return results
 
     def cast(self, x: Any, dtype: Any = np.int64) -> Term:
-        return self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        """An 8-bit float or a 4-bit integer must come as a tensor, which knows its type."""
+        if isinstance(x, Tensor) and working_type(x.dtype) != x.dtype:
+            x = self._rewidth(x, working_type(x.dtype))
+        working = working_type(dtype := np.dtype(dtype))
+        term = self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(working))
+        return term if working == dtype else self._rewidth(term, dtype)
+
+    def _rewidth(self, x: Any, dtype: DType) -> Term:
+        return self.add("Rewidth", x, domain=contracts.DOMAIN, to=helper.np_dtype_to_tensor_dtype(dtype))
 
     def transpose(self, x: Any, order: Sequence[int]) -> Term:
         return self.lift(x) if list(order) == sorted(order) else self.add("Transpose", x, perm=list(map(int, order)))
