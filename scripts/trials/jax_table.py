@@ -146,6 +146,8 @@ def _conversions() -> Iterator[Case]:
     for name in ("float8_e4m3fn", "float8_e5m2"):
         yield Case(f"convert through {name}", functools.partial(_through, name), _one("float32"))
     yield Case("convert through int4", functools.partial(_through, "int4"), (np.int32([0, 7, -8, 3]),))
+    for name in ("bfloat16", "float8_e4m3fn", "int4"):
+        yield Case(f"constants of {name}", functools.partial(_with_constants, name), (np.float32([1]),))
     yield Case("convert constants", lambda x: x + jnp.asarray(edges("float32")).astype("int32"), (np.int32([0]),))
     for source, target in [("float32", "int32"), ("uint32", "float32"), ("int32", "uint8"), ("int16", "bfloat16")]:
         function = functools.partial(lax.bitcast_convert_type, new_dtype=target)
@@ -155,6 +157,13 @@ def _conversions() -> Iterator[Case]:
 
 def _through(element: str, x: Any) -> Any:
     return x.astype(element).astype(x.dtype)
+
+
+def _with_constants(element: str, x: Any) -> Any:
+    """MLIR spells a few elements, many, and many equal ones each in its own way."""
+    few = np.float32([1, -2, 7] if element == "int4" else [0.3, -0.0, NAN])
+    constants = few, np.tile(few, 50), np.full(3, few[1])
+    return [x * jnp.asarray(each.astype(element)).astype(x.dtype) for each in constants]
 
 
 def _along(names: str, types: str, absolute: float = 0, **options: Any) -> Iterator[Case]:

@@ -130,7 +130,7 @@ def test_static_and_unused_arguments():
 SAMPLE = """jnp.isnan float32, max float32, atan2 float32, div int32, shift_right_arithmetic int8, jnp.gcd int32,
     convert float32 to uint8, convert bool to uint16, convert through float8_e4m3fn, jnp.argmax float32,
     sort by two keys, reduce by a function, gradient of a max pool, matmul bool, gather after a sort,
-    scatter max float32, scatter after a sort, div complex64, complex constant, rfft and back"""
+    scatter max float32, scatter after a sort, div complex64, complex constant, constants of bfloat16, rfft and back"""
 
 
 def test_a_sample_of_the_operations_on_edge_values():

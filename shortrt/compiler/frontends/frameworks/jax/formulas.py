@@ -129,7 +129,7 @@ def convert(x: Number, dtype: DType) -> Number:
     """A float beyond an integer type gives the nearest integer, and NaN gives 0."""
     if kind(x.dtype) != "f" or kind(dtype) not in "iu":
         return x.to(dtype)
-    x, limits = widened(x), ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    x, limits = widened(x), ml_dtypes.iinfo(dtype)
     low, beyond = float(limits.min), float(limits.max + 1)  # both are exact as floats
     inside = where((x > low) & (x < beyond), x, 0).to(working_type(dtype))
     return where(x >= beyond, limits.max, where(x <= low, limits.min, inside)).to(dtype)
@@ -218,7 +218,7 @@ def _count_leading_zeros(x: Number) -> Number:
 
 def reduce_precision(x: Number, exponent_bits: int, mantissa_bits: int) -> Number:
     """Round to the nearest even float of a smaller format, which has no subnormal numbers."""
-    own, result = ml_dtypes.finfo(x.dtype), x  # type: ignore[no-untyped-call]
+    own, result = ml_dtypes.finfo(x.dtype), x
     if (dropped := own.nmant - mantissa_bits) > 0:
         bits = x.view("u")
         rounded = bits + (bits >> dropped & 1) + (2 ** (dropped - 1) - 1)

@@ -123,7 +123,7 @@ def rebundle_bits(w: Writer, op: Any, x: Tensor) -> Term:
     if narrow < 8:
         raise Untranslatable("a bitcast of parts of a byte")
     unsigned = np.dtype(f"u{dtype.itemsize}")
-    offsets = Number(w.lift(np.arange(0, wide, narrow, f"uint{wide}")), np.dtype(f"uint{wide}"))
+    offsets = Number(w.lift(np.arange(0, wide, narrow, dtype=f"uint{wide}")), np.dtype(f"uint{wide}"))
     if BITS[dtype] == narrow:
         pieces = Number(w.add("Unsqueeze", bits.term, [x.rank]), bits.dtype) >> offsets
         return pieces.to(unsigned).view(dtype).term

@@ -85,7 +85,7 @@ def _place_of_extreme(w: Writer, op: Any, how: str, x: Tensor, axis: int) -> lis
 
 def _sort_keys(verdict: Any) -> list[Any]:
     """What a comparator compares, the first key first. JAX writes `a < b or (a == b and ...)` for several."""
-    step = getattr(verdict.owner, "operation", None)
+    step: Any = getattr(verdict.owner, "operation", None)
     name = "" if step is None else name_of(step)
     if name == "compare" and word(step, "comparison_direction") == "LT":
         return [step.operands[0]]

@@ -5,7 +5,7 @@ A value is a list of parts: one tensor, or the real and the imaginary one. Regio
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ from shortrt.compiler.frontends.frameworks.jax.writer import (
 )
 from shortrt.dtypes import BITS, DType, kind
 
-_TABLE = OPERATIONS | INDEXING | ALGEBRA | REDUCTIONS | WINDOWS | {"fft": fourier}
+_TABLE: dict[str, Callable[..., Any]] = OPERATIONS | INDEXING | ALGEBRA | REDUCTIONS | WINDOWS | {"fft": fourier}
 _OPSET = 20
 # What operations do with the parts of complex operands: multiply them out, take them all at once, or each by itself.
 _BILINEAR = {"convolution", "dot_general", "dynamic_conv"}

@@ -49,7 +49,7 @@ def _window(op: Any, rank: int) -> _Window:
 def _taps(w: Writer, x: Tensor, filler: Any, window: _Window) -> tuple[Term, list[Term]]:
     """[place in the window, *result]: the elements of every window. Also the sizes of the result."""
     term = w.add("Pad", spread(w, x, window.gaps, filler), window.padding.T.ravel().tolist(), filler)
-    padded, sizes = w.add("Shape", term), []
+    padded, sizes = w.add("Shape", term), list[Term]()
     for axis in reversed(range(x.rank)):  # each becomes two: the place in the window, and the window
         length, stride, dilation = window.lengths[axis], window.strides[axis], window.dilations[axis]
         room = w.add("Gather", padded, axis) - ((length - 1) * dilation + 1)
@@ -160,7 +160,7 @@ def _running(
 def _is_pool(x: Tensor, window: _Window) -> bool:
     """Whether ONNX's pools take it. They need one of the operand's elements in every window."""
     count, reaches = len(window.moving), np.array(window.lengths)[:, None]
-    is_padded_well = ((window.padding >= 0) & (window.padding < reaches)).all()
+    is_padded_well = bool(((window.padding >= 0) & (window.padding < reaches)).all())
     return kind(x.dtype) == "f" and not any(window.gaps) and is_padded_well and 0 < count <= 3 and x.rank - count <= 2
 
 

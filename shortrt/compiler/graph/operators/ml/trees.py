@@ -172,7 +172,7 @@ def _votes(graph: Graph, node: Node, forest: _Forest, classes: int, combine: str
     owners = np.unique(table(attributes(node), "nodes_treeids"), return_inverse=True)[1]
     unanimous = np.ones((len(forest.roots), classes), bool)
     np.logical_and.at(unanimous, owners[is_leaf], votes[is_leaf])
-    certain, possible = unanimous.any(0), votes[is_leaf].any(0)
+    certain, possible = np.asarray(unanimous.any(0)), votes[is_leaf].any(0)
     if np.array_equal(certain, possible):
         given = graph.constant(certain[None])
     else:
