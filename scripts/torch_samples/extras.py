@@ -1,6 +1,5 @@
 """Calls that PyTorch's samples lack, with arguments that the ONNX exporter is known to mistake."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -66,7 +65,6 @@ OTHERS: Extras = {
     "batch statistics": (lambda x: F.batch_norm(x, torch.zeros(2), torch.ones(2), training=True), _IMAGE),
     "copy that broadcasts": (lambda x, y: x.clone().copy_(y), _ROWS, _floats(5)),
     "divisor of a pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, divisor_override=2), _IMAGE),
-    "fractions of sizes": (lambda x: (x[: math.floor(x.shape[0] * 0.29)], x[: -(-x.shape[0] // 7)]), _floats(100)),
     "index with a mask and integers": (lambda x, m, i: x[m, i], _ROWS, _floats(4) > 0, _integers(5, 1)),
     "index_put with a mask second": (lambda x, m: _written(x, (slice(None), m), 2.0), _ROWS, _floats(5) > 0),
     "interpolate by a factor": (lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"), _IMAGE),
@@ -75,8 +73,8 @@ OTHERS: Extras = {
     "interpolate to the nearest": (lambda x: F.interpolate(x, 46), _floats(1, 1, 14)),
     "item of float64": (lambda x: x * x[0].item(), _floats(3).double()),
     "label smoothing": (lambda x, y: F.cross_entropy(x, y, label_smoothing=0.2), _ROWS, _integers(5, 4)),
-    "repeat by a size": (lambda x: x.repeat_interleave(x.shape[1], 0), _floats(3, 3)),
     "reshape to nothing": (lambda x: x[:, :0].reshape(0, 7), _ROWS),
+    "results of other types": (lambda x, y: (x.abs(), x.sum(0), y.any(0), y.all()), _ROWS.half(), _PLACES.byte()),
     "runs from the largest int32": (torch.unique_consecutive, torch.tensor([2**31 - 1, 2**31 - 1, 3, 3, 4])),
     "scatter from a larger source": (lambda x, i, y: x.scatter_add(0, i, y), _ROWS, _PLACES, _floats(6, 6)),
     "scatter that adds to all rows": (lambda x, y: x.index_put((torch.arange(4),), y, True), _ROWS, _floats(4, 5)),

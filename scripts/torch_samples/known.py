@@ -23,6 +23,7 @@ _KNOWN = [
         r".*(conv_transpose|interpolate|upsample).*|fft\..*|stft",
         _NOT_FINITE,
     ),
+    ("PyTorch's product overflows on the way", r"prod", "large: .* instead of nan"),
     ("PyTorch drops a NaN", r".*multi_margin_loss", _NOT_FINITE),
     ("PyTorch does not say which pixel lies at NaN", r".*grid_sample.*", f"({_NOT_FINITE}): .* instead of (?!nan)"),
 ]

@@ -1,6 +1,7 @@
 """PyTorch's operators on edge values, against eager PyTorch."""
 
 import collections
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,18 @@ def test_a_sample_of_operators_and_all_extra_calls():
     outcomes = collections.Counter(line.partition(":")[0] for line in done.stdout.splitlines())
     assert (done.returncode, outcomes["wrong"], outcomes["refused"]) == (0, 0, 0), done.stdout + done.stderr
     assert outcomes["right"] >= 50
+
+
+def test_arithmetic_on_sizes_rounds_as_in_python():
+    class Cut(torch.nn.Module):
+        def forward(self, x):
+            length = x.shape[0]
+            return x[: math.floor(length * 0.29)], x[: -(-length // 7)], x[None].repeat_interleave(length, 0)
+
+    program = srt.load(Cut().eval(), example=(torch.ones(40),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    x = torch.arange(100.0)
+    for ours, theirs in zip(program(x), Cut()(x), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 def test_masked_rows_give_zeros_and_a_nan_stays_on_the_attention_kernel():

@@ -169,9 +169,15 @@ def _vector_norm(x: Any, order: Any = 2, axes: Any = None, keepdim: bool = False
     return NotImplemented
 
 
-def _over_no_axes(x: Any, axes: Any = None, keepdim: bool = False) -> Any:
-    """To `any` and `all`, an empty list means none of them."""
-    return (x != 0).to(torch.uint8 if x.dtype == torch.uint8 else torch.bool) if axes == [] else NotImplemented
+def _truth(operator: Any) -> Callable[..., Any]:
+    """`any` and `all` keep uint8, and take an empty list for none of the axes."""
+
+    def compute(x: Any, *options: Any) -> Any:
+        if x.dtype == torch.uint8:
+            return operator(x != 0, *options).to(torch.uint8)
+        return x != 0 if options and options[0] == [] else NotImplemented
+
+    return compute
 
 
 def _shift(operator: Any) -> Callable[..., Any]:
@@ -260,7 +266,7 @@ DECOMPOSITIONS: Table = {
     **{operator: _casting_first(operator) for operator in _WITH_DTYPE},
     **{operator: _shift(operator) for operator in _SHIFTS},
     **{operator: _place_of_extreme(operator) for operator in (aten.argmax.default, aten.argmin.default)},
-    **dict.fromkeys((aten.all.dims, aten.any.dims), _over_no_axes),
+    **{each: _truth(each) for name in (aten.all, aten.any) for each in (name.default, name.dim, name.dims)},
     **dict.fromkeys((aten.diagonal.default, aten.diagonal_copy.default), _diagonal),
     **dict.fromkeys((aten.fill.Scalar, aten.full_like.default), _full_like),
     **dict.fromkeys((aten.normal.float_Tensor, aten.normal.Tensor_Tensor), _normal),

@@ -1,7 +1,6 @@
 """Running PyTorch's ONNX exporter with our translations and decompositions in place of its own."""
 
 import copy
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,12 +16,14 @@ from shortrt.compiler.frontends.frameworks.pytorch.operators.indexing import IND
 from shortrt.compiler.frontends.frameworks.pytorch.operators.random_integers import RANDOM_INTEGERS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.resizing import RESIZING
 from shortrt.compiler.frontends.frameworks.pytorch.operators.scatters import SCATTERS
+from shortrt.compiler.frontends.frameworks.pytorch.operators.sizes import SIZES, keep_sizes_exact
 from shortrt.compiler.frontends.frameworks.pytorch.operators.special import SPECIAL
 from shortrt.compiler.frontends.frameworks.pytorch.operators.writing import Table
 
 # These write ONNX, once types are promoted. Those write other operators of PyTorch, before that.
-_TRANSLATED = ATTENTION | ELEMENTWISE | INDEXING | RESIZING
+_TRANSLATED = ATTENTION | ELEMENTWISE | INDEXING | RESIZING | SIZES
 _DECOMPOSED = DECOMPOSITIONS | RANDOM_INTEGERS | SCATTERS | SPECIAL
+_NARROW = {torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16}
 # Operators whose last two operands have one type.
 _OF_ONE_TYPE = {"Add", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Sub", "Where"}
 
@@ -37,6 +38,7 @@ def to_onnx(program: Any, names: Sequence[str]) -> ir.Model:
         )
     model = passes.InlinePass()(model).model
     _type_literals(model)
+    _narrow_results(model, program)
     tidy = passes.RemoveUnusedNodesPass(), passes.OutputFixPass(), passes.NameFixPass()
     model = ir.passes.Sequential(*tidy)(model).model
     assert_conditions(model, conditions)
@@ -55,6 +57,17 @@ def _type_literals(model: ir.Model) -> None:
                 cast = ir.node("CastLike", [literal, other])
                 node.prepend(cast)
                 node.replace_input_with(at, cast.outputs[0])
+
+
+def _narrow_results(model: ir.Model, program: Any) -> None:
+    """Where the exporter has computed a result of 16 bits in float32, it leaves it so."""
+    nodes = {node.name: node for node in program.graph.nodes}
+    results = [nodes[name].meta["val"] for name in program.graph_signature.user_outputs if name in nodes]
+    for at, (value, result) in enumerate(zip(list(model.graph.outputs), results, strict=True)):
+        if (wanted := _NARROW.get(getattr(result, "dtype", None))) and value.dtype != wanted:
+            model.graph.append(cast := ir.node("Cast", [value], {"to": wanted}))
+            cast.outputs[0].dtype, cast.outputs[0].shape = wanted, value.shape
+            model.graph.outputs[at] = cast.outputs[0]
 
 
 def _is_literal(value: Any) -> bool:
@@ -84,20 +97,5 @@ def _export(program: Any, names: Sequence[str]) -> tuple[ir.Model, list[str]]:
 def _decompose(program: Any, table: Table) -> Any:
     result = program.run_decompositions(table | _DECOMPOSED)
     for module in result.graph_module.modules():
-        _floor_sizes(module)
+        keep_sizes_exact(module.graph)
     return result
-
-
-def _floor_sizes(module: Any) -> None:
-    """The exporter's `//` of sizes rounds towards zero, which spoils -(-n // 4). It gets a dividend that is exact."""
-    graph = module.graph
-    for node in graph.find_nodes(op="call_function", target=operator.floordiv):
-        dividend, divisor = node.args
-        a, b = (each.meta["val"] if isinstance(each, torch.fx.Node) else each for each in node.args)
-        if all(each.node.expr.is_nonnegative if hasattr(each, "node") else each >= 0 for each in (a, b)):
-            continue
-        with graph.inserting_before(node):
-            rest = graph.call_function(operator.mod, (dividend, divisor))
-            exact = graph.call_function(operator.sub, (dividend, rest))
-        rest.meta["val"], exact.meta["val"] = a % b, a - a % b
-        node.args = exact, divisor
