@@ -73,7 +73,7 @@ def converted(calls: Sequence[Call], dynamic: bool) -> onnx.ModelProto:
     tensors = [call.tensors for call in calls]
     axes = [[dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in own] for own in tensors]
     program = from_module(Together(calls).eval(), (tensors,), {}, (axes,) if dynamic and any(axes) else None)
-    model = onnx.load(str(next(program.conversions({})).content))
+    model = onnx.load(str(program.convert({}).content))
     import_onnx(model.SerializeToString(), None, True, None, converts=False)
     return model
 

@@ -238,7 +238,7 @@ def _build(
     samples, content = None if tune is True else tune, source
     if isinstance(content, Exported):
         samples = example_of(content.ports(shapes or {})) if tune is True else host_samples(tune, "tune", content)
-        content = next(content.conversions(shapes or {})).content
+        content = content.convert(shapes or {}).content
     return tuned(
         content, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples, check=how
     )

@@ -9,7 +9,7 @@ from threading import Event, Thread
 from typing import Any
 
 from shortrt.checking.judging import Judge
-from shortrt.checking.references import FrameworkReference, GraphReference, Reference
+from shortrt.checking.references import FrameworkReference, GraphReference
 from shortrt.checking.running import running
 from shortrt.checking.samples import Samples
 from shortrt.compiler.driver.jobs import Job
@@ -42,20 +42,15 @@ class Checker:
         self._device, self._has_samples = device, samples is not None
         self._is_foreign = bool(job.target and job.target.backend == "cpu" and job.target.chip != "host")
         self._lossy_flag = next(filter(_LOSSY.search, job.flags), None)
-        self._graph = cleanup.enter_context(_graph_of(job)) if job.source.form == "onnx" else None
-        reference: Reference | None = self._graph
-        if exported:
-            reference = FrameworkReference(exported, job.source, job.shapes, self._graph)
-        assert reference
-        self._judge = Judge(reference, samples)
+        self._graph = cleanup.enter_context(_graph_of(job))
+        self._judge = Judge(FrameworkReference(exported, job.shapes, self._graph) if exported else self._graph, samples)
         # The reference works while the compiler does. A framework runs the user's code, which stays on their thread.
         self._helper = Thread(target=self._read_graph if exported else self._judge.prepare, daemon=True)
-        if self._graph and not (self._lossy_flag or self._is_foreign) and _size(job.source) < _SMALL:
+        if not (self._lossy_flag or self._is_foreign) and _size(job.source) < _SMALL:
             self._helper.start()
 
     def _read_graph(self) -> None:
         with suppress(Error):
-            assert self._graph
             self._graph.describe()
 
     def judge(self, job: Job, program: bytes) -> Verdict:
@@ -80,7 +75,7 @@ class Checker:
 
     def locate(self, job: Job, verdict: Verdict, stop: Event | None = None) -> Place | None:
         """Where a build first differs from the graph. With `stop`, only one more build is made, to narrow it down."""
-        if not self._graph or verdict.feed is None:
+        if verdict.feed is None:
             return None
         with suppress(Error, OSError):
             nodes: list[str] = self._graph.ask("nodes")
@@ -105,7 +100,7 @@ class Checker:
 
     def _first_wrong(self, job: Job, verdict: Verdict, cuts: list[int], stop: Event | None) -> int | None:
         """Build the model up to the last cut, and give the first node that makes a wrong value that crosses one."""
-        assert self._graph and verdict.feed is not None
+        assert verdict.feed is not None
         with tempfile.TemporaryDirectory(prefix="shortrt-check-") as folder:
             path = Path(folder, "part.onnx")
             makers: list[int] = self._graph.ask("save_part", cuts, verdict.feed, path)

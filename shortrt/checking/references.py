@@ -1,7 +1,6 @@
 """What a build is compared with: ONNX Runtime for a graph, and for a framework's program that framework."""
 
 import itertools
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -11,10 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from shortrt.checking import comparing
-from shortrt.checking.description import NARROW_TOLERANCE, TOLERANCE, Description, NoReference, Output, Rejected, Role
+from shortrt.checking.description import Description, NoReference, Rejected
 from shortrt.checking.trials import Trial
-from shortrt.compiler import contracts
-from shortrt.compiler.frontends.sources import Exported, Source
+from shortrt.compiler.frontends.sources import Exported
 from shortrt.dtypes import Array, kind
 from shortrt.errors import ArgumentError, Error
 from shortrt.execution.isolation import Crashed
@@ -87,30 +85,18 @@ class GraphReference:
 class FrameworkReference:
     """The framework runs in this process. The graph that its program became tells what rounding may do."""
 
-    def __init__(
-        self, exported: Exported, source: Source, shapes: Mapping[str, Sequence[int]], graph: GraphReference | None
-    ) -> None:
-        self._exported, self._source, self._shapes, self._graph = exported, source, shapes, graph
+    def __init__(self, exported: Exported, shapes: Mapping[str, Sequence[int]], graph: GraphReference) -> None:
+        self._exported, self._shapes, self._graph = exported, shapes, graph
 
     @cached_property
     def _description(self) -> Description:
-        ports = self._exported.ports(self._shapes)
-        with suppress(NoReference):
-            if self._graph:
-                return self._graph.describe()._replace(ports=ports)
-        # Without a graph, any integer may be an index or a size.
-        text = self._source.content if isinstance(self._source.content, bytes) else b""
-        roles = [Role(is_size=kind(port.dtype) not in "fc") for port in ports]
-        names = contracts.result_names(json.loads(self._exported.structure)["result"])
-        names += [ports[at].name for at in self._exported.mutated[0]]
-        tolerance = 5 * NARROW_TOLERANCE if b"bf16>" in text else NARROW_TOLERANCE if b"f16>" in text else TOLERANCE
-        return Description(ports, roles, [Output(name, tolerance) for name in names], b"stablehlo.while" in text)
+        return self._graph.describe()._replace(ports=self._exported.ports(self._shapes))
 
     def describe(self) -> Description:
         return self._description
 
     def run(self, trial: Trial) -> list[Array]:
-        if self._graph and self.describe().has_loop and trial.style and not self._graph_ends(trial):
+        if self.describe().has_loop and trial.style and not self._graph_ends(trial):
             raise Rejected("the model's loop does not end")
         try:
             return self._exported.run(trial.feed)
@@ -122,14 +108,13 @@ class FrameworkReference:
 
     def _graph_ends(self, trial: Trial) -> bool:
         """Nothing could stop the framework, so ONNX Runtime goes first."""
-        assert self._graph
         with suppress(Error):
             return bool(self._graph.ask("ends", trial.feed))
         return True
 
     def roundings(self, trial: Trial, expected: Sequence[Array]) -> Iterator[list[Array]]:
-        if self._graph:
-            yield from self._graph.roundings(trial, expected)
+        yield from self._graph.roundings(trial, expected)
+        # ONNX Runtime cannot run the graph, so only the inputs can be disturbed.
         for seed in itertools.count():
             try:
                 moved = self.run(Trial([_disturbed(x, seed, at) for at, x in enumerate(trial.feed)], trial.style))
@@ -138,15 +123,12 @@ class FrameworkReference:
             yield list(map(comparing.errors, moved, expected))
 
     def open_outputs(self, trial: Trial, expected: Sequence[Array]) -> dict[int, str]:
-        outputs, found = self.describe().outputs, {}
-        if self._graph:
-            found = self._graph.open_outputs(trial, expected, ["ties"])
-        if self._graph and trial.style:
+        outputs, found = self.describe().outputs, self._graph.open_outputs(trial, expected, ["ties"])
+        if trial.style:
             # Made-up floats may lie outside a function's domain. A NaN that only the graph has is a fault.
-            with_nan = self._graph.open_outputs(trial, expected, ["nan"]).items()
-            found |= {
-                at: why for at, why in with_nan if kind(expected[at].dtype) != "f" or np.isnan(expected[at]).any()
-            }
+            for at, reason in self._graph.open_outputs(trial, expected, ["nan"]).items():
+                if kind(expected[at].dtype) != "f" or np.isnan(expected[at]).any():
+                    found[at] = reason
         for _ in range(3):
             with suppress(Error):
                 pairs = enumerate(zip(self.run(trial), expected, strict=True))

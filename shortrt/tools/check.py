@@ -11,9 +11,10 @@ from typing import Any
 from shortrt.checking.checker import Checker, open_checker
 from shortrt.checking.samples import host_samples
 from shortrt.compiler import CompilerMissing, build, resolve_target
-from shortrt.compiler.driver.attempts import first_sound_conversion
+from shortrt.compiler.driver.attempts import first_sound_build
 from shortrt.compiler.driver.building import checked_flags, checked_shapes
 from shortrt.compiler.driver.jobs import Job
+from shortrt.compiler.driver.recipes import default_recipes
 from shortrt.compiler.frontends.frameworks import recognise
 from shortrt.compiler.frontends.sources import Exported, open_source
 from shortrt.compiler.verdicts import Check, OutputCheck, Verdict
@@ -107,8 +108,8 @@ def check_with_flags(
         content = opened if isinstance(opened, Exported) else opened.content
         earlier = build(content, target, flags=flags, shapes=shapes, cached_only=True)
     try:
-        forms = opened.conversions(fixed) if isinstance(opened, Exported) else [opened]
-        first_sound_conversion(forms, target, flags, fixed, how, earlier)
+        graph = opened.convert(fixed) if isinstance(opened, Exported) else opened
+        first_sound_build(graph, target, flags, fixed, default_recipes(target, "onnx", flags), how, earlier)
     except CompileError:
         if not recorder.verdicts:  # nothing compiles, as opposed to nothing matching
             raise

@@ -335,7 +335,7 @@ def test_nothing_in_a_saved_program_is_run(tmp_path, monkeypatch):
                 archive.writestr(f"plain/{name}", content)
         source = recognise(pathlib.Path("model.bin"))
         (result,) = source.run([x.numpy()])
-        next(source.conversions({}))
+        source.convert({})
         return result
 
     def edited(name, old, new):

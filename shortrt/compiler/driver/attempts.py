@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +11,7 @@ from threading import Event
 from shortrt.compiler.driver import provenance
 from shortrt.compiler.driver.jobs import Built, Job, Killed
 from shortrt.compiler.driver.process import run
-from shortrt.compiler.driver.recipes import Recipe, default_recipes, merge_flags
+from shortrt.compiler.driver.recipes import Recipe, merge_flags
 from shortrt.compiler.driver.targets import Target
 from shortrt.compiler.failures import RecipeFailed
 from shortrt.compiler.frontends.sources import Source
@@ -23,26 +23,6 @@ _EXACT = ("--iree-input-demote-f64-to-f32=false", "--iree-input-demote-i64-to-i3
 _SMALL = 1 << 29  # bytes of a program of which several may be compiled at once
 
 log = logging.getLogger("shortrt")
-
-
-def first_sound_conversion(
-    sources: Iterable[Source],
-    target: Target,
-    flags: tuple[str, ...],
-    shapes: dict[str, tuple[int, ...]],
-    check: Check,
-    earlier: Path | None,
-) -> tuple[bytes, bool]:
-    """The same for the forms of a framework's program, each with its default recipes."""
-    errors = []
-    for source in sources:
-        recipes = default_recipes(target, "onnx" if source.form == "onnx" else "mlir", flags)
-        try:
-            return first_sound_build(source, target, flags, shapes, recipes, check, earlier)
-        except CompileError as error:
-            log.debug("In the form %r: %s", source.form, error)
-            errors.append(error)
-    raise errors[0]
 
 
 def first_sound_build(

@@ -44,7 +44,7 @@ def build(
     """
     opened, flags = source if isinstance(source, Exported) else open_source(source), checked_flags(flags)
     recipes = [recipe] if recipe else default_recipes(target, _kind(opened), flags)
-    check = check if opened.form == "onnx" or check.framework else NO_REFERENCE
+    check = check if opened.form == "onnx" else NO_REFERENCE
     return _cached(opened, target, flags, checked_shapes(shapes), recipes, cached_only, check)
 
 
@@ -112,17 +112,13 @@ def _cached(
             )
         if target and target.host not in ("", host_cpu()):
             raise ArgumentError("This target is the CPU of another machine.\nName the chip, as in cpu:x86-64-v3.")
-        from shortrt.compiler.driver.attempts import first_sound_build, first_sound_conversion
+        from shortrt.compiler.driver.attempts import first_sound_build
 
         with cache.claim(key + check.name):
             if entry := find(check.name):
                 return entry
-            if isinstance(source, Exported):
-                assert target is not None
-                forms = source.conversions(shapes)
-                program, by_chance = first_sound_conversion(forms, target, flags, shapes, check, find(*others))
-            else:
-                program, by_chance = first_sound_build(source, target, flags, shapes, recipes, check, find(*others))
+            plain = source.convert(shapes) if isinstance(source, Exported) else source
+            program, by_chance = first_sound_build(plain, target, flags, shapes, recipes, check, find(*others))
             # If a file was saved meanwhile, there is no telling which version was compiled.
             if _key(source, target, flags, shapes, recipes) == key:
                 if by_chance:

@@ -45,14 +45,14 @@ class Exported(ABC):
     """A framework's program. It is converted only if it is not in the cache, and is its own reference."""
 
     framework: str
-    form: Form = "onnx"  # of its best conversion
+    form: Form = "onnx"  # once it is converted
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @cached_property
     def folder(self) -> Path:
-        """For its conversions. It goes when this object does."""
+        """For its graph. It goes when this object does."""
         import tempfile
 
         self._keeper = tempfile.TemporaryDirectory(prefix="shortrt-export-")
@@ -73,8 +73,8 @@ class Exported(ABC):
         """All that its results depend on."""
 
     @abstractmethod
-    def conversions(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[Source]:
-        """The sources to try, best first."""
+    def convert(self, shapes: Mapping[str, Sequence[int]]) -> Source:
+        """Its graph, as an ONNX file."""
 
     @abstractmethod
     def ports(self, shapes: Mapping[str, Sequence[int]]) -> list[Port]:

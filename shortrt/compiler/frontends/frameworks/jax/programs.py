@@ -107,7 +107,7 @@ class JaxProgram(Exported):
                 repr((self.structure, self._export.in_avals, self._export.module_kept_var_idx)).encode(),
             )
 
-    def conversions(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[Source]:
+    def convert(self, shapes: Mapping[str, Sequence[int]]) -> Source:
         onnx, export = require("onnx", "jax"), self._export
         from shortrt.compiler.frontends.frameworks.jax.translating import translate
         from shortrt.compiler.frontends.frameworks.jax.writer import ForeignCall, NeedsFixedShapes, Untranslatable
@@ -133,7 +133,7 @@ class JaxProgram(Exported):
         model.metadata_props.add(key=contracts.KEY, value=json.dumps(contract))
         (self.folder / "weights").unlink(missing_ok=True)
         onnx.save(model, path := self.folder / "model.onnx", save_as_external_data=True, location="weights")
-        yield Source(self.name, "onnx", path)
+        return Source(self.name, "onnx", path)
 
     @property
     def _platform(self) -> int | None:

@@ -119,7 +119,7 @@ class TorchProgram(Exported):
             yield f"{name} {weight.dtype} {weight.shape}".encode()
             yield to_numpy(weight).reshape(-1).view(np.uint8).data
 
-    def conversions(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[Source]:
+    def convert(self, shapes: Mapping[str, Sequence[int]]) -> Source:
         require("onnxscript", "torch")
         from shortrt.compiler.frontends.frameworks.pytorch.converting import convert
         from shortrt.compiler.frontends.frameworks.pytorch.exporting import quietly
@@ -133,7 +133,7 @@ class TorchProgram(Exported):
                     [*least_sizes(runner, self._module, interface, self._examples)] if self.takes_small_sizes else []
                 )
             convert(self._functional, interface, least, self.structure, self.name, path)
-        yield Source(self.name, "onnx", path)
+        return Source(self.name, "onnx", path)
 
     def ports(self, shapes: Mapping[str, Sequence[int]]) -> list[Port]:
         from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy
