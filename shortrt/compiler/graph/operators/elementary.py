@@ -10,6 +10,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank, scalar
 from shortrt.compiler.graph.operators.shaping import expand, reshape
+from shortrt.compiler.graph.operators.tensors import bitcast
 
 _HUGE = 1e9  # from here on, x^2 + 1 is x^2
 _TAU = Fraction("6.28318530717958647692528676656")
@@ -79,12 +80,37 @@ def _periodic(graph: Graph, node: Node) -> Result:
     return y if kind(node) == "Cos" else add("Where", add("Less", rest, 0), add("Neg", y), y)
 
 
+def _long_division(graph: Graph, x: Value, divisor: Value) -> Value:
+    """The remainder of float32 values, from their mantissas. A GPU's own instruction subtracts a rounded multiple."""
+    add = graph.add
+
+    def parts(number: Value) -> tuple[Value, Value]:
+        bits = graph.cast(bitcast(graph, add("Abs", number), np.int32), np.int64)
+        exponent = add("Max", bits / 2**23, 1)
+        return bits - (exponent - 1) * 2**23, exponent
+
+    (rest, high), (mantissa, low) = parts(x), parts(divisor)
+    gap = high - low
+    for _ in range(7):  # the exponents differ by 253 at most, and int64 has room for 39 more bits
+        step = add("Min", add("Max", gap, 0), 39)
+        rest = add("Mod", add("BitShift", rest, step, direction="LEFT"), add("Max", mantissa, 1))
+        gap = gap - step
+    power = bitcast(graph, graph.cast(low * 2**23, np.int32), np.float32)
+    size = graph.cast(rest, np.float32) * 2.0**-23 * power
+    result = add("Where", add("Less", x, 0), add("Neg", size), size)
+    result = add("Where", add("Less", add("Abs", x), add("Abs", divisor)), x, result)
+    is_defined = add("And", add("Less", add("Abs", x), np.inf), add("Greater", add("Abs", divisor), 0))
+    return add("Where", is_defined, result, np.nan)
+
+
 def _modulo(graph: Graph, node: Node) -> Result:
     """IREE subtracts a rounded multiple, where the exact remainder is wanted."""
     (result,) = node.outputs
     is_exact = dtype(result) == np.float32 or (dtype(result) == np.float64 and graph.machine)
     if not is_exact or not attributes(node).get("fmod"):
         return None
+    if not graph.machine:
+        return _long_division(graph, *operands(node))
     for value in operands(node):
         for size, whole in zip(reversed(dims(value)), reversed(dims(result)), strict=False):
             graph.require_equal([whole if size == 1 else size], [whole])
