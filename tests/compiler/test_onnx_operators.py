@@ -169,6 +169,12 @@ def test_functions_at_the_edges_of_float32():
     assert_agrees(model, [x, x[:, None]], atol=1e-30)
 
 
+def test_remainders_of_floats_are_exact(device):
+    graph = "(float[n, 1] a, float[m] b) => (float[n, m] rest) { rest = Mod<fmod = 1>(a, b) }"
+    a, b = np.float32([[2], [-1e9], [3e38], [1e-30]]), np.float32([0.1, -7, 1e-30, np.inf])
+    check([srt.loads(make(graph), device)(a, b)], [np.fmod(a, b)], rtol=0)
+
+
 def test_angles_far_from_zero():
     program = srt.loads(make("(float[n] x) => (float[n] s, float[n] c) { s = Sin(x) c = Cos(x) }"))
     x = (np.geomspace(1e-3, 1e8, 2000) * (-1) ** np.arange(2000)).astype(np.float32)

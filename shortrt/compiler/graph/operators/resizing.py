@@ -87,7 +87,7 @@ def _sources(
         spread = crop[0] * (before - 1) + steps * (crop[1] - crop[0]) * (before - 1) / (after - 1)
         return graph.add("Where", several, spread, (crop[0] + crop[1]) * 0.5 * (before - 1))
     if mode == NEAREST_BY_STEPS:
-        return steps * scale
+        return graph.add("Mul", steps, scale)
     if mode == "align_corners":
         return graph.add("Where", several, steps * (before - 1) / (after - 1), 0)
     place = steps / scale if mode == "asymmetric" else (steps + 0.5) / scale

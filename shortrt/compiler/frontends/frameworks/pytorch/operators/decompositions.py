@@ -32,6 +32,11 @@ def _is_odd_loss(x: Any, target: Any, weight: Any = None, how: int = 1, ignored:
     return bool(smoothing or target.is_floating_point() or x.ndim == 1)
 
 
+def _is_odd_elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> bool:
+    """The exporter applies `input_scale` above zero too."""
+    return input_scale != 1 or _is_double(x)
+
+
 def _updates_statistics(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *_: Any) -> bool:
     return training and mean is not None
 
@@ -243,7 +248,7 @@ _SOMETIMES: Table = {
     aten._native_batch_norm_legit_functional.default: _updates_statistics,
     aten.cross_entropy_loss.default: _is_odd_loss,
     aten.im2col.default: lambda x, *_: guard_or_false(x.numel() == 0),
-    aten.elu.default: lambda x, alpha=1, scale=1, input_scale=1: input_scale != 1 or _is_double(x),
+    aten.elu.default: _is_odd_elu,
 }
 _WITH_BETA = aten.addbmm.default, aten.addmm.default, aten.addmv.default, aten.baddbmm.default
 _WITH_DTYPE = (

@@ -63,7 +63,8 @@ def _narrow_results(model: ir.Model, program: Any) -> None:
     """Where the exporter has computed a result of 16 bits in float32, it leaves it so."""
     nodes = {node.name: node for node in program.graph.nodes}
     results = [nodes[name].meta["val"] for name in program.graph_signature.user_outputs if name in nodes]
-    for at, (value, result) in enumerate(zip(list(model.graph.outputs), results, strict=True)):
+    for at, result in enumerate(results):  # the model's conditions follow these
+        value = model.graph.outputs[at]
         if (wanted := _NARROW.get(getattr(result, "dtype", None))) and value.dtype != wanted:
             model.graph.append(cast := ir.node("Cast", [value], {"to": wanted}))
             cast.outputs[0].dtype, cast.outputs[0].shape = wanted, value.shape
