@@ -133,7 +133,7 @@ class Sweep:
             verdict = Verdict("random")
         except srt.Error as error:
             verdict = Verdict("refused", str(error))
-        if len(cases) > 1 and "No decompositions registered for the real" not in verdict.why:
+        if len(cases) > 1:
             return self._convert_apart(cases)
         for case in cases:
             self._report(case.call, verdict)

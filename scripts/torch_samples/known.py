@@ -8,7 +8,8 @@ _NOT_FINITE = f"NaN|{_INFINITE}"
 # A reason, a pattern for the operators, and one for how the description of the difference begins.
 _KNOWN = [
     ("its memory is not initialised", r"(new_)?empty.*", ""),
-    ("PyTorch does not say which of equal elements is taken", r"topk|sort|argsort", r".*: result 1"),
+    ("PyTorch does not say which of equal elements is taken", r"topk|sort", r".*: result 1"),
+    ("PyTorch does not say which of equal elements is taken", r"argsort", "(?!the sample)"),
     ("PyTorch does not say where NaN goes", r"unique", "NaN"),
     ("PyTorch gives the place of the last NaN in a window", r".*max_pool.*", r"NaN: result (1|0.* is [01]\.0 )"),
     ("an index is out of range", r"_unsafe_masked_index.*", "negative integers"),
@@ -24,6 +25,7 @@ _KNOWN = [
         _NOT_FINITE,
     ),
     ("PyTorch's product overflows on the way", r"prod", "large: .* instead of nan"),
+    ("terms of 10^9 cancel, after sums in another order", r".*conv_transpose[23]d", r"large: .* in [12] of"),
     ("PyTorch drops a NaN", r".*multi_margin_loss", _NOT_FINITE),
     ("PyTorch does not say which pixel lies at NaN", r".*grid_sample.*", f"({_NOT_FINITE}): .* instead of (?!nan)"),
 ]

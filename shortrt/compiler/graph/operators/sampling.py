@@ -16,9 +16,8 @@ def cubic(graph: Graph, distance: Value, a: float = -0.75) -> Value:
     """Keys's kernel."""
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
     far = ((distance * a - 5 * a) * distance + 8 * a) * distance - 4 * a
-    return graph.add(
-        "Where", graph.add("LessOrEqual", distance, 1), near, graph.add("Where", graph.add("Less", distance, 2), far, 0)
-    )
+    far = graph.add("Where", graph.add("GreaterOrEqual", distance, 2), 0, far)  # NaN stays
+    return graph.add("Where", graph.add("LessOrEqual", distance, 1), near, far)
 
 
 def _reflected(graph: Graph, place: Value, low: float, high: Value) -> Value:

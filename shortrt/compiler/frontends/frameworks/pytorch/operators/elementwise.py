@@ -144,6 +144,8 @@ def _expm1(x: Any) -> Any:
 ELEMENTWISE: Table = {
     **dict.fromkeys((aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor), _remainder),
     **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide),
+    **dict.fromkeys((aten.scalar_tensor.default, torch.ops.prims.scalar_tensor.default), _scalar_tensor),
+    **dict.fromkeys((aten.signbit.default, torch.ops.prims.signbit.default), _signbit),
     torch.ops.prims.remainder.default: _remainder,
     aten.atan2.default: _atan2,
     aten.expm1.default: _expm1,
@@ -158,7 +160,5 @@ ELEMENTWISE: Table = {
     aten.pow.Tensor_Scalar: _constant_power,
     aten.pow.Tensor_Tensor: _power,
     aten.round.decimals: _round_to_decimals,
-    aten.scalar_tensor.default: _scalar_tensor,
     aten.sign.default: _sign,
-    aten.signbit.default: _signbit,
 }
