@@ -14,7 +14,7 @@ import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver import provenance
 from shortrt.compiler.driver.recipes import default_recipes
-from trials.comparing import Array, Run, difference
+from trials.comparing import Run, difference
 from trials.running import Result, Trial, Verdict
 
 
@@ -53,26 +53,6 @@ def judge(program: Callable[..., Any], parts: Sequence[Sequence[Run]]) -> list[V
     return [min(verdicts, key=lambda verdict: order.index(verdict.outcome)) for verdicts in found]
 
 
-def checked(program: Callable[..., Any], trial: Trial, index: int) -> Verdict:
-    """What shortrt's check says of one part, while the others get the inputs of their first run."""
-    from shortrt.checking.graphs.evaluator import Evaluator
-    from shortrt.checking.judging import Judge
-    from shortrt.checking.references import GraphReference
-
-    first = [runs[0] for runs in trial.parts]
-    start = sum(len(run.outputs) for run in first[:index])
-
-    def run(feed: Sequence[Array]) -> list[Array]:
-        feeds = [feed if at == index else list(run.inputs.values()) for at, run in enumerate(first)]
-        returned = program(*(array for each in feeds for array in each))
-        results = returned if isinstance(returned, tuple) else [returned]
-        return [np.array(result) for result in results[start : start + len(first[index].outputs)]]
-
-    evaluator = Evaluator(trial.graphs[index], {}, False, trial.model.parent)
-    found = Judge(GraphReference(lambda method, *args: getattr(evaluator, method)(*args))).verdict(run)
-    return Verdict({"match": "right", "differs": "alarm", "unchecked": "unchecked"}[found.state], found.reason)
-
-
 def compiled(trial: Trial, device: srt.Device) -> Path:
     """Several parts get only the first recipe. If one forced a fallback, the others would not try the kernels."""
     if len(trial.parts) == 1:
@@ -88,9 +68,10 @@ def attempt(trial: Trial) -> Result:
         with srt.load(vmfb := compiled(trial, device), device) as program:
             seconds = time.perf_counter() - start
             verdicts = judge(program, trial.parts)
-            for index in range(len(trial.graphs)):
-                if verdicts[index].outcome == "right":
-                    verdicts[index] = checked(program, trial, index)
+            if trial.graphs:
+                from trials.checking import checked
+
+                verdicts = checked(program, trial, verdicts)
             return Result(verdicts, None, seconds, provenance.read(vmfb.read_bytes()))
     except srt.Error as error:
         why = str(error).replace(str(trial.model), trial.model.name)

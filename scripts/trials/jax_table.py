@@ -18,8 +18,8 @@ NAN, INF = np.nan, np.inf
 FLOATS = [NAN, INF, -INF, 0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 2, -3, 7, 0.49999997, 0.999, 1e-4, -1e-12, 20]
 FLOATS += [-20, 88.5, -100, 300.7, -200.2, 70000, 8388609, 2**31, -(2**31), 5e9, 1e19, -1e30, 3e38]
 PLAIN = [NAN, INF, -INF, 0.0, -0.0, 1, -1, 0.5, -2.5, 2, 3, -3, 7.25, 1e-4, 100]
-INDICES = np.int32([0, 2, 2, -1, -4, -5, 3, 4, 9, 2**31 - 1, -(2**31), 2])
-INSIDE = np.int32([2, 0, 2, 3, 2, 0])
+INDICES = np.array([0, 2, 2, -1, -4, -5, 3, 4, 9, 2**31 - 1, -(2**31), 2], np.int32)
+INSIDE = np.array([2, 0, 2, 3, 2, 0], np.int32)
 
 
 class Case(NamedTuple):
@@ -104,7 +104,7 @@ def _floats() -> Iterator[Case]:
     yield from _each(f"{smooth} nn.softplus nn.gelu nn.silu nn.elu nn.log_sigmoid nn.relu6", "float32", _one, 1e-6)
     yield from _each("sqrt exp log tanh logistic erf log1p", "float16 bfloat16 float64", _one, 1e-6)
     yield from _each("sin cos tan lgamma digamma", "float32", lambda t: (edges(t, [*PLAIN, 1e5]),), 1e-5)
-    yield Case("sin of huge angles", lax.sin, (np.float32([2**31, 1e19, -1e30]),), 1e-5)
+    yield Case("sin of huge angles", lax.sin, (np.array([2**31, 1e19, -1e30], np.float32),), 1e-5)
     yield from _each("add sub mul div rem max min lt eq ne", "float32 float16 bfloat16 float64", _two)
     yield from _each("le gt ge nextafter atan2 pow jnp.copysign jnp.fmax jnp.heaviside", "float32", _two)
     derived = "jnp.mod jnp.floor_divide jnp.hypot jnp.logaddexp"
@@ -129,8 +129,8 @@ def _integers() -> Iterator[Case]:
     yield from _each(f"add mul div rem max min lt ge {shifts}", types, _two)
     others = "sub eq bitwise_and bitwise_or bitwise_xor jnp.floor_divide jnp.mod jnp.true_divide"
     yield from _each(others, "int32 uint16", _two)
-    yield from _each("jnp.power", "int32", lambda t: combinations(np.int32([0, 1, 2, 3, 31, 40])))
-    yield from _each("jnp.gcd", "int32", lambda t: combinations(np.int32([0, 1, -4, 6, 35])))
+    yield from _each("jnp.power", "int32", lambda t: combinations(np.array([0, 1, 2, 3, 31, 40], np.int32)))
+    yield from _each("jnp.gcd", "int32", lambda t: combinations(np.array([0, 1, -4, 6, 35], np.int32)))
     yield from _each("bitwise_and bitwise_or bitwise_xor max min lt ge eq jnp.add jnp.multiply", "bool", _two)
     yield Case("division by constants", lambda x: [x // 3, x % -3, x // -1, lax.div(x, np.int32(0))], _one("int32"))
 
@@ -145,10 +145,12 @@ def _conversions() -> Iterator[Case]:
         yield Case(f"convert {source} to {target}", operator.methodcaller("astype", target), _one(source))
     for name in ("float8_e4m3fn", "float8_e5m2"):
         yield Case(f"convert through {name}", functools.partial(_through, name), _one("float32"))
-    yield Case("convert through int4", functools.partial(_through, "int4"), (np.int32([0, 7, -8, 3]),))
+    yield Case("convert through int4", functools.partial(_through, "int4"), (np.array([0, 7, -8, 3], np.int32),))
     for name in ("bfloat16", "float8_e4m3fn", "int4"):
-        yield Case(f"constants of {name}", functools.partial(_with_constants, name), (np.float32([1]),))
-    yield Case("convert constants", lambda x: x + jnp.asarray(edges("float32")).astype("int32"), (np.int32([0]),))
+        yield Case(f"constants of {name}", functools.partial(_with_constants, name), (np.array([1], np.float32),))
+    yield Case(
+        "convert constants", lambda x: x + jnp.asarray(edges("float32")).astype("int32"), (np.array([0], np.int32),)
+    )
     for source, target in [("float32", "int32"), ("uint32", "float32"), ("int32", "uint8"), ("int16", "bfloat16")]:
         function = functools.partial(lax.bitcast_convert_type, new_dtype=target)
         yield Case(f"bitcast {source} to {target}", function, _one(source))
@@ -161,7 +163,7 @@ def _through(element: str, x: Any) -> Any:
 
 def _with_constants(element: str, x: Any) -> Any:
     """MLIR spells a few elements, many, and many equal ones each in its own way."""
-    few = np.float32([1, -2, 7] if element == "int4" else [0.3, -0.0, NAN])
+    few = np.array([1, -2, 7] if element == "int4" else [0.3, -0.0, NAN], np.float32)
     constants = few, np.tile(few, 50), np.full(3, few[1])
     return [x * jnp.asarray(each.astype(element)).astype(x.dtype) for each in constants]
 
@@ -228,8 +230,8 @@ def _windows() -> Iterator[Case]:
         "dilated": {"rhs_dilation": (2, 2)},
         "of batch groups": {"batch_group_count": 2},
     }
-    for name, variant in variants.items():
-        yield Case(f"convolution {name}", functools.partial(convolve, **variant), (holed, weights), 1e-5)
+    for name, options in variants.items():
+        yield Case(f"convolution {name}", functools.partial(convolve, **options), (holed, weights), 1e-5)
     grouped = functools.partial(convolve, feature_group_count=2)
     yield Case("convolution by constants", lambda x: jax.nn.relu(convolve(x, weights)), (holed,), 1e-5)
     yield Case("convolution in groups", grouped, (holed, weights[:, :2]), 1e-5)
@@ -285,7 +287,7 @@ def _indexing() -> Iterator[Case]:
     updates = normal(len(INDICES), 7)
     yield Case("scatter subtract", functools.partial(_update, "subtract"), (x, INDICES, updates), 1e-6)
     yield Case("scatter clipped", functools.partial(_update, "add", mode="clip"), (x, INDICES, updates), 1e-6)
-    yield Case("scatter set", functools.partial(_update, "set"), (x, np.int32([1, -1, 4, -5]), updates[:4]))
+    yield Case("scatter set", functools.partial(_update, "set"), (x, np.array([1, -1, 4, -5], np.int32), updates[:4]))
     yield Case("scatter set repeatedly", functools.partial(_update, "set"), (x, INSIDE, updates[:6]))
     yield Case("scatter apply", lambda x, i: x.at[i].apply(lambda y: y * 2 + 1), (x, INDICES))
     yield Case("scatter after a sort", lambda x, i: jnp.sort(jax.ops.segment_sum(x, i, 4)), (updates, INDICES), 1e-6)
@@ -310,7 +312,9 @@ def _shapes() -> Iterator[Case]:
     yield Case("pad away", lambda x: lax.pad(x, 1.0, [(-9, 3, 0), (2, -8, 0)]), (x,))
     yield Case("empty", lambda x: [x[:0] + 1, jnp.concatenate([x[:0], x]), x[:0].reshape(7, 0)], (x,))
     yield Case("iota", lambda x: [lax.iota(t, 300) + x[0, 0].astype(t) for t in ("uint8", "bfloat16", "int32")], (x,))
-    yield Case("constants", lambda x: [jnp.where(x > 0, -0.0, NAN), x[0] * np.float32([0.0, -0.0] * 3 + [0])], (x,))
+    yield Case(
+        "constants", lambda x: [jnp.where(x > 0, -0.0, NAN), x[0] * np.array([0.0, -0.0] * 3 + [0], np.float32)], (x,)
+    )
     yield Case("resize", lambda x: jax.image.resize(x, (5, 9), "linear"), (normal(8, 7),), 1e-5)
 
 
@@ -330,16 +334,18 @@ def _control() -> Iterator[Case]:
         "permutation": lambda key: jax.random.permutation(key, 9),
     }
     for name, draw in draws.items():
-        yield Case(f"random {name}", draw, (np.uint32([7, 2**32 - 1]),))
+        yield Case(f"random {name}", draw, (np.array([7, 2**32 - 1], np.uint32),))
 
 
 def _complex() -> Iterator[Case]:
-    parts = combinations(np.float32([0, 1, -1, 0.5, -2.5, 1e-4, 30]))
+    parts = combinations(np.array([0, 1, -1, 0.5, -2.5, 1e-4, 30], np.float32))
     z = (parts[0] + 1j * parts[1]).astype(np.complex64)
     names = "real imag conj neg abs sign exp log sqrt rsqrt sin cos tanh expm1 log1p jnp.angle"
     yield from _each(names, "complex64", lambda _: (z[1:],), 1e-6)
     yield from _each("add sub mul div pow eq ne", "complex64", lambda _: (z[1:], z[:0:-1] / 8), 1e-6)
-    far = np.complex64([1e30 + 1e30j, 1e-30 - 1e-30j, complex(INF, 1), complex(NAN, 1), 0, -4, complex(-4, -0.0)])
+    far = np.array(
+        [1e30 + 1e30j, 1e-30 - 1e-30j, complex(INF, 1), complex(NAN, 1), 0, -4, complex(-4, -0.0)], np.complex64
+    )
     yield Case("complex extremes", lambda z: [abs(z), jnp.sqrt(z), jnp.log(z)], (far,), 1e-30)
     grid = z.reshape(7, 7)
     yield Case("complex quotient of extremes", lambda z: [z[:2] / z[:2], z[5:] / z[4]], (far,), 1e-6)
