@@ -179,3 +179,12 @@ def test_an_export_that_differs_from_its_module_is_refused(exported, words):
 
     with pytest.raises(srt.CompileError, match=words):
         srt.load(Faulty().eval(), example=(torch.zeros(4),))
+
+
+def test_rounding_inside_a_module_is_measured_on_its_graph():
+    """Its only input is token ids, so no noise on the inputs could explain what bf16 does."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
+    net = torch.nn.Sequential(torch.nn.Embedding(50, 64), layer, layer, layer).to(torch.bfloat16).eval()
+    assert made(srt.compile(net, example=(torch.randint(50, (2, 40)),))).verdict == "match"

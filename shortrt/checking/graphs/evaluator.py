@@ -17,7 +17,7 @@ from shortrt.checking.graphs.describing import describe, dtype_of
 from shortrt.checking.graphs.exact import make_exact
 from shortrt.checking.graphs.session import Endless, Session, copy_of, save, weight_count
 from shortrt.compiler import contracts
-from shortrt.compiler.frontends.onnx.reading import all_nodes, fix_shapes, read_model
+from shortrt.compiler.frontends.onnx.reading import all_graphs, all_nodes, fix_shapes, read_model
 from shortrt.compiler.frontends.onnx.upgrading import inline_functions, name_standard_domain, upgrade
 from shortrt.dtypes import Array
 
@@ -202,8 +202,10 @@ def _read(source: Path | bytes, shapes: Mapping[str, Sequence[int]]) -> tuple[Mo
     for dim in (dim for value in graph.output for dim in value.type.tensor_type.shape.dim):
         dim.Clear()
     model.ir_version = min(model.ir_version, 10)
-    for at in reversed([at for at, node in enumerate(graph.node) if node.domain == contracts.DOMAIN]):
-        del graph.node[at]
+    for each in all_graphs(model):
+        for at in reversed(range(len(each.node))):
+            if (each.node[at].domain, each.node[at].op_type) == (contracts.DOMAIN, "Assert"):
+                del each.node[at]
     if not (stated := [each.value for each in model.metadata_props if each.key == contracts.KEY]):
         return model, [value.name for value in graph.output]
     contract = contracts.Contract(*json.loads(stated[0]))

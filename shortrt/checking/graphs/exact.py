@@ -4,11 +4,11 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from shortrt.checking.graphs.describing import dtype_of
-from shortrt.checking.graphs.flow import HALVES, Types
+from shortrt.checking.graphs.flow import HALVES, Types, make_standard
 from shortrt.compiler.frontends.onnx.reading import all_graphs, all_nodes, all_tensors
 
 _NAME_A_TYPE = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
-_ONE = "\1one"
+_ZERO, _ONE = "\1zero", "\1one"
 
 
 def make_exact(model: ModelProto, types: Types) -> None:
@@ -20,8 +20,9 @@ def make_exact(model: ModelProto, types: Types) -> None:
             if attribute.name == "accuracy_level":  # which lets MatMulNBits round its activations to 8 bits
                 attribute.i = 0
     for graph in reversed(all_graphs(model)):
-        _spell_out_sigmoids(graph, types)
-    model.graph.initializer.append(numpy_helper.from_array(np.array(1, np.float32), _ONE))
+        replace_nodes(graph, [each for node in graph.node for each in _spelled_out(node, types)])
+    for value, name in enumerate((_ZERO, _ONE)):
+        model.graph.initializer.append(numpy_helper.from_array(np.array(value, np.float32), name))
 
 
 def _widen(model: ModelProto) -> None:
@@ -50,21 +51,25 @@ def _cast_at_the_edges(graph: GraphProto) -> None:
         value.name, value.type.tensor_type.elem_type = f"\2{value.name}", TensorProto.FLOAT
 
 
-def _spell_out_sigmoids(graph: GraphProto, types: Types) -> None:
-    """ONNX Runtime's is off by 1e-7, which is all of a detector's probabilities where there is nothing to detect."""
-
-    def spelled(node: NodeProto) -> list[NodeProto]:
-        if node.op_type != "Sigmoid" or types.get(node.output[0]) not in (TensorProto.FLOAT, *HALVES):
-            return [node]
-        negated, power, total = (f"{node.output[0]}\1{step}" for step in range(3))
+def _spelled_out(node: NodeProto, types: Types) -> list[NodeProto]:
+    first, second, third = (f"{''.join(node.output)}\1{step}" for step in range(3))
+    if node.op_type == "Sigmoid" and types.get(node.output[0]) in (TensorProto.FLOAT, *HALVES):
+        # ONNX Runtime's is off by 1e-7, which is all of a detector's probabilities where there is nothing to detect.
         return [
-            helper.make_node("Neg", node.input, [negated]),
-            helper.make_node("Exp", [negated], [power]),
-            helper.make_node("Add", [power, _ONE], [total]),
-            helper.make_node("Reciprocal", [total], node.output),
+            helper.make_node("Neg", node.input, [first]),
+            helper.make_node("Exp", [first], [second]),
+            helper.make_node("Add", [second, _ONE], [third]),
+            helper.make_node("Reciprocal", [third], node.output),
         ]
-
-    replace_nodes(graph, [each for node in graph.node for each in spelled(node)])
+    if node.op_type == "SafeSoftmax":
+        return [
+            helper.make_node("Softmax", node.input, [first]),
+            helper.make_node("IsNaN", [first], [second]),
+            helper.make_node("CastLike", [_ZERO, first], [third]),
+            helper.make_node("Where", [second, third, first], node.output),
+        ]
+    make_standard(node)
+    return [node]
 
 
 def replace_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:

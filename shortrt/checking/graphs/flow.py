@@ -6,12 +6,14 @@ from contextlib import suppress
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
+from shortrt.compiler import contracts
 from shortrt.compiler.frontends.onnx.reading import all_graphs, subgraphs
 from shortrt.compiler.frontends.onnx.upgrading import light_copy
 
 Types = dict[str, int]
 
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_NEAREST = {"Rewidth": "Cast", "SafeSoftmax": "Softmax"}
 _ONLY_SHAPES = ("Shape", "Size")
 _GIVE_INTEGERS = ("QLinear", "QGemm", "QuantizeLinear")  # the beginnings of the names of ONNX Runtime's own operators
 
@@ -42,6 +44,12 @@ def upstream(graph: GraphProto, names: Iterable[str]) -> set[str]:
     return found
 
 
+def make_standard(node: NodeProto) -> None:
+    """Turn one of shortrt's own operators, which frameworks are translated to, into ONNX's nearest."""
+    if node.domain == contracts.DOMAIN and node.op_type in _NEAREST:
+        node.domain, node.op_type = "", _NEAREST[node.op_type]
+
+
 def element_types(model: ModelProto) -> Types:
     """Those that can be inferred. ONNX does not know ONNX Runtime's own operators, which nearly all give floats."""
     light = light_copy(model)
@@ -49,6 +57,7 @@ def element_types(model: ModelProto) -> Types:
     widest = TensorProto.FLOAT if not set(HALVES) & set(declared.values()) else _usual_float(light)
     for graph in all_graphs(light):
         for node in graph.node:
+            make_standard(node)
             if node.domain == "com.microsoft" and not node.op_type.startswith(_GIVE_INTEGERS):
                 names = node.output[: 1 if node.op_type.endswith("EmbedLayerNormalization") else None]
                 unknown = [name for name in names if name and name not in declared]
