@@ -36,6 +36,8 @@ class Axes:
         self._ports = ports
         self._formulas: dict[str, ast.expr] = {}
         self.places: dict[str, int] = {}  # for each symbol, the lowest axis that it is in
+        # Of the inputs in which more than the batch is dynamic.
+        self.ranks = {len(port.axes) for port in ports if any(isinstance(axis, str) for axis in port.axes[1:])}
         names = {axis for port in ports for axis in port.axes if isinstance(axis, str)}
         for at, axis in ((at, axis) for port in ports for at, axis in enumerate(port.axes) if isinstance(axis, str)):
             if formula := _formula(axis, names):

@@ -35,7 +35,8 @@ def first(axes: Axes) -> Iterator[Sizes]:
     for guess in _GUESSES:
         yield {symbol: guess(place, number) for number, (symbol, place) in enumerate(axes.places.items())}
     for shape in _USUAL:
-        yield {symbol: shape[min(place, len(shape) - 1)] for symbol, place in axes.places.items()}
+        if axes.ranks == {len(shape)}:
+            yield {symbol: shape[place] for symbol, place in axes.places.items()}
     yield dict.fromkeys(axes.places, 1)
 
 

@@ -15,7 +15,9 @@ from shortrt.dtypes import Array, kind
 
 _SECONDS = 15  # after which no more trials are started, once the first few are done
 _ALWAYS = 4  # kinds of trial that are made however long they take
-_MOST_SECONDS = 8  # that a trial on larger inputs may be expected to take
+_MOST_SECONDS = 5  # that a trial on larger inputs may take at worst
+_MOST_GROWTH = 16  # of an input, from one trial to a larger one
+_STEPS = 4  # by which sizes grow, after the first
 _MOST_FIRST = 1 << 23  # elements of the first inputs, if their sizes are guessed
 _MOST_GROWN = 1 << 21  # elements of larger inputs
 _MOST_RESULTS = 1 << 24  # elements that the results of those may be expected to have
@@ -93,9 +95,7 @@ class _Explorer:
         yield styled(masks="empty row", integers="repeated") + styled(masks="empty row")
         yield styled(masks="left")
         yield [(dict.fromkeys(base, 1), usual)]
-        yield sized(sizes.many(axes, base), usual._replace(masks="holes"))
-        # A small trial overstates what a large one costs. After one of a middle size, more may prove affordable.
-        for _ in range(2):
+        for _ in range(_STEPS):  # each takes the largest sizes that the trials so far show to be affordable
             yield sized(sizes.long(axes, base), usual._replace(masks="right"))
             yield sized(sizes.many(axes, base), usual._replace(masks="holes"))
         yield from ([(each, usual)] for each in sizes.single(axes, base))
@@ -134,7 +134,10 @@ class _Explorer:
         return self._asked[asked]
 
     def _is_affordable(self, chosen: Sizes, counts: list[int]) -> bool:
-        """From any earlier trial, time and results are taken to grow as the input that grows most."""
+        """From any earlier trial, results are taken to grow as the input that grows most, and time as its square.
+
+        Attention over the pixels of an image does so, and would use up the memory as well.
+        """
         if not self._costs:
             return not chosen or chosen == self._axes.of_example() or max(counts) <= _MOST_FIRST
 
@@ -144,7 +147,8 @@ class _Explorer:
         first = self._costs[0][0]
         if growth(first) <= 2:
             return True
+        steps = [(growth(before), cost) for before, cost in self._costs if growth(before) <= _MOST_GROWTH]
         return sum(counts) - sum(first) <= _MOST_GROWN and any(
-            growth(before) * cost.elements <= _MOST_RESULTS and growth(before) * cost.seconds <= _MOST_SECONDS
-            for before, cost in self._costs
+            factor * cost.elements <= _MOST_RESULTS and factor**2 * cost.seconds <= _MOST_SECONDS
+            for factor, cost in steps
         )

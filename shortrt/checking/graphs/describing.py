@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from shortrt.checking.description import NARROW_TOLERANCE, TOLERANCE, Description, Output, Role
+from shortrt.checking.description import NARROW_TOLERANCE, TOLERANCE, Description, NoReference, Output, Role
 from shortrt.checking.graphs.flow import HALVES, Types, downstream, upstream
 from shortrt.compiler.frontends.onnx.reading import all_nodes, subgraphs
 from shortrt.compiler.frontends.sources import Port
 from shortrt.compiler.graph.kinds import RANDOM
-from shortrt.dtypes import DType
+from shortrt.dtypes import TO_HAL, DType
 
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
 _INDEXED = (*_LOOKUPS, "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND", "MaxUnpool")
@@ -26,6 +26,8 @@ _SIZED = {
 
 def describe(model: ModelProto, types: Types) -> Description:
     graph, nodes = model.graph, list(all_nodes(model))
+    if foreign := [dtype for dtype in map(dtype_of, (*graph.input, *graph.output)) if dtype not in TO_HAL]:
+        raise NoReference(f"no array holds {foreign[0]}")
     indices = upstream(graph, (node.input[1] for node in nodes if node.op_type in _INDEXED))
     sizes = upstream(graph, (name for node in nodes for name in _sizes_read(node, types)))
     tables = _table_lengths(model)
