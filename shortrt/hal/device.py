@@ -199,7 +199,7 @@ def _at_exit() -> None:
     for opened in {found._backend for found in _opened.values() if found._backend.started}:
         held = opened.locks.held
         held[locks.EXITING] = ((), ())
-        opened.queue.stop()
+        opened.queue.stop(deadline)
         if not opened.is_cpu:  # a GPU's driver unloads itself at exit, and is better idle by then
             with suppress(TimeoutError):
                 for event in opened.queue.pending():

@@ -1,7 +1,9 @@
 """Barriers: every operation runs after the earlier ones that it conflicts with."""
 
+import _thread
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -68,7 +70,7 @@ class Queue:
         self._failures: deque[Failure] = deque(maxlen=MAX_OPERATIONS)
         self._proxies: deque[tuple[list[Event], Any]] = deque()
         self._overflow: WeakKeyDictionary[object, list[Event]] = WeakKeyDictionary()
-        self._signaller: threading.Thread | None = None
+        self._signaller: list[int] = []  # the thread that signals the proxies, while there is one
         self.no_fence = rt.HalFence(0)
 
     def submit(
@@ -264,26 +266,26 @@ class Queue:
             return proxy
         with self._lock:
             self._proxies.append((events, proxy))
-            if self._signaller is None:
-                self._signaller = threading.Thread(target=self._signal_proxies, name="shortrt-proxies", daemon=True)
-                self._signaller.start()
+            if not self._signaller:
+                # In one step. Ctrl-C within `Thread.start` can leave a thread that never runs, and all work waiting.
+                self._signaller.extend(starmap(_thread.start_new_thread, [(self._signal_proxies, ())]))
         return proxy
 
     def _signal_proxies(self) -> None:
         if self._enter:
             self._enter()
         # First in, first out cannot deadlock: a proxy only ever waits for work that was queued before it.
-        while not exiting.is_set():
+        while True:
             with self._lock:
-                if not self._proxies:
-                    self._signaller = None
+                if not self._proxies or exiting.is_set():
+                    self._signaller.clear()
                     return
                 events, proxy = self._proxies[0]
             if all(event.poll(SLICE_NS) for event in events):
                 self._proxies.popleft()
                 proxy.signal(1)
 
-    def stop(self) -> None:
+    def stop(self, deadline: float) -> None:
         """At exit: have the signaller leave native code."""
-        if signaller := self._signaller:
-            signaller.join()
+        while self._signaller and time.monotonic() < deadline:
+            time.sleep(0.001)
