@@ -81,8 +81,8 @@ BY_FILE: dict[str, list[Fault]] = {
         Fault(
             "a row with every key masked gives NaN",
             "attention",
-            "            if zero_if_masked:",
-            "            if False:",
+            "zeros.result(k, slot(sums, feature + i, v).load() * inverse, total)",
+            "slot(sums, feature + i, v).load() * inverse",
         ),
         Fault(
             "a softmax does not subtract its maximum",

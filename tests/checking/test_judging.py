@@ -140,6 +140,19 @@ def test_another_right_result_is_a_match_and_a_wrong_one_is_not(judge, graph, sa
     assert judge(parse(graph, opset), lambda right, *_: [right[0] + right[0].dtype.type(1)]).state == "differs"
 
 
+def test_a_loop_of_no_steps_may_give_any_empty_shape(judge):
+    model = parse(
+        """(float[3] x, int64 steps) => (float[?, ?] y) {
+            y = Loop(steps, ) <body = step (int64 i, bool on) => (bool more, float[?] row) {
+                more = Identity(on)
+                row = Neg(x)
+            }>
+        }"""
+    )
+    found = judge(model, lambda right, x, steps: [right[0] if steps else np.empty((0, 9), x.dtype)], [floats(3), 0])
+    assert found.state == "match"
+
+
 def test_a_difference_stands_if_the_test_for_rounding_fails(judge, monkeypatch):
     def fail(*_):
         raise Crashed("crashed")

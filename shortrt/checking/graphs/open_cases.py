@@ -93,6 +93,7 @@ _CASES = [
     Case(["TopK"], "results in any order", lambda node: not node.options.get("sorted", 1)),
     Case(["TopK"], "equal values", lambda node: _has_equals(node.operands[0], node.options.get("axis", -1)), "ties"),
     Case(["LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier"], "a tied vote", _has_a_tied_vote),
+    Case(["Loop"], "no steps, whose results have no shape", lambda node: not all(map(np.size, node.results))),
     Case(["GroupQueryAttention"], "lengths other than those of its keys", _has_other_lengths),
     Case(_ORDERING, "a NaN", _has_nan, "nan"),
 ]
