@@ -142,8 +142,8 @@ def test_another_right_result_is_a_match_and_a_wrong_one_is_not(judge, graph, sa
 
 def test_a_loop_of_no_steps_may_give_any_empty_shape(judge):
     model = parse(
-        """(float[3] x, int64 steps) => (float[?, ?] y) {
-            y = Loop(steps, ) <body = step (int64 i, bool on) => (bool more, float[?] row) {
+        """(float[3] x, int64 steps) => (float[?, ?] y) <bool go = {1}> {
+            y = Loop(steps, go) <body = step (int64 i, bool on) => (bool more, float[?] row) {
                 more = Identity(on)
                 row = Neg(x)
             }>
