@@ -73,12 +73,14 @@ def test_a_fault_is_found_that_shows_only_for(judge, situation):
 @pytest.mark.parametrize(
     ("axes", "check"),
     [
-        ('[n] x, float["2*n + 1"] y', lambda x, y: len(y) == 2 * len(x) + 1),
-        ('["batch-size"] x, float["batch size"] y', lambda x, y: min(len(x), len(y)) > 0),
+        (["n", "2*n + 1"], lambda x, y: len(y) == 2 * len(x) + 1),
+        (["batch-size", "batch size"], lambda x, y: min(len(x), len(y)) > 0),
     ],
 )
 def test_the_name_of_an_axis_may_be_a_formula(judge, axes, check):
-    model = parse(f"(float{axes}) => (float[?] z) {{ z = Concat<axis = 0>(x, y) }}")
+    model = parse("(float[a] x, float[b] y) => (float[?] z) { z = Concat<axis = 0>(x, y) }")
+    for value, name in zip(model.graph.input, axes, strict=True):
+        value.type.tensor_type.shape.dim[0].dim_param = name
     assert judge(model, lambda right, *feed: [right[0] * check(*feed)]).state == "match"
 
 
