@@ -66,7 +66,7 @@ def bias_along_the_rows(net):
     return net.Add(net.MatMul(net.input(5, 4), net.weights(4, 5)), net.weights(5, 1))
 
 
-@case("dense", left=["Clip"])
+@case("dense", left=["Greater", "Where"])
 def clip_without_a_lower_bound(net):
     return net.Clip(net.MatMul(net.input(5, 4), net.weights(4, 5)), "", 0.3)
 

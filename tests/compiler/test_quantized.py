@@ -96,7 +96,7 @@ def test_bf16_is_used_only_when_asked_for_and_stays_close(tmp_path):
     spelled_out = Machine(16, 32, features=("bf16",), rounds=True)
     program = srt.load(build(path, target, recipe=default_recipes(target, "onnx")[0]._replace(machine=spelled_out)))
     asked = srt.load(vmfb := srt.compile(path, precision="bf16"))
-    assert made(vmfb).verdict == "unchecked" and "bf16" in made(vmfb).reason
+    assert (made(vmfb).recipe, made(vmfb).verdict) == ("kernels", "match")
     for feed in feeds:
         truth = reference(path).run(None, feed)[0]
         errors = [np.linalg.norm(each(**feed).numpy() - truth) / np.linalg.norm(truth) for each in (program, asked)]

@@ -293,4 +293,5 @@ _OPERATORS: dict[str, Callable[..., TensorType | None]] = {
     "Sizes": _sizes,
     "Slice": _slice,
     "Take": _take,
+    "Xor": lambda text: text.finish(f"arith.xori %in0, %in1 : {text.result}"),
 }

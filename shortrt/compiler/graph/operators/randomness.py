@@ -112,8 +112,13 @@ def _number(graph: Graph, start: Value, position: Value) -> Value:
     """The number at some position of the sequence that begins at `start`."""
     x = start + position * _STEP
     for shift, factor in _ROUNDS:
-        x = graph.add("BitwiseXor", x, graph.add("BitShift", x, shift, direction="RIGHT")) * factor
-    return graph.add("BitwiseXor", x, graph.add("BitShift", x, _LAST_SHIFT, direction="RIGHT"))
+        x = _folded(graph, x, shift) * factor
+    return _folded(graph, x, _LAST_SHIFT)
+
+
+def _folded(graph: Graph, x: Value, shift: int) -> Value:
+    """x ^ (x >> shift). IREE has ONNX's BitwiseXor only in models of opset 18 or later."""
+    return graph.own("Xor", [x, graph.add("BitShift", x, shift, direction="RIGHT")], (), dtype(x), dims(x))
 
 
 def draw_bits(graph: Graph) -> None:
