@@ -45,7 +45,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", uris, indirect=True, scope="session")
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--only-device"):
         items[:] = [item for item in items if "device" in item.fixturenames]
@@ -54,6 +54,9 @@ def pytest_collection_modifyitems(config, items):
         uri = item.callspec.params.get("device", "local") if hasattr(item, "callspec") else "local"
         if path.startswith(SLOW) or not (uri.startswith("local") or path.startswith(QUICK_ON_A_GPU)):
             item.add_marker(pytest.mark.slow)
+    yield
+    # Once it is open, lavapipe keeps two cores busy for good, which would halve the speed of every later test.
+    items.sort(key=lambda item: "vulkan" in item.nodeid or "devices" in item.nodeid)
 
 
 def pytest_runtest_setup(item):
