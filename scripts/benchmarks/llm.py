@@ -14,9 +14,9 @@ import numpy as np
 
 import shortrt as srt
 from shortrt.dtypes import Array
-from shortrt.kernels.host import Host
-from shortrt.kernels.kernel import Kernel
-from shortrt.kernels.machine import Machine
+from shortrt.kernels.language.host import Host
+from shortrt.kernels.language.kernel import Kernel
+from shortrt.kernels.targets.machine import Machine
 from shortrt.llm.model import SLOTS, text_of
 
 from benchmarks.harness import Row, interleave, peak_mib, settings

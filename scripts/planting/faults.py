@@ -13,14 +13,14 @@ class Fault(NamedTuple):
 _OPERATORS = "compiler/graph/operators"
 
 BY_FILE: dict[str, list[Fault]] = {
-    "kernels/panels.py": [
+    "kernels/layers/panels.py": [
         Fault("an unrolled step repeats", "dense", "step(i + j)", "step(i)"),
         Fault(
             "a product drops its last terms", "dense", "k.range(unrolled, depth, carry", "k.range(depth, depth, carry"
         ),
         Fault("a product is wrong beside a random output", "beside noise", "(row + i * stride).read()", "row.read()"),
     ],
-    "kernels/product.py": [
+    "kernels/layers/product.py": [
         Fault(
             "later blocks of rows start early",
             "wide dense",
@@ -41,7 +41,7 @@ BY_FILE: dict[str, list[Fault]] = {
             "starts[1] * 0 * columns +",
         ),
     ],
-    "kernels/epilogue.py": [
+    "kernels/layers/epilogue.py": [
         Fault("an exponential wraps for large inputs", "sigmoid", "k.at_least(x, -88.0)", "k.at_least(x, -188.0)"),
         Fault("an exponential has too few terms", "sigmoid", "for i in range(7)]", "for i in range(3)]"),
         Fault("GELU's fit is used beyond its range", "gelu", "near = k.at_most(x, _TAIL)", "near = x"),
@@ -59,7 +59,7 @@ BY_FILE: dict[str, list[Fault]] = {
             "weight.vector(pointer, column * 0, count)",
         ),
     ],
-    "kernels/attention/many.py": [
+    "kernels/layers/attention/many.py": [
         Fault(
             "earlier blocks of keys are not rescaled",
             "attention",
@@ -97,7 +97,7 @@ BY_FILE: dict[str, list[Fault]] = {
             "column = mask.pointer +",
         ),
     ],
-    "kernels/attention/few.py": [
+    "kernels/layers/attention/few.py": [
         Fault(
             "keys past the end are attended to",
             "one query",
@@ -106,7 +106,7 @@ BY_FILE: dict[str, list[Fault]] = {
         ),
         Fault("earlier keys do not fade", "one query", "total * fade + weights[i]", "total + weights[i]"),
     ],
-    "kernels/normalization.py": [
+    "kernels/layers/normalization.py": [
         Fault("a norm has no epsilon", "layer norm", "(values - center)) + epsilon)", "(values - center)))"),
         Fault(
             "a variance divides by one too few",
@@ -121,7 +121,7 @@ BY_FILE: dict[str, list[Fault]] = {
             "squares",
         ),
     ],
-    "kernels/window.py": [
+    "kernels/layers/window.py": [
         Fault("a maximum is padded with zeros", "max pool", "fill=-math.inf if weights is None else fill", "fill=fill"),
         Fault("a dilation is ignored", "convolution", "start + step * dilation", "start + step"),
         Fault(
@@ -131,7 +131,7 @@ BY_FILE: dict[str, list[Fault]] = {
             'k.compare("ule", coordinate, size)',
         ),
     ],
-    "kernels/moving.py": [
+    "kernels/layers/moving.py": [
         Fault(
             "a concatenation repeats a vector",
             "concatenation",
@@ -139,7 +139,7 @@ BY_FILE: dict[str, list[Fault]] = {
             "(result + column).store(start.load())",
         ),
     ],
-    "kernels/recurrent.py": [
+    "kernels/layers/recurrent.py": [
         Fault("two gates are swapped", "lstm", "enters, leaves, stays = ", "enters, stays, leaves = "),
         Fault(
             "the final state is stale for an even length", "lstm", "(steps - step + age) % 2", "(1 + step + age) % 2"

@@ -10,7 +10,7 @@ from shortrt.dtypes import TO_MLIR
 from shortrt.errors import ArgumentError, LoadError
 from shortrt.formats.arrays import Entry, read_entries
 from shortrt.hal.device import Device
-from shortrt.kernels.weights import WEIGHT_TYPES
+from shortrt.kernels.weights.types import WEIGHT_TYPES
 from shortrt.llm import program
 from shortrt.llm.config import Config
 from shortrt.llm.folder_tokenizer import folder_text

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Mapping
 
-from shortrt.kernels.attention import Causal, Transposed, attention, merge
-from shortrt.kernels.epilogue import Epilogue, Step
-from shortrt.kernels.host import Host
-from shortrt.kernels.kernel import Tensor
-from shortrt.kernels.language import Value
-from shortrt.kernels.lookup import lookup
-from shortrt.kernels.packed.layout import Packed
-from shortrt.kernels.product import Part
-from shortrt.kernels.projection import Norm, embed, project
-from shortrt.kernels.rotary import rotate, rotations
-from shortrt.kernels.weights import Weight
+from shortrt.kernels.language.host import Host
+from shortrt.kernels.language.kernel import Tensor
+from shortrt.kernels.language.values import Value
+from shortrt.kernels.layers.attention import Causal, Transposed, attention, merge
+from shortrt.kernels.layers.epilogue import Epilogue, Step
+from shortrt.kernels.layers.lookup import lookup
+from shortrt.kernels.layers.packed.layout import Packed
+from shortrt.kernels.layers.product import Part
+from shortrt.kernels.layers.projection import Norm, embed, project
+from shortrt.kernels.layers.rotary import rotate, rotations
+from shortrt.kernels.weights.types import Weight
 from shortrt.llm.architecture import ATTENTION, EMBEDDING, HEAD, MLP, POSITIONS, Architecture
 
 Weights = Mapping[str, Weight | Packed]

@@ -16,7 +16,7 @@ from shortrt.compiler.driver.targets import resolve_target
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError, DeviceError
 from shortrt.hal.device import Device, as_device
-from shortrt.kernels.packed import integers
+from shortrt.kernels.layers.packed import integers
 from shortrt.llm.chat import Message
 from shortrt.llm.preparing import prepare
 from shortrt.llm.program import packed_source

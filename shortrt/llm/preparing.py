@@ -16,8 +16,8 @@ from shortrt.errors import ArgumentError, LoadError
 from shortrt.files import atomic_write
 from shortrt.formats.arrays import read_entries, read_metadata
 from shortrt.formats.safetensors import write_header
-from shortrt.kernels.packed.layout import GROUP, PACKINGS
-from shortrt.kernels.packed.packing import pack
+from shortrt.kernels.layers.packed.layout import GROUP, PACKINGS
+from shortrt.kernels.layers.packed.packing import pack
 from shortrt.llm.architecture import EMBEDDING, HEAD, POSITIONS, Architecture
 from shortrt.llm.families import describe
 from shortrt.llm.folder_tokenizer import folder_text
@@ -47,7 +47,7 @@ def prepare(name: str | Path, quantize: str | None, lanes: int) -> Prepared:
     here = Path(__file__).parent
     shaping = [
         *sorted(here.glob("*.py")),
-        *(here.parent / f"kernels/packed/{name}.py" for name in ("layout", "packing")),
+        *(here.parent / f"kernels/layers/packed/{name}.py" for name in ("layout", "packing")),
     ]
     code = [each.read_bytes() for each in shaping]
     try:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 
-from shortrt.kernels.host import Host
-from shortrt.kernels.kernel import Tensor
-from shortrt.kernels.language import Index
-from shortrt.kernels.machine import Machine
-from shortrt.kernels.packed.layout import PACKINGS, Packed
-from shortrt.kernels.rotary import consecutive
-from shortrt.kernels.weights import WEIGHT_TYPES, Weight
+from shortrt.kernels.language.host import Host
+from shortrt.kernels.language.kernel import Tensor
+from shortrt.kernels.language.values import Index
+from shortrt.kernels.layers.packed.layout import PACKINGS, Packed
+from shortrt.kernels.layers.rotary import consecutive
+from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.types import WEIGHT_TYPES, Weight
 from shortrt.llm.architecture import Architecture
 from shortrt.llm.config import Config, architecture_of
 from shortrt.llm.layers import MOST_GPU_BYTES, Decoder

@@ -10,7 +10,7 @@ import numpy as np
 from shortrt.dtypes import TO_MLIR, Array
 from shortrt.errors import LoadError
 from shortrt.formats.entry import Entry
-from shortrt.kernels.packed.layout import PACKINGS
+from shortrt.kernels.layers.packed.layout import PACKINGS
 from shortrt.llm.architecture import ATTENTION, EMBEDDING, HEAD, MLP, Architecture
 
 # Each of our names, without its layer and its last part, in GGUF and in GPT-2's checkpoints.

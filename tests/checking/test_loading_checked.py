@@ -89,7 +89,7 @@ assert srt.compare(right, onnxruntime.InferenceSession({str(path)!r}).run(None, 
 report = srt.check({str(path)!r})
 print(bool(report), report.recipe, report.rejected["kernels"])
 """
-    done = run_broken("kernels/panels.py", "step(i + j)", "step(i)", code)
+    done = run_broken("kernels/layers/panels.py", "step(i + j)", "step(i)", code)
     assert done.stdout == "True simplified MatMul product\n", done.stderr
     assert "With the recipe 'kernels'" in done.stderr and "differs from ONNX Runtime" in done.stderr
 

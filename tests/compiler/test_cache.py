@@ -143,7 +143,7 @@ def test_every_file_that_shapes_a_program_outdates_the_cache(kind, tmp_path, run
     # The name of the seeding function is stored in users' files, and so never changes.
     names = {f"shortrt.formats.vmfb.{name}" for name in ("module", "container", "parameters")}
     idle = {"shortrt.files", "shortrt.version", *features, *names} | (
-        {"shortrt.kernels", "shortrt.kernels.machine"} if kind == "mlir" else set()
+        {"shortrt.kernels", "shortrt.kernels.targets.machine"} if kind == "mlir" else set()
     )
     assert {name for name, changes in outdates.items() if changes == "False"} == idle
 

@@ -11,8 +11,8 @@ import pytest
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver.recipes import Machine, Recipe
-from shortrt.kernels import winograd
-from shortrt.kernels.window import Window
+from shortrt.kernels.layers import winograd
+from shortrt.kernels.layers.window import Window
 
 from onnx_support import Net, prepared, reference
 

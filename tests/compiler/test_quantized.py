@@ -11,7 +11,7 @@ from shortrt.compiler.driver.recipes import default_recipes, machine_for
 from shortrt.compiler.frontends.onnx.importing import import_onnx
 from shortrt.compiler.graph.recognition.levels import weight_levels
 from shortrt.formats.vmfb import cpu
-from shortrt.kernels.machine import Machine
+from shortrt.kernels.targets.machine import Machine
 
 from onnx_support import Net, made, reference
 

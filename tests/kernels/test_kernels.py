@@ -10,20 +10,20 @@ import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver.recipes import machine_for
 from shortrt.dtypes import TO_MLIR
-from shortrt.kernels import winograd
-from shortrt.kernels.attention import Transposed, attention, merge
-from shortrt.kernels.epilogue import Epilogue, Step
-from shortrt.kernels.host import Host
-from shortrt.kernels.lookup import lookup
-from shortrt.kernels.machine import GPU, Machine
-from shortrt.kernels.normalization import normalization
-from shortrt.kernels.packed.layout import PACKINGS, Packed
-from shortrt.kernels.packed.packing import pack
-from shortrt.kernels.product import Part, convolution, dense
-from shortrt.kernels.projection import embed, project
-from shortrt.kernels.rotary import rotate, rotations
-from shortrt.kernels.weights import WEIGHT_TYPES, Weight
-from shortrt.kernels.window import Window, per_channel
+from shortrt.kernels.language.host import Host
+from shortrt.kernels.layers import winograd
+from shortrt.kernels.layers.attention import Transposed, attention, merge
+from shortrt.kernels.layers.epilogue import Epilogue, Step
+from shortrt.kernels.layers.lookup import lookup
+from shortrt.kernels.layers.normalization import normalization
+from shortrt.kernels.layers.packed.layout import PACKINGS, Packed
+from shortrt.kernels.layers.packed.packing import pack
+from shortrt.kernels.layers.product import Part, convolution, dense
+from shortrt.kernels.layers.projection import embed, project
+from shortrt.kernels.layers.rotary import rotate, rotations
+from shortrt.kernels.layers.window import Window, per_channel
+from shortrt.kernels.targets.machine import GPU, Machine
+from shortrt.kernels.weights.types import WEIGHT_TYPES, Weight
 
 from support import random_blocks
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from shortrt.compiler.driver.targets import Target, numpy_cpu_features
 from shortrt.formats.vmfb.cpu import has_feature
-from shortrt.kernels.machine import GPU, Machine
+from shortrt.kernels.targets.machine import GPU, Machine
 
 Kind = Literal["onnx", "mlir"]
 

@@ -19,7 +19,7 @@ from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.dtypes import Array, DType
 from shortrt.errors import CompileError
-from shortrt.kernels.machine import Machine
+from shortrt.kernels.targets.machine import Machine
 
 OWN = "shortrt"  # the domain
 MOST_ELEMENTS = 64  # of a tensor that is followed as a list of sizes

@@ -19,7 +19,8 @@ from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import OWN, Graph, bodies, constant, dims, is_tensor, kind, label, operands
 from shortrt.compiler.graph.operators.bodies import END
 from shortrt.compiler.graph.own_mlir import TensorType, write
-from shortrt.kernels.kernel import Kernel, Library
+from shortrt.kernels.language.kernel import Kernel
+from shortrt.kernels.language.streams import Library
 
 _OWN = "Shortrt"  # the one operator that stands for all of ours in the importer
 _TORCH_TENSOR = re.compile(r"!torch\.vtensor<\[(.*)\],(?:[su](?=i\d))?(.*)>")

@@ -31,8 +31,8 @@ from shortrt.compiler.graph.operators.table import AFTER_SELECTION, REPAIRS, REP
 from shortrt.compiler.graph.patterns import simplify
 from shortrt.compiler.graph.selection.selector import select_kernels
 from shortrt.errors import CompileError
-from shortrt.kernels.epilogue import OPERATORS as EPILOGUE_OPERATORS
-from shortrt.kernels.machine import Machine
+from shortrt.kernels.layers.epilogue import OPERATORS as EPILOGUE_OPERATORS
+from shortrt.kernels.targets.machine import Machine
 
 _BY_KIND: list[tuple[Collection[str] | None, Rewrite]] = [
     (None, repair_integers),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from shortrt.compiler import contracts
 from shortrt.compiler.failures import RecipeFailed
 from shortrt.errors import ArgumentError, CompileError, Error, require
-from shortrt.kernels.machine import Machine
+from shortrt.kernels.targets.machine import Machine
 
 
 class Imported(NamedTuple):

@@ -11,7 +11,7 @@ from onnx import TensorProto, ValueInfoProto
 from shortrt.compiler.frontends.onnx.importing import import_onnx
 from shortrt.compiler.frontends.onnx.reading import all_nodes, read_model
 from shortrt.errors import Error
-from shortrt.kernels.machine import Machine
+from shortrt.kernels.targets.machine import Machine
 
 
 def survey(path: Path) -> dict[str, Any]:

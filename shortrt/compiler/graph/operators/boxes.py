@@ -13,7 +13,7 @@ from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import reshape, split, take_runs
 from shortrt.compiler.graph.operators.tensors import arange, full, new_axis, number, pick, run_kernel, take
 from shortrt.compiler.graph.sizes import Size
-from shortrt.kernels.heaps import suppression
+from shortrt.kernels.layers.heaps import suppression
 
 
 def _suppress(graph: Graph, node: Node) -> Result:

@@ -23,8 +23,8 @@ from shortrt.compiler.graph.operators.tensors import (
     take,
 )
 from shortrt.compiler.graph.sizes import Size
-from shortrt.kernels import running
-from shortrt.kernels.heaps import largest
+from shortrt.kernels.layers import running
+from shortrt.kernels.layers.heaps import largest
 
 
 def _can_walk(graph: Graph, x: Value) -> bool:

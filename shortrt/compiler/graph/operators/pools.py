@@ -9,7 +9,7 @@ from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.sizes import Dims, Size
-from shortrt.kernels.window import Window
+from shortrt.kernels.layers.window import Window
 
 
 def padding(options: dict[str, Any], window: Dims, image: Dims) -> tuple[list[Size], list[Size]]:

@@ -13,8 +13,8 @@ from shortrt.compiler.graph.operators.integers import as_levels, narrowed
 from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.operators.tensors import pick, run_kernel
-from shortrt.kernels.dots import has_byte_products
-from shortrt.kernels.elements import quantization_range
+from shortrt.kernels.layers.dots import has_byte_products
+from shortrt.kernels.layers.elements import quantization_range
 
 _BYTES = (np.int8, np.uint8)
 

@@ -11,7 +11,7 @@ from shortrt.compiler.graph.operators.bodies import loop
 from shortrt.compiler.graph.operators.reductions import is_narrow
 from shortrt.compiler.graph.operators.shaping import reshape, split, take_runs
 from shortrt.compiler.graph.operators.tensors import full, move_axis, new_axis, number, pick, run_kernel, take
-from shortrt.kernels.recurrent import recurrent as recurrent_kernel
+from shortrt.kernels.layers.recurrent import recurrent as recurrent_kernel
 
 Activation = Callable[[Value], Value]
 

@@ -11,7 +11,7 @@ from shortrt.compiler.graph.core import Choice, Graph, constant, dims, dtype, la
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import FROM_MLIR, TO_MLIR, DType
-from shortrt.kernels.kernel import Kernel, Tensor
+from shortrt.kernels.language.kernel import Kernel, Tensor
 
 
 def number(graph: Graph, size: Size, element: DType | type = np.int64) -> Value:

@@ -5,7 +5,7 @@ from onnx_ir import Node, Value
 from shortrt.compiler.graph.core import OWN, attributes, dims, kind, only_user, operands, rank, scalar
 from shortrt.compiler.graph.operators.shaping import permutation
 from shortrt.compiler.graph.recognition.layers import Attention
-from shortrt.kernels.attention import Zeros
+from shortrt.kernels.layers.attention import Zeros
 
 _SOFTMAXES = {"Softmax": Zeros.NEVER, f"{OWN}.SafeSoftmax": Zeros.IF_MASKED}
 _ADJUSTMENTS = ("Add", "Sub", "Mul", "Div", "Where", "Tanh")

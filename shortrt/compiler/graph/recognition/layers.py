@@ -7,8 +7,8 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import Array
-from shortrt.kernels.attention import Zeros
-from shortrt.kernels.window import Window
+from shortrt.kernels.layers.attention import Zeros
+from shortrt.kernels.layers.window import Window
 
 
 class Unsuited(Exception):

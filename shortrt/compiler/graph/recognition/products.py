@@ -7,7 +7,7 @@ from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import attributes, constant, dims, dtype, kind, operands, rank
 from shortrt.compiler.graph.operators.pools import read_window
 from shortrt.compiler.graph.recognition.layers import Conv, Dense, Filter, Join, Matrices, Pool, Unsuited
-from shortrt.kernels.window import Window
+from shortrt.kernels.layers.window import Window
 
 _MOST_PARTS = 16  # each is a binding
 

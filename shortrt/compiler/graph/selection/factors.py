@@ -14,12 +14,12 @@ from shortrt.compiler.graph.recognition.levels import Levels, activation_levels,
 from shortrt.compiler.graph.selection.fusion import Fuser
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import Array
-from shortrt.kernels.dots import MOST_TERMS
-from shortrt.kernels.elements import elementwise
-from shortrt.kernels.epilogue import Epilogue, Step
-from shortrt.kernels.kernel import Tensor
-from shortrt.kernels.machine import Machine
-from shortrt.kernels.panels import Repacked, choose_tile, repack
+from shortrt.kernels.language.kernel import Tensor
+from shortrt.kernels.layers.dots import MOST_TERMS
+from shortrt.kernels.layers.elements import elementwise
+from shortrt.kernels.layers.epilogue import Epilogue, Step
+from shortrt.kernels.layers.panels import Repacked, choose_tile, repack
+from shortrt.kernels.targets.machine import Machine
 
 
 class Operands(NamedTuple):

@@ -27,8 +27,8 @@ from shortrt.compiler.graph.recognition.layers import Unsuited
 from shortrt.compiler.graph.recognition.levels import activation_levels
 from shortrt.compiler.graph.sizes import Dims
 from shortrt.dtypes import TO_MLIR, Array
-from shortrt.kernels.epilogue import OPERATORS, Epilogue, Step
-from shortrt.kernels.kernel import Kernel, Tensor
+from shortrt.kernels.language.kernel import Kernel, Tensor
+from shortrt.kernels.layers.epilogue import OPERATORS, Epilogue, Step
 
 WIDEN = f"{OWN}.Widen"
 _MOST_STEPS = 32

@@ -15,15 +15,15 @@ from shortrt.compiler.graph.selection.factors import Operands, choose_operands, 
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.layouts import channels_last, replace_by_last
 from shortrt.dtypes import Array
-from shortrt.kernels import normalization, winograd
-from shortrt.kernels.elements import elementwise
-from shortrt.kernels.epilogue import Epilogue, Step
-from shortrt.kernels.kernel import Kernel, Tensor
-from shortrt.kernels.machine import Machine
-from shortrt.kernels.moving import Taps, resample
-from shortrt.kernels.product import Part, convolution, dense
-from shortrt.kernels.weights import Weight
-from shortrt.kernels.window import Window, per_channel
+from shortrt.kernels.language.kernel import Kernel, Tensor
+from shortrt.kernels.layers import normalization, winograd
+from shortrt.kernels.layers.elements import elementwise
+from shortrt.kernels.layers.epilogue import Epilogue, Step
+from shortrt.kernels.layers.moving import Taps, resample
+from shortrt.kernels.layers.product import Part, convolution, dense
+from shortrt.kernels.layers.window import Window, per_channel
+from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.types import Weight
 
 _MOST_TAPS = 81  # of a pool or a depthwise convolution, whose loop over them is unrolled
 _FEW_CHANNELS = 8

@@ -28,13 +28,13 @@ from shortrt.compiler.graph.selection.factors import choose_operands, repacked, 
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.images import Images
 from shortrt.compiler.graph.selection.layouts import follow, is_computed_last
-from shortrt.kernels import attention as attention_kernel
-from shortrt.kernels.epilogue import Epilogue, Step
-from shortrt.kernels.machine import Machine
-from shortrt.kernels.moving import concatenate
-from shortrt.kernels.normalization import normalization as normalization_kernel
-from shortrt.kernels.product import Part, dense, matrices, repacked_dense
-from shortrt.kernels.weights import Weight
+from shortrt.kernels.layers import attention as attention_kernel
+from shortrt.kernels.layers.epilogue import Epilogue, Step
+from shortrt.kernels.layers.moving import concatenate
+from shortrt.kernels.layers.normalization import normalization as normalization_kernel
+from shortrt.kernels.layers.product import Part, dense, matrices, repacked_dense
+from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.types import Weight
 
 Recognisers = Mapping[str, Callable[[Node], Layer | None]]
 

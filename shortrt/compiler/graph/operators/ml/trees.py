@@ -14,7 +14,7 @@ from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import expand, split
 from shortrt.compiler.graph.operators.tensors import run_kernel, take
 from shortrt.dtypes import Array, DType
-from shortrt.kernels.trees import leaves
+from shortrt.kernels.layers.trees import leaves
 
 # A bit for each case in which a test holds: less than the threshold, equal, greater, and NaN. The order is that of
 # TreeEnsemble's numbers.

@@ -1,0 +1,1 @@
+"""The kernel language, which alone writes the MLIR of kernels."""

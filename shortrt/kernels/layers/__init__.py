@@ -1,0 +1,1 @@
+"""Kernels for the layers that deserve a schedule of their own."""

@@ -1,0 +1,131 @@
+"""Attention for many queries, a block of keys at a time, so that the scores never leave the cache.
+
+Every vector holds one value for each of several queries. The softmax therefore needs no sums across lanes, K and V are
+read one float at a time wherever they lie, and only the small blocks of Q and of the result are transposed.
+"""
+
+from collections.abc import Sequence
+
+from shortrt.kernels.language.kernel import Kernel
+from shortrt.kernels.language.pointers import Pointer
+from shortrt.kernels.language.values import Index, Value, ceil_div, product, static, unravel
+from shortrt.kernels.layers.attention.operands import LOWEST, Operands, View, view
+from shortrt.kernels.layers.epilogue import exp_of_negative
+from shortrt.kernels.layers.panels import accumulate
+from shortrt.kernels.layers.rotary import place_of
+
+LARGEST_HEAD = 192  # keeps the three blocks below within half of a worker's 128 KiB stack
+_KEYS = 128  # in a block
+_NARROW_KEYS = 32  # in a block of float16, whose features must be contiguous
+_VECTORS = 2  # of queries in a block
+
+
+def for_many_queries(k: Kernel, operands: Operands) -> None:
+    query, key, value, masks, scale, epilogue, stored_shape, axes, zeros, past = operands
+    *batches, queries, _ = query.shape
+    keys, depth, width = value.shape[-2], static(query.shape[-1]), static(value.shape[-1])
+    lanes, block = k.lanes, _VECTORS * k.lanes
+    rows = min((k.machine.registers - 4) // _VECTORS, 8)  # two multipliers need 10 or more sums to be kept busy
+    grid, result = [*batches, ceil_div(queries, block)], view(k.output(stored_shape), stored_shape, axes)
+    item = k.distribute(product(grid), work=keys * (depth + width) * _VECTORS)
+
+    # Each of these has one row of `block` queries for every feature or key, and room for a last, partial tile.
+    widens = key.pointer.element != "f32"
+    step = static(ceil_div(_NARROW_KEYS if widens else _KEYS, rows)) * rows
+    query_block, weights, sums = (k.stack((n + max(lanes, rows)) * block) for n in (depth, step, width))
+    *batch, top = unravel(item, grid)
+    oldest: Index = 0
+    first_key, first_value = key.matrix(batch), value.matrix(batch)
+    if past:
+        start, home, _ = place_of(past[0], top * block)
+        first_key, first_value = first_key + home * key.slot, first_value + home * value.slot
+        keys, oldest = (
+            start + k.at_most(block, queries - top * block),
+            k.at_least(start + 1 - past[1], 0) if past[1] else 0,
+        )
+        positions = [k.at_most(k.iota() + k.integer(start + v * lanes), k.integer(keys - 1)) for v in range(_VECTORS)]
+    wide = k.stack(step * max(depth, width) + lanes) if widens else None
+
+    def as_floats(matrix: Pointer, count: Index, features: int, stride: Index) -> tuple[Pointer, Index]:
+        """A block of keys or values, and its stride. Widening a number at a time would cost more than its product."""
+        if wide is None:
+            return matrix, stride
+        for row in k.range(0, count):
+            for at in range(0, features, lanes):
+                x = (matrix + (row * stride + at)).load(features - at if features - at < lanes else None)
+                (wide + (row * features + at)).store(x)
+        return wide, features
+
+    # A block that hangs over the last query repeats it, and so stores the same result more than once.
+    block_rows = [
+        [k.at_most(top * block + (v * lanes + i), queries - 1) for i in range(lanes)] for v in range(_VECTORS)
+    ]
+
+    def slot(memory: Pointer, row: Index, v: int) -> Pointer:
+        return memory + (row * block + v * lanes)
+
+    def load_transposed(view: View, start: Index, count: "Index | None", v: int) -> list[Value]:
+        matrix = view.matrix(batch) + start
+        return k.transpose([(matrix + row * view.strides[-2]).load(count) for row in block_rows[v]])
+
+    for feature in k.range(0, depth, lanes):
+        for v in range(_VECTORS):
+            for i, column in enumerate(load_transposed(query, feature, depth - feature if depth % lanes else None, v)):
+                slot(query_block, feature + i, v).store(column if scale == 1 else column * scale)
+    for offset in k.range(0, (width + rows) * block, lanes):
+        (sums + offset).store(k.lift(0))
+
+    state = [k.lift(LOWEST)] * _VECTORS + [k.lift(0)] * _VECTORS
+    for first in k.range(oldest, keys, step, carry=state):
+        count = k.at_most(step, keys - first)
+        key_block, key_stride = as_floats(first_key + first * key.strides[-1], count, depth, key.strides[-1])
+        before, totals = state[:_VECTORS], state[_VECTORS:]
+        highest = list(before)
+        for j in k.range(0, count, rows, carry=highest):
+            tile_keys = [k.at_most(first + j + r, keys - 1) for r in range(rows)]
+            scores = [k.lift(0)] * (rows * _VECTORS)
+            pointers = [key_block + (index - first) * key_stride for index in tile_keys]
+            accumulate(k, scores, pointers, query_block, depth, key.strides[-2])
+            for i, score in enumerate(scores):
+                r, v = divmod(i, _VECTORS)
+                loaded = {name: _load_mask(k, mask, batch, block_rows[v], tile_keys[r]) for name, mask in masks.items()}
+                score = epilogue.evaluate(k, score, loaded)
+                if past:
+                    age = positions[v] - k.integer(tile_keys[r])
+                    score = k.select(k.compare("ult", age, past[1] or 2**31 - 1), score, float("-inf"))
+                highest[v] = k.at_least(highest[v], score)
+                slot(weights, j + r, v).store(score)
+
+        rescale = [exp_of_negative(k, old - new) for old, new in zip(before, highest, strict=True)]
+        totals = [total * factor for total, factor in zip(totals, rescale, strict=True)]
+        for j in k.range(0, count, carry=totals):
+            for v in range(_VECTORS):
+                weight = exp_of_negative(k, slot(weights, j, v).load() - highest[v])
+                slot(weights, j, v).store(weight)
+                totals[v] = totals[v] + weight
+
+        values, value_stride = as_floats(first_value + first * value.strides[-2], count, width, value.strides[-2])
+        for feature in k.range(0, width, rows):
+            slots = [slot(sums, feature + r, v) for r in range(rows) for v in range(_VECTORS)]
+            tile = [place.load() * rescale[i % _VECTORS] for i, place in enumerate(slots)]
+            features = [k.at_most(feature + r, width - 1) if width % rows else feature + r for r in range(rows)]
+            accumulate(k, tile, [values + f * value.strides[-1] for f in features], weights, count, value_stride)
+            for place, total in zip(slots, tile, strict=True):
+                place.store(total)
+        state[:] = highest + totals
+
+    for feature in k.range(0, width, lanes):
+        for v, total in enumerate(state[_VECTORS:]):
+            inverse = 1 / zeros.divisor(k, total)
+            columns = [zeros.result(k, slot(sums, feature + i, v).load() * inverse, total) for i in range(lanes)]
+            for row, vector in zip(block_rows[v], k.transpose(columns), strict=True):
+                place = result.matrix(batch) + (row * result.strides[-2] + feature)
+                place.store(vector, width - feature if width % lanes else None)
+
+
+def _load_mask(k: Kernel, mask: View, batch: Sequence[Value], queries: Sequence[Value], key: Value) -> Value:
+    """The mask's entries for one key and a vector of queries."""
+    column = mask.matrix(batch) + key * mask.strides[-1]
+    if mask.strides[-2] == 0:
+        return column.read()
+    return column.gather([query * mask.strides[-2] for query in queries])

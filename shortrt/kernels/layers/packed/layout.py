@@ -1,0 +1,170 @@
+"""The packed types, and how a kernel reads them.
+
+A panel is as many columns as a vector has lanes. It is a run of blocks, and in a block each field is stored for all the
+columns in turn. A quantised block has a float16 scale, perhaps a float16 minimum, and then groups of 32 levels. If
+there are several, each begins with whole numbers that multiply those two. A word has a byte for each of four levels.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from shortrt.kernels.language.kernel import Kernel, Tensor
+from shortrt.kernels.language.pointers import Pointer
+from shortrt.kernels.language.values import Index, Value
+
+GROUP = 32
+FLOAT_BLOCK = 8
+AHEAD = 512  # bytes that weights are prefetched by; the hardware's own prefetcher stops at each page's end
+STREAMS = 4  # panels that one row meets together, since a core reads several places faster than one
+_EACH_BYTE = 0x01010101
+
+
+class Packing(NamedTuple):
+    """A number is `scale * (level - zero) - minimum`, or else a float of the type `element`."""
+
+    bits: int
+    zero: int = 0
+    has_minimum: bool = False
+    groups: int = 1  # in a block
+    scales: int = 1  # in a group
+    element: str = ""
+
+    @property
+    def block(self) -> int:
+        return FLOAT_BLOCK if self.element else GROUP * self.groups
+
+    @property
+    def head(self) -> int:
+        """The bytes of one column before a block's groups."""
+        return 2 + 2 * self.has_minimum
+
+    @property
+    def factors(self) -> int:
+        """The same before a group's levels."""
+        return (self.scales + self.has_minimum) * (self.groups > 1)
+
+    @property
+    def stride(self) -> int:
+        """The bytes of one column in a block."""
+        return self.bits if self.element else self.head + self.groups * (self.factors + 4 * self.bits)
+
+    def words(self, columns: int, depth: int, lanes: int) -> int:
+        """The size of a matrix, in whole cache lines."""
+        return -(-(-(-columns // lanes) * lanes * -(-depth // self.block) * self.stride) // 64) * 16
+
+
+# By GGUF's names.
+PACKINGS = {
+    "f32": Packing(32, element="f32"),
+    "f16": Packing(16, element="f16"),
+    "bf16": Packing(16, element="bf16"),
+    "q8_0": Packing(8, zero=128),
+    "q4_0": Packing(4, zero=8),
+    "q4_1": Packing(4, has_minimum=True),
+    "q5_0": Packing(5, zero=16),
+    "q5_1": Packing(5, has_minimum=True),
+    "q4_k": Packing(4, has_minimum=True, groups=8),
+    "q5_k": Packing(5, has_minimum=True, groups=8),
+    "q6_k": Packing(6, zero=32, groups=8, scales=2),
+}
+
+
+class Packed(NamedTuple):
+    """A matrix [columns, length] in a tensor of words."""
+
+    home: Tensor
+    type: Packing
+    columns: int
+    length: int
+
+    def bind(self, k: Kernel) -> Callable[..., "Panel"]:
+        """A function from a panel's number, and perhaps one of its lanes, to that panel."""
+        start, size = k.input(self.home).pointer.view("u8"), -(-self.length // self.type.block) * self.type.stride
+        last = (self.columns - 1) // k.lanes
+        return lambda number, lane=None: Panel(start + k.at_most(number, last) * (size * k.lanes), self.type, lane)
+
+
+class Group(NamedTuple):
+    scales: list[Value]
+    minimum: Value | None
+    levels: Callable[[Index], Value]  # one of its 8 words
+
+
+@dataclass(frozen=True)
+class Panel:
+    start: Pointer
+    type: Packing
+    lane: Value | None = None  # to read one column alone
+
+    def _field(self, offset: Index, element: str) -> Value:
+        place = (self.start + offset * self.start.code.lanes).view(element)
+        return place.load() if self.lane is None else (place + self.lane).read()
+
+    def after(self, count: Index) -> "Panel":
+        """Without its first numbers, which are whole blocks."""
+        return replace(self, start=self.start + count // self.type.block * (self.type.stride * self.start.code.lanes))
+
+    def prefetch(self, block: Index, ahead: int, group: Index = 0) -> None:
+        size = self.type.stride * self.start.code.lanes
+        for line in range(0, size // self.type.groups, 64):
+            (self.start + (block * size + group * (size // self.type.groups) + (ahead + line))).prefetch()
+
+    def float(self, block: Index, at: int) -> Value:
+        """Two of bf16 share a word, from which one instruction widens either."""
+        kind, start = self.type, block * self.type.stride
+        if kind.element != "bf16":
+            return self._field(start + at * kind.bits // 8, kind.element)
+        word = self._field(start + at // 2 * 4, "i32")
+        return (word & -(1 << 16) if at % 2 else word << 16).cast("bitcast", "f32")
+
+    def group(self, block: Index, number: Index) -> Group:
+        k, kind, start = self.start.code, self.type, block * self.type.stride
+        scales, minimum = [self._field(start, "f16")], self._field(start + 2, "f16") if kind.has_minimum else None
+        start = start + kind.head + number * (kind.factors + 4 * kind.bits)
+        if kind.factors:
+            factors = [self._field(start + at, "i8").cast("sitofp", "f32") for at in range(kind.factors)]
+            scales, minimum = [scales[0] * x for x in factors[: kind.scales]], minimum and minimum * factors[-1]
+
+        def word(at: Index) -> Value:
+            return self._field(start + kind.factors + at * 4, "i32")
+
+        def levels(j: Index) -> Value:
+            if kind.bits == 8:
+                return word(j)
+            low, extra = word(j % 4) >> k.integer(j // 4 * 4) & 15 * _EACH_BYTE, kind.bits - 4
+            if not extra:
+                return low
+            high, place, mask = word(4 + j * extra // 8), j * extra % 8, ((1 << extra) - 1 << 4) * _EACH_BYTE
+            if isinstance(place, int):
+                return low | (high >> place - 4 if place > 4 else high << 4 - place) & mask
+            return low | high >> k.integer(place) << 4 & mask
+
+        return Group(scales, minimum, levels)
+
+
+def numbers(k: Kernel, panels: list[Panel], length: int, carry: list[Value]) -> Iterator[tuple[Index, list[Value]]]:
+    """Loops over a row: each place, and the weights there."""
+    kind = panels[0].type
+    if kind.element:
+        whole = length // kind.block
+        for block in k.range(0, whole, carry=carry):
+            for panel in panels:
+                panel.prefetch(block, AHEAD)
+            yield from ((block * kind.block + at, [p.float(block, at) for p in panels]) for at in range(kind.block))
+        yield from (
+            (whole * kind.block + at, [p.float(whole, at) for p in panels]) for at in range(length % kind.block)
+        )
+        return
+    for number in k.range(0, length // GROUP, carry=carry):
+        groups = [panel.group(number // kind.groups, number % kind.groups) for panel in panels]
+        for j in k.range(0, 8, carry=carry):
+            words, first = [group.levels(j) for group in groups], k.compare("ult", j, 4)
+            scales = [k.select(first, group.scales[0], group.scales[-1]) for group in groups]
+            for at in range(4):
+                found = [
+                    ((word >> 8 * at & 255) - kind.zero).cast("sitofp", "f32") * s
+                    for word, s in zip(words, scales, strict=True)
+                ]
+                found = [x - group.minimum if group.minimum else x for x, group in zip(found, groups, strict=True)]
+                yield number * GROUP + j * 4 + at, found

@@ -1,0 +1,200 @@
+"""The inner loops of a product whose weights were laid out for it: a vector holds several columns' sums."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from shortrt.dtypes import Array
+from shortrt.kernels.language.kernel import Kernel, Tensor
+from shortrt.kernels.language.pointers import WIDTHS, Pointer
+from shortrt.kernels.language.values import Code, Index, Value, ceil_div, static
+from shortrt.kernels.layers.dots import Dot
+from shortrt.kernels.targets.machine import Machine
+
+_UNROLL = 4
+_LINE = 64  # bytes in a cache line
+# A tile's results, by row and column. On a CPU they wait on the stack, so that the epilogue is a short loop with every
+# register to itself.
+Sums = Callable[[Index, Index], Value]
+
+
+class Tile(NamedTuple):
+    """The block of results that is summed in registers."""
+
+    rows: int
+    vectors: int
+
+
+class Place(NamedTuple):
+    """One tile of a product. `sharers` tiles in a row meet the same panel, and this is number `down` of them.
+
+    There are no `sharers` where all the panels stay in the cache.
+    """
+
+    rows: Sequence[Callable[[Index], Pointer]]  # where each piece of each row lies
+    group: Value
+    panel: Value
+    next_panel: Value
+    down: Value
+    sharers: int
+    top: Value  # the number of its first row
+
+
+class Factor(Protocol):
+    """A product's second factor, whose inner loops compute `rows` by `width` results for about that much `work`."""
+
+    groups: int
+    columns: int
+    rows: int
+    width: int
+    work: int
+
+    def multiply(self, place: Place) -> Sums: ...
+
+
+def choose_tile(machine: Machine, rows: Index, columns: int) -> Tile:
+    """The tile that fits the registers and wastes the least time on padding and on loads."""
+
+    def cost(tile: Tile) -> float:
+        tiles = ceil_div(rows if isinstance(rows, int) else 840, tile.rows)  # 840 is a multiple of 1 to 8
+        assert isinstance(tiles, int)
+        # A sum is ready for its next term after as long as 8 multiplications take. Loads nearly hide behind them.
+        step = max(tile.rows * tile.vectors, 8) + 0.3 * (tile.rows + 2 * tile.vectors)
+        return tiles * math.ceil(columns / (tile.vectors * machine.lanes)) * step
+
+    # With more than 8 rows, their pointers no longer fit x86's general registers.
+    tiles = [Tile(r, v) for r in range(1, 9) for v in range(1, 5) if (r + 1) * v + 1 <= machine.registers]
+    return min(tiles, key=cost)
+
+
+def pack(weights: Array, width: int) -> Array:
+    """Cut [..., depth, columns] into panels of `width` columns, each contiguous: [..., panels, depth, width]."""
+    padded = np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % width)])
+    return padded.reshape(*weights.shape[:-1], -1, width).swapaxes(-2, -3)
+
+
+def accumulate(
+    k: Code,
+    sums: list[Value],
+    rows: Sequence[Pointer],
+    panel: Pointer,
+    depth: Index,
+    stride: Index = 1,
+    ahead: tuple[Pointer, int] | None = None,
+    dot: Dot | None = None,
+) -> None:
+    """The inner loop of a product: sums[row, vector] += rows[row][i * stride] * panel[i, vector], for each i.
+
+    With `ahead` = (pointer, n), n * depth elements are meanwhile fetched from there into the cache. With a `dot`, each
+    of the `depth` steps takes a word's terms.
+    """
+    vectors = len(sums) // len(rows)
+
+    def step(i: Index) -> None:
+        if dot:
+            words = [dot.load(panel + (i * vectors + v) * (k.lanes * dot.terms)) for v in range(vectors)]
+            for r, row in enumerate(rows):
+                word = dot.spread(row + i * dot.terms)
+                for at, weight in enumerate(words, r * vectors):
+                    sums[at] = dot.add(word, weight, sums[at])
+            return
+        weights = [(panel + (i * vectors + v) * k.lanes).load() for v in range(vectors)]
+        for r, row in enumerate(rows):
+            factor = (row + i * stride).read()
+            for v, weight in enumerate(weights):
+                sums[r * vectors + v] = k.fma(factor, weight, sums[r * vectors + v])
+
+    unrolled = depth - depth % _UNROLL
+    for i in k.range(0, unrolled, _UNROLL, carry=sums):
+        if ahead is not None:
+            for line in range(0, ahead[1] * _UNROLL, _LINE // WIDTHS[panel.element]):
+                (ahead[0] + (i * ahead[1] + line)).prefetch()
+        for j in range(_UNROLL):
+            step(i + j)
+            if _is_cramped(k) and not dot:  # or LLVM may load ahead for later steps, and spill what it has loaded
+                k.lines.append('llvm.inline_asm has_side_effects "", "" : () -> ()')
+    for i in k.range(unrolled, depth, carry=sums):
+        step(i)
+
+
+def _is_cramped(k: Code) -> bool:
+    return "x86" in k.machine.features and k.machine.registers == 16
+
+
+def _vacate_registers(k: Code) -> None:
+    """An empty instruction that claims every vector register, for the end of a tile that needs all 16 of them.
+
+    LLVM would keep an epilogue's constant in one throughout, and a sum in memory, which halves the inner loop's speed.
+    """
+    if _is_cramped(k):
+        claimed = ",".join(f"~{{xmm{n}}}" for n in range(16))
+        k.lines.append(f'llvm.inline_asm has_side_effects "", "{claimed}" : () -> ()')
+
+
+def on_stack(k: Kernel, sums: Sequence[Value], width: int) -> Sums:
+    finished = k.stack(len(sums) * k.lanes).view(sums[0].element)
+    for i, total in enumerate(sums):
+        (finished + i * k.lanes).store(total)
+    _vacate_registers(k)
+    return lambda r, column: (finished + (r * width + column)).floats()
+
+
+class Repacked(NamedTuple):
+    """Weights that are known only at run time, as `repack` leaves them. `shape` is theirs before: [..., columns]."""
+
+    panels: Tensor
+    shape: tuple[int, ...]
+    tile: Tile
+
+
+def repack(machine: Machine, weights: Tensor, tile: Tile) -> Kernel:
+    """`pack` as a kernel. An item takes a few rows, so that it reads in order and writes whole lines."""
+    k, width, (*outer, columns) = Kernel("repack", machine), tile.vectors * machine.lanes, map(static, weights.shape)
+    source, depth, count = k.input(weights).pointer, math.prod(outer), math.ceil(columns / width)
+    result, top = k.output([count, depth, width]), k.distribute(ceil_div(depth, 8), 4 * columns) * 8
+    for left in k.range(0, columns, width):
+        for row in k.range(top, k.at_most(top + 8, depth)):
+            for at in range(0, width, k.lanes):
+                x = (source + (row * columns + left + at)).load(columns - left - at if columns % width else None)
+                (result + (left * depth + row * width + at)).store(x)
+    return k
+
+
+class Panels:
+    """Weights of the program, [groups, pieces, depth, columns], packed at compile time, or else `Repacked` ones."""
+
+    def __init__(self, k: Kernel, weights: Array | Repacked, element: str, rows: Index, dot: Dot | None = None) -> None:
+        shape: tuple[int, ...] = weights.shape
+        self._k, self._dot, (self.groups, self._pieces, self._depth, self.columns) = k, dot, shape
+        self._terms = terms = dot.terms if dot else 1
+        registers = k.machine.registers - bool(
+            dot and dot.rows == "i16"
+        )  # a product of pairs is added in a second step
+        tile = choose_tile(k.machine._replace(registers=registers), rows, self.columns)
+        self.rows, self._vectors = weights.tile if isinstance(weights, Repacked) else tile
+        self.width = self._vectors * k.lanes
+        self._size = self._pieces * self._depth * self.width
+        self.work = self._size * self.rows // (k.lanes * terms) + 1
+        self.nbytes = math.prod(shape) * WIDTHS[dot.weights if dot else element]
+        if isinstance(weights, Repacked):
+            self._packed = k.input(weights.panels).pointer
+            return
+        words = weights.reshape(self.groups, -1, terms, self.columns).swapaxes(-1, -2)
+        packed = pack(words.reshape(self.groups, -1, self.columns * terms), self.width * terms)
+        self._packed = k.constant(packed, dot.weights if dot else element)
+
+    def multiply(self, place: Place) -> Sums:
+        k, depth, width, steps = self._k, self._depth, self.width, self._depth // self._terms
+        # Weights come from memory, too slowly for the first tile that meets them. So each fetches some of the next.
+        least = _LINE // WIDTHS[self._packed.element] // _UNROLL
+        share = math.ceil(width * self._terms / max(place.sharers, 4) / least) * least
+        sums = [k.lift(0, self._dot.sums if self._dot else "f32", k.lanes)] * (self.rows * self._vectors)
+        for piece in k.range(0, self._pieces, carry=sums):
+            start = self._packed + (place.panel * self._size + piece * (depth * width))
+            ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (steps * share) % self._size
+            rows = [row(piece) + place.group * depth for row in place.rows]
+            fetched = (self._packed + ahead, share) if place.sharers else None
+            accumulate(k, sums, rows, start, steps, ahead=fetched, dot=self._dot)
+        return on_stack(k, sums, width)

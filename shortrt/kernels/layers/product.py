@@ -1,0 +1,215 @@
+"""Products: dense layers, those of two tensors, and convolutions as products whose rows are gathered on the fly."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from shortrt.dtypes import Array
+from shortrt.kernels.language.kernel import Kernel, Tensor
+from shortrt.kernels.language.pointers import Pointer
+from shortrt.kernels.language.values import Index, Value, ceil_div, product, unravel
+from shortrt.kernels.layers.dots import Dot
+from shortrt.kernels.layers.epilogue import Epilogue, Output
+from shortrt.kernels.layers.packed.layout import Packed
+from shortrt.kernels.layers.panels import Factor, Panels, Place, Repacked, choose_tile, on_stack
+from shortrt.kernels.layers.rows import Rows
+from shortrt.kernels.layers.window import Image, Window
+from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.types import Weight
+
+# `locate(rows)[r](piece)` points at `groups * depth` elements. Each of the rows equals the last or follows it.
+Locate = Callable[[Sequence[Value]], Sequence[Callable[[Index], Pointer]]]
+_FEW_BYTES = 256 << 10  # of weights, which then stay in a core's own cache
+_LINE = 16  # floats in a cache line
+_MANY_TILES = 32  # of rows, enough to share out by themselves
+
+
+def in_rows(pointer: Pointer, length: Index) -> Locate:
+    return lambda rows: [lambda _, row=row: pointer + row * length for row in rows]
+
+
+class Part(NamedTuple):
+    """One result of a product. Its epilogue starts from the product with `weight`, and may name those with `others`."""
+
+    weight: Weight | Packed
+    epilogue: Epilogue
+    others: Mapping[str, Weight | Packed] = {}
+
+
+class Tiles:
+    """The items of one result. They run down a block of rows, then across the panels, so both stay in the cache.
+
+    Where the weights are few, an item takes its rows across all the panels, and so finds them once and writes in order.
+    """
+
+    def __init__(
+        self, k: Kernel, positions: Sequence[Index], factors: Mapping[str, Factor], epilogue: Epilogue
+    ) -> None:
+        self._k, self._factors, self._rows, self._source = k, factors, product(positions), epilogue.source
+        self._first = first = factors[epilogue.source]
+        self._per_group = math.ceil(first.columns / first.width)
+        tiles, self._per_block = ceil_div(self._rows, first.rows), math.ceil(k.machine.rows_per_block / first.rows)
+        blocks = ceil_div(tiles, self._per_block + self._per_block // 4)
+        height = ceil_div(tiles, blocks if isinstance(blocks, int) else k.at_least(blocks, 1))
+        self._grid = [blocks, panels := first.groups * self._per_group, height]
+        self.items, self.work = product(self._grid), first.work * len(factors)
+        few = isinstance(first, Panels) and first.nbytes * len(factors) <= _FEW_BYTES
+        self._across = few and (isinstance(tiles, Value) or tiles >= _MANY_TILES)
+        if self._across:
+            self.items, self.work = tiles, self.work * panels
+        self._output = Output(k, [*positions, first.groups * first.columns], epilogue)
+
+    def compute(self, item: Value, locate: Locate) -> None:
+        k, rows, (_, panels, height), tile = self._k, self._rows, self._grid, self._first.rows
+
+        def located(top: Value) -> Sequence[Callable[[Index], Pointer]]:
+            """A tile that hangs over the last row repeats that row, and drops the repeats when it is stored."""
+            return locate([k.at_most(top + r, rows - 1) for r in range(tile)])
+
+        if self._across:
+            found = located(top := item * tile)
+            for panel in k.range(0, panels):
+                self._tile(Place(found, panel // self._per_group, panel, panel, item, 0, top))
+            return
+        block, panel, down = unravel(item, self._grid)
+        sharers = height if isinstance(height, int) else self._per_block
+        next_panel = k.upcoming(height - down) // height % panels
+        first = (block * height + down) * tile
+        for top in k.range(first, k.at_most(first + 1, rows)):  # once, unless the last block is short
+            self._tile(Place(located(top), panel // self._per_group, panel, next_panel, down, sharers, top))
+
+    def _tile(self, place: Place) -> None:
+        k, width, columns = self._k, self._first.width, self._first.columns
+        left = place.panel % self._per_group * width
+        for row, line in itertools.product(range(self._first.rows), range(0, width, _LINE)):
+            self._output.prefetch(place.top + row, place.group * columns + left + line)
+        finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
+        for r in k.up_to(self._rows - place.top, self._first.rows):
+            for column in k.range(0, k.at_most(width, columns - left) if columns % width else width, k.lanes):
+                sums = {name: get(r, column) for name, get in finished.items()}
+                count = columns - column - left if columns % k.lanes else None
+                self._output.store(
+                    place.top + r, place.group * columns + left + column, sums.pop(self._source), count, sums
+                )
+
+
+def multiply(k: Kernel, results: Sequence[Tiles], locate: Locate, first: Callable[[], None] | None = None) -> Kernel:
+    starts = list(itertools.accumulate((tiles.items for tiles in results), initial=0))
+    item = k.distribute(starts[-1], max(tiles.work for tiles in results), first)
+    for tiles, start in zip(results, starts, strict=False):
+        for _ in [0] if len(results) == 1 else k.when(k.compare("ult", item - start, tiles.items)):
+            tiles.compute(item - start, locate)
+    return k
+
+
+def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
+    """x[..., depth] times the transpose of each part's weight[columns, depth].
+
+    On a CPU, a weight of the program may be [groups, columns, depth] for x[..., groups * depth], each group on its own.
+    There `x` and such a weight may also be the integers of a `Dot`.
+    """
+    k = Kernel("dense", machine)
+    pointer, (*positions, length) = k.input(x)
+    rows, results = product(positions), []
+    for weight, epilogue, others in parts:
+        weights = {name: each for name, each in {epilogue.source: weight, **others}.items() if isinstance(each, Weight)}
+        packs = not machine.gpu and all(
+            isinstance(each.home, np.ndarray) and each.type.block == 1 for each in weights.values()
+        )
+        factors = {name: _panels(k, each, rows, x) if packs else Rows(k, each, rows) for name, each in weights.items()}
+        k.require_equal([length], [factors[epilogue.source].groups * weight.length])
+        results.append(Tiles(k, positions, factors, epilogue))
+    return multiply(k, results, in_rows(pointer, length))
+
+
+def repacked_dense(machine: Machine, x: Tensor, weights: Repacked, epilogue: Epilogue) -> Kernel:
+    """x[..., depth] times weights[depth, columns]."""
+    k = Kernel("dense", machine)
+    pointer, (*positions, length) = k.input(x)
+    k.require_equal([length], weights.shape[:1])
+    factor = Panels(k, weights._replace(shape=(1, 1, *weights.shape)), "f32", product(positions))
+    return multiply(k, [Tiles(k, positions, {epilogue.source: factor}, epilogue)], in_rows(pointer, length))
+
+
+def _dot(x: Tensor, weights: Array) -> Dot | None:
+    return None if x.element == "f32" else Dot.of(x.element, weights)
+
+
+def _panels(k: Kernel, weight: Weight, rows: Index, x: Tensor) -> Factor:
+    array = np.asarray(weight.home)
+    grouped = array.reshape(-1, 1, *array.shape[-2:]).swapaxes(-1, -2)
+    return Panels(k, grouped, weight.type.element, rows, _dot(x, array))
+
+
+def convolution(
+    machine: Machine,
+    x: Tensor,
+    window: Window,
+    weights: Array | Repacked,
+    epilogue: Epilogue,
+    fill: Tensor | float = 0.0,
+) -> Kernel:
+    """x[batch, *spatial, channels], padded with `fill`, convolved by weights[*window, a group's channels, columns]."""
+    k = Kernel("convolution", machine)
+    image = Image(k, x, window, fill)
+    taps, groups = window.sizes, image.channels // weights.shape[-2]
+    if groups == 1 and window.dilations[-1] == 1 and not any(window.before + window.after):
+        taps = (*taps[:-1], 1)  # the taps along the last axis are one run of memory
+
+    def pixel(corner: Sequence[Value], piece: Index) -> Pointer:
+        return image.pixel(corner, unravel(k.lift(piece, "index"), taps))
+
+    def locate(rows: Sequence[Value]) -> Sequence[Callable[[Index], Pointer]]:
+        if {*window.sizes, *window.strides} == {1} and not any(window.before + window.after):
+            return in_rows(image.pointer, image.channels)(rows)
+        return [partial(pixel, corner) for corner in image.corners(rows)]
+
+    if isinstance(weights, Repacked):
+        shape = (1, math.prod(taps), math.prod(weights.shape[:-1]) // math.prod(taps), weights.shape[-1])
+        factor = Panels(k, weights._replace(shape=shape), "f32", product(image.positions))
+    else:
+        grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
+        factor = Panels(k, grouped, "f32", product(image.positions), _dot(x, weights))
+    return multiply(k, [Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
+
+
+def matrices(machine: Machine, a: Tensor, b: Tensor, epilogue: Epilogue) -> Kernel:
+    """a[..., rows, depth] times b[..., depth, columns], which have as many axes. A leading one of 1 is broadcast."""
+    k = Kernel("matrices", machine)
+    (left, (*first, rows, depth)), (right, (*second, length, columns)) = k.input(a), k.input(b)
+    pairs = list(zip(first, second, strict=True))
+    k.require_equal(
+        [depth, *(m for m, n in pairs if 1 not in (m, n))], [length, *(n for m, n in pairs if 1 not in (m, n))]
+    )
+    batch = [n if m == 1 else m for m, n in pairs]
+    tile = choose_tile(machine, rows, columns if isinstance(columns, int) else 840 * k.lanes)
+    width, output = tile.vectors * k.lanes, Output(k, [*batch, rows, columns], epilogue)
+    grid = [product(batch), ceil_div(columns, width), ceil_div(rows, tile.rows)]
+    matrix, panel, down = unravel(k.distribute(product(grid), (depth + 1) * tile.rows * tile.vectors), grid)
+    top, start, starts = down * tile.rows, panel * width, [k.lift(0, "index")] * 2
+    for place, pair in zip(unravel(matrix, batch), pairs, strict=True):
+        starts = [at if size == 1 else at * size + place for at, size in zip(starts, pair, strict=True)]
+    pointers = [left + (starts[0] * rows + k.at_most(top + r, rows - 1)) * depth for r in range(tile.rows)]
+    source, sums = right + (starts[1] * depth * columns + start), [k.lift(0)] * (tile.rows * tile.vectors)
+
+    def run(count: "Index | None") -> None:
+        for i in k.range(0, depth, carry=sums):
+            places = range(0, width, k.lanes)
+            factors = [(source + (i * columns + at)).load(None if count is None else count - at) for at in places]
+            for at, (x, factor) in enumerate(itertools.product([(row + i).read() for row in pointers], factors)):
+                sums[at] = k.fma(x, factor, sums[at])
+
+    for _ in k.when(k.compare("sle", start + width, columns), sums):
+        run(None)
+    for _ in k.when(k.compare("sgt", start + width, columns), sums) if columns % width else ():
+        run(columns - start)
+    finished = on_stack(k, sums, width)
+    for r in k.up_to(rows - top, tile.rows):
+        for column in k.range(0, k.at_most(width, columns - start), k.lanes):
+            count = columns - start - column if columns % k.lanes else None
+            output.store(matrix * rows + top + r, start + column, finished(r, column), count)
+    return k

@@ -1,0 +1,1 @@
+"""What each kind of chip offers a kernel."""

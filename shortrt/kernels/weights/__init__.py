@@ -1,0 +1,1 @@
+"""The types in which weights are stored."""
