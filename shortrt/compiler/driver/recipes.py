@@ -124,7 +124,7 @@ def flag_name(flag: str) -> str:
 
 def machine_for(target: Target) -> Machine:
     if target.backend != "cpu":
-        return GPU
+        return GPU._replace(index_bits=32 if target.backend == "vulkan" else 64)
     if target.chip == "host":
         has = numpy_cpu_features()
         arm, found = has.get("ASIMD"), {name for name in ("sse2", "avx", "avx2", "avx512bw") if has.get(name.upper())}
@@ -135,5 +135,5 @@ def machine_for(target: Target) -> Machine:
         found = set() if arm else {name for name, chips in _CHIPS.items() if re.fullmatch(chips, target.chip)}
     features = (*sorted(found), "x86") if "sse2" in found else ()
     if "avx512bw" in found:
-        return Machine(lanes=16, registers=32, features=features)
+        return Machine(lanes=16, registers=32, features=features, masks=True)
     return Machine(lanes=4, registers=32) if arm else Machine(8 if "avx" in found else 4, 16, features=features)

@@ -15,6 +15,7 @@ class Machine(NamedTuple):
     rounds: bool = False  # the user lets products round their operands to bf16, which alone changes the results
     gpu: bool = False  # an item of work is a thread's, which has only 32-bit types and no subgroup operations
     index_bits: int = 64
+    masks: bool = False  # masked loads and stores of vectors are as cheap as plain ones
 
 
 GPU = Machine(lanes=4, registers=8, gpu=True)
