@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.harness import Row, settings
 
 SUITES = ["calls", "transfers", "memory", "views", "kernels", "models", "zoo", "published", "frameworks", "llm"]
-SUITES += ["cli", "batch"]
+SUITES += ["cli", "batch", "operations", "loads", "regressions"]
 
 
 def quantity(value: float, unit: str) -> str:
@@ -49,8 +49,17 @@ def run_apart(suite: str) -> list[dict[str, object]]:
         report = Path(folder, "rows.json")
         flags = [f"--device={uri}" for uri in settings.uris or ()] + ["--once"] * settings.once
         flags += [f"--model={name}" for name in settings.models or ()]
+        flags += [f"--size={settings.size}", f"--case={settings.pattern}"]
+        flags += [f"--baseline={settings.baseline}"] if settings.baseline else []
         subprocess.run([sys.executable, __file__, suite, *flags, "--ignore-targets", "--json", report], check=True)
         return list(json.loads(report.read_text()))
+
+
+def checkout(text: str) -> Path:
+    """Python would quietly import the installed package if the folder had none."""
+    if not Path(text, "shortrt", "__init__.py").exists():
+        raise argparse.ArgumentTypeError(f"{text} is no checkout of shortrt")
+    return Path(text).resolve()
 
 
 def main() -> int:
@@ -59,10 +68,16 @@ def main() -> int:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     parser.add_argument("--device", action="append", metavar="URI", help="for calls and transfers; all by default")
     parser.add_argument("--once", action="store_true", help="time a single round, to see that a suite runs")
-    parser.add_argument("--model", action="append", metavar="NAME", help="for zoo, frameworks and llm; all by default")
+    parser.add_argument("--model", action="append", metavar="NAME", help="for the suites of models; all by default")
+    parser.add_argument("--size", choices=("small", "realistic"), default="realistic", help="of the zoo's models")
+    parser.add_argument("--case", default="", metavar="REGEX", help="for operations: only the names that match")
+    parser.add_argument(
+        "--baseline", type=checkout, metavar="FOLDER", help="for loads and regressions: another checkout"
+    )
     parser.add_argument("--ignore-targets", action="store_true", help="exit with 0 even if one is missed")
     options = parser.parse_args()
     settings.uris, settings.models, settings.once = options.device, options.model, options.once
+    settings.size, settings.pattern, settings.baseline = options.size, options.case, options.baseline
     suites = options.suites or SUITES
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}")

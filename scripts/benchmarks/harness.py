@@ -23,6 +23,9 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platfor
 class Settings:
     uris: list[str] | None = None
     models: list[str] | None = None  # of the zoo
+    size: str = "realistic"  # of the zoo's models
+    pattern: str = ""  # for the names of the operations
+    baseline: Path | None = None  # another checkout of shortrt
     once: bool = False  # run everything, but measure nothing well
 
 
@@ -77,3 +80,12 @@ def interleave(*contenders: Callable[[], object], rounds: int = 15, inner: int =
                 contender()
             times.append((time.perf_counter() - start) / inner)
     return [statistics.median(times[1:]) for times in samples]
+
+
+def take_turns(*turns: Callable[[], list[float]], rounds: int) -> list[float]:
+    """The median seconds a call of each contender, whose turn gives the times of some calls."""
+    samples: list[list[float]] = [[] for _ in turns]
+    for _ in range(1 if settings.once else rounds):
+        for turn, times in zip(turns, samples, strict=True):
+            times += turn()
+    return [statistics.median(times) for times in samples]

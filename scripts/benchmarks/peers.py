@@ -21,7 +21,7 @@ Feed = Mapping[str, Any]
 Run = Callable[[Feed], Any]  # gives the first result
 
 
-def session(path: Path) -> Any:
+def session(path: Path | bytes) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 3
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -40,21 +40,22 @@ def _eight_bits(name: str, path: Path, exact: Path, feed: Feed) -> Iterator[Row]
     yield Row(f"{name}, error", errors[0], ONNX_RUNTIME, errors[1], unit="%", target=1.2)
 
 
-def _quantized(folder: Path) -> Iterator[Row]:
+def quantized_models(folder: Path) -> Iterator[tuple[str, Path, Path, Feed]]:
+    """A name, a model of 8 bits, its float32 original and its inputs. Some are written to `folder`."""
+    logging.disable(logging.WARNING)  # the quantiser's advice
     exact, small = (
         Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")) for name in ("model", "model_quantized")
     )
-    yield from _eight_bits("MiniLM 1×128, dynamic quantisation", small, exact, tokens(1))
+    yield "MiniLM 1×128, dynamic quantisation", small, exact, tokens(1)
     image = {"image": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
     quantization.quant_pre_process(exported(), folded := folder / "folded.onnx", skip_symbolic_shape=True)
     for form in quantization.QuantFormat:
         reader, path = SimpleNamespace(get_next=iter([image, None]).__next__), folder / f"{form}.onnx"
         quantization.quantize_static(folded, path, reader, form, activation_type=quantization.QuantType.QUInt8)
-        yield from _eight_bits(f"ResNet-18, {form}", path, exported(), image)
+        yield f"ResNet-18, {form}", path, exported(), image
 
 
 def run() -> Iterator[Row]:
-    logging.disable(logging.WARNING)  # the quantiser's advice
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.parser.parse_model(_SUPPRESSION), path := Path(folder, "boxes.onnx"))
@@ -62,7 +63,8 @@ def run() -> Iterator[Row]:
         boxes = np.concatenate([corners, corners + random.random((1, 1000, 2), np.float32) / 4], -1)
         feed = {"boxes": boxes, "scores": random.random((1, 3, 1000), np.float32)}
         yield from _float32("NonMaxSuppression, 1,000 boxes of 3 classes", path, feed, target=3)
-        yield from _quantized(Path(folder))
+        for model in quantized_models(Path(folder)):
+            yield from _eight_bits(*model)
 
     voice = Path(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
     phonemes = {"input": random.integers(3, 60, (1, 100)), "input_lengths": np.array([100])}

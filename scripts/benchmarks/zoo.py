@@ -17,7 +17,7 @@ _TARGETS = {"fixed": (0.9, 1.15, 6), "dynamic": (1.0, 1.25, 8)}
 
 def exported(name: str) -> Export:
     for exporter in ("torchscript",) if name in ("gru", "lstm") else EXPORTERS:  # dynamo traces each of their steps
-        export_missing([export := Export(name, exporter, "dynamic", "realistic")])
+        export_missing([export := Export(name, exporter, "dynamic", settings.size)])
         if not export.problem():
             return export
     raise RuntimeError(f"{name} cannot be exported: {export.problem()}")
