@@ -62,6 +62,15 @@ class Value:
     __xor__ = _operator("xori")
     __lshift__, __rshift__ = _operator("shli"), _operator("shrui")
 
+    def __neg__(self) -> "Value":
+        return self.code.apply("arith.negf", self) if self.is_float else 0 - self
+
+    def __abs__(self) -> "Value":
+        return self.code.apply("math.absf" if self.is_float else "math.absi", self)
+
+    def __invert__(self) -> "Value":
+        return self ^ (1 if self.element == "i1" else -1)
+
     def __getitem__(self, lane: int) -> "Value":
         text = f"vector.extract {self}[{lane}] : {self.element} from {self.type}"
         return self if self.lanes == 1 else self.code.op(text, self.element)
@@ -234,7 +243,11 @@ class Code:
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
         x, y, z = self.unify(a, b, c)
-        return x * y + z if x.lanes == 1 else self.apply("math.fma" if self.machine.gpu else "vector.fma", x, y, z)
+        if self.machine.gpu:
+            return x * y + z if x.lanes == 1 else self.apply("math.fma", x, y, z)
+        if x.lanes == 1:  # fused wherever a vector's is, so that an element's value does not depend on its place
+            return self.op(f"llvm.intr.fmuladd({x}, {y}, {z}) : ({listed([x.type] * 3)}) -> {x.type}", x.element)
+        return self.apply("vector.fma", x, y, z)
 
     def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
         """Horner's rule; the constant term comes first."""
