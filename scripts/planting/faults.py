@@ -41,17 +41,16 @@ BY_FILE: dict[str, list[Fault]] = {
             "starts[1] * 0 * columns +",
         ),
     ],
-    "kernels/layers/epilogue.py": [
-        Fault("an exponential wraps for large inputs", "sigmoid", "k.at_least(x, -88.0)", "k.at_least(x, -188.0)"),
-        Fault("an exponential has too few terms", "sigmoid", "for i in range(7)]", "for i in range(3)]"),
+    "kernels/arithmetic/exponentials.py": [
+        Fault("an exponential wraps for large inputs", "sigmoid", "at_least(x, -bias * _LN2)", "at_least(x, -188.0)"),
+        Fault("an exponential has too few terms", "sigmoid", "k.fma(_EXP_TAIL(r), r, 1)", "k.fma(0.5, r, 1)"),
+    ],
+    "kernels/arithmetic/activations.py": [
         Fault("GELU's fit is used beyond its range", "gelu", "near = k.at_most(x, _TAIL)", "near = x"),
         Fault("HardSwish has HardSigmoid's slope", "hard swish", "x, 1 / 6)", "x, 0.2)"),
-        Fault(
-            "ReLU stops at 6",
-            "dense",
-            '"Relu": lambda k, x: k.at_least(x, 0)',
-            '"Relu": lambda k, x: k.at_most(k.at_least(x, 0), 6)',
-        ),
+        Fault("ReLU stops at 6", "dense", "x.code.at_least(x, 0)", "x.code.at_most(x.code.at_least(x, 0), 6)"),
+    ],
+    "kernels/layers/epilogue.py": [
         Fault(
             "every bias is the first",
             "dense",

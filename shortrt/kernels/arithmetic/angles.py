@@ -74,7 +74,7 @@ def _reduced_exactly(size: Value) -> tuple[Value, Value]:
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:
-    """The angle within an eighth of a turn that is left of |x|, and in its last two bits, the quarter turns taken off."""
+    """What is left of |x| after the nearest number of quarter turns, and an integer that ends as that number does."""
     k, size, half = x.code, abs(x), layout(x).half
     (count, quarters), rest = nearest_multiple(size, math.pi / 2), size
     for piece in pieces(PI / 2, half, 4):

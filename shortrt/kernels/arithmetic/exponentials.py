@@ -31,7 +31,8 @@ def _reduced(x: Value, offset: int) -> tuple[Value, Value]:
 
 
 def _near_one(r: Value) -> Value:
-    return r.code.fma(r.code.fma(_EXP_TAIL(r), r, 1), r, 1)
+    k = r.code
+    return k.fma(k.fma(_EXP_TAIL(r), r, 1), r, 1)
 
 
 def _reach(x: Value) -> float:

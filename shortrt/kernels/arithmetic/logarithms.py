@@ -18,7 +18,7 @@ from shortrt.kernels.arithmetic.floats import (
 )
 from shortrt.kernels.language.values import Value
 
-# With s = f / (2 + f), log(1 + f) is 2s + 2s³/3 + 2s⁵/5 and so on. These are what multiplies s³ or s⁵, as functions of s².
+# With s = f / (2 + f), log(1 + f) is 2s + 2s³/3 + 2s⁵/5 and so on. These functions of s² multiply s³ or s⁵.
 _FROM_CUBE = Fit(series(lambda n: 2 / Decimal(2 * n + 3)), 0, 0.0295, (3, 7))
 _FROM_CUBE_UP_TO_TWO = _FROM_CUBE._replace(high=1 / 9, terms=(4, 10))
 _FROM_FIFTH = Fit(series(lambda n: 2 / Decimal(2 * n + 5)), 0, 0.0295, (3, 7))

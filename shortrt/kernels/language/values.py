@@ -1,5 +1,7 @@
 """The kernel language: typed scalars and vectors as MLIR text, written with Python's operators and `for` loops."""
 
+import functools
+import operator
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -210,8 +212,8 @@ class Code:
 
     def any(self, mask: Value) -> Value:
         """Whether a condition holds in some lane."""
-        if mask.lanes == 1:
-            return mask
+        if mask.lanes == 1 or self.machine.gpu:
+            return functools.reduce(operator.or_, (mask[lane] for lane in range(mask.lanes)))
         return self.op(f'"llvm.intr.vector.reduce.or"({mask}) : ({mask.type}) -> i1', "i1")
 
     def up_to(self, count: Index, most: int) -> Iterator[Index]:

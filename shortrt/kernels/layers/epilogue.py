@@ -1,87 +1,29 @@
 """Element-wise operators that a kernel applies to its results before storing them: bias, activation, residual."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shortrt.dtypes import Array
+from shortrt.kernels.arithmetic import compute
+from shortrt.kernels.arithmetic.conversions import FLOAT32
 from shortrt.kernels.language.kernel import Buffer, Kernel, Tensor
 from shortrt.kernels.language.values import Code, Index, Value, unravel
 from shortrt.kernels.weights.types import Weight
 
-# The normal distribution function is 1/2 + x above(x²) / below(x²) up to the tails, by a minimax fit. In float32 that
-# is right to 2e-7, and cheaper than math.erf.
-_NORMAL_ABOVE = (0.398942232, 0.0343761668, 0.00470726332, 0.000173851397, 6.35654169e-06, 2.21452989e-08)
-_NORMAL_BELOW = (1.0, 0.252833992, 0.0289401226, 0.00191298185, 7.51021653e-05, 1.18021228e-06)
-_TAIL = 5.6
+_ARITHMETIC = (
+    "Abs", "Add", "Clip", "Div", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mul", "Neg", "PRelu",
+    "Reciprocal", "Relu", "Round", "Sigmoid", "Sqrt", "Sub", "Tanh",
+)  # fmt: skip
 
 
-def exp_of_negative(k: Code, x: Value) -> Value:
-    """e^x for x <= 0, to two units in the last place, and 0 below the normal floats. Half the work of math.exp."""
-    if k.machine.gpu:  # whose driver would simplify the rounding below away
-        return k.apply("math.exp", x)
-    x = k.at_least(x, -88.0)
-    # Adding 1.5 * 2^23 rounds to a whole number n and leaves it in the low bits, here with the exponent's bias.
-    shift = 1.5 * 2**23 + 127
-    shifted = k.fma(x, 1 / math.log(2), shift)
-    n = shifted - shift
-    short_log2 = 355 / 512  # few enough bits for an exact product with n
-    rest = k.fma(n, short_log2 - math.log(2), k.fma(n, -short_log2, x))
-    power = (shifted.cast("bitcast", "i32") << 23).cast("bitcast", "f32")
-    return k.polynomial(rest, [1 / math.factorial(i) for i in range(7)]) * power
-
-
-def _sigmoid(k: Code, x: Value) -> Value:
-    small = exp_of_negative(k, 0 - k.apply("math.absf", x))
-    return k.select(k.compare("olt", x, 0), small, k.lift(1)) / (small + 1)
-
-
-def _hard_sigmoid(k: Code, x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return k.at_most(k.at_least(k.fma(x, alpha, beta), 0), 1)
-
-
-def _gelu(k: Code, x: Value, approximate: str = "none") -> Value:
-    if approximate == "tanh":
-        return x * _sigmoid(k, x * k.fma(x * x, 0.044715, 1) * math.sqrt(8 / math.pi))
-    near = k.at_most(x, _TAIL)
-    ratio = k.polynomial(square := near * near, _NORMAL_ABOVE) / k.polynomial(square, _NORMAL_BELOW)
-    return x * k.select(k.compare("olt", x, -_TAIL), 0, k.fma(near, ratio, 0.5))
-
-
-def _round(k: Code, x: Value) -> Value:
-    """To the nearest even number. Not every CPU has an instruction for it, and from 2^23 on all floats are whole."""
-    if "avx" in k.machine.features:
-        return k.op(f"llvm.intr.roundeven({x}) : ({x.type}) -> {x.type}", "f32", x.lanes)
-    size = k.apply("math.absf", x)
-    return k.select(k.compare("olt", size, 2**23), k.apply("math.copysign", size + 2**23 - 2**23, x), x)
-
-
-def _leaky_relu(k: Code, x: Value, alpha: Value | float = 0.01) -> Value:
-    return k.select(k.compare("olt", x, 0), x * alpha, x)
+def _on_floats(name: str) -> Callable[..., Value]:
+    return lambda k, *inputs, **options: compute(k, name, inputs, [FLOAT32] * len(inputs), **options)
 
 
 # Each takes its inputs, then its options by keyword. The names are the usual ones of a graph's operators.
 OPERATORS: dict[str, Callable[..., Value]] = {
-    "Add": lambda k, a, b: a + b,
-    "Sub": lambda k, a, b: a - b,
-    "Mul": lambda k, a, b: a * b,
-    "Div": lambda k, a, b: a / b,
-    "Neg": lambda k, x: k.apply("arith.negf", x),
-    "Relu": lambda k, x: k.at_least(x, 0),
-    "LeakyRelu": _leaky_relu,
-    "PRelu": _leaky_relu,
-    "Clip": lambda k, x, low=-math.inf, high=math.inf: k.at_most(k.at_least(x, low), high),
-    "Sigmoid": _sigmoid,
-    "HardSigmoid": _hard_sigmoid,
-    "HardSwish": lambda k, x: x * _hard_sigmoid(k, x, 1 / 6),
-    "Tanh": lambda k, x: k.apply("math.tanh", x),
-    "Erf": lambda k, x: k.apply("math.erf", x),
-    "Gelu": _gelu,
-    "Abs": lambda k, x: k.apply("math.absf", x),
-    "Sqrt": lambda k, x: k.apply("math.sqrt", x),
-    "Reciprocal": lambda k, x: 1 / x,
-    "Round": _round,
+    **{name: _on_floats(name) for name in _ARITHMETIC},
     "Narrow": lambda k, x: x,  # a whole number, which the result's element type holds
     "Widen": lambda k, x, scale, offset: (x - offset) * scale,
     "Where": lambda k, condition, a, b: k.select(k.compare("une", condition, 0), a, b),

@@ -4,15 +4,16 @@ The threads share each step. One claims a part before it computes it, and then w
 so it does no harm if they are not all running.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from shortrt.dtypes import Array
+from shortrt.kernels.arithmetic.activations import sigmoid
+from shortrt.kernels.arithmetic.exponentials import tanh
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import choose, exchange, wait_for
 from shortrt.kernels.language.values import Value, ceil_div, static
-from shortrt.kernels.layers.epilogue import OPERATORS
 from shortrt.kernels.layers.panels import accumulate
 from shortrt.kernels.targets.machine import Machine
 
@@ -21,18 +22,17 @@ _LEAST_WORK = 4000  # multiplications of vectors in a part, which is several tim
 _LINE = 16  # counters in a cache line
 
 
-def _cell(k: Kernel, given: list[Value], sums: list[Value], state: list[Value]) -> list[Value]:
+def _cell(given: list[Value], sums: list[Value], state: list[Value]) -> list[Value]:
     """The next state of an RNN, a GRU or an LSTM, which have one, three and four gates."""
-    sigmoid: Callable[[Value], Value] = lambda x: OPERATORS["Sigmoid"](k, x)  # noqa: E731
     if len(sums) == 3:
         update, reset = (sigmoid(a + b) for a, b in zip(given[:2], sums[:2], strict=True))
-        return [(1 - update) * k.apply("math.tanh", given[2] + reset * sums[2]) + update * state[0]]
+        return [(1 - update) * tanh(given[2] + reset * sums[2]) + update * state[0]]
     *gates, candidate = (a + b for a, b in zip(given, sums, strict=True))
     if not gates:
-        return [k.apply("math.tanh", candidate)]
+        return [tanh(candidate)]
     enters, leaves, stays = map(sigmoid, gates)
-    memory = stays * state[1] + enters * k.apply("math.tanh", candidate)
-    return [leaves * k.apply("math.tanh", memory), memory]
+    memory = stays * state[1] + enters * tanh(candidate)
+    return [leaves * tanh(memory), memory]
 
 
 def recurrent(
@@ -89,7 +89,7 @@ def recurrent(
                     count = width - column if width % across else None
                     given = [(inputs + ((place * gates + gate) * width + column)).load(count) for gate in range(gates)]
                     state = [(each + column).load(count) for each in before[r]]
-                    after = _cell(k, given, sums[r * gates * vectors + v :: vectors][:gates], state)
+                    after = _cell(given, sums[r * gates * vectors + v :: vectors][:gates], state)
                     (result + (place * width + column)).store(k.select(active, after[0], 0), count)
                     for at, pair in enumerate(zip(after, state, strict=True)):
                         home = (((new + at) * batch + row) * directions + direction) * width + column

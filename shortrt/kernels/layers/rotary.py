@@ -3,11 +3,11 @@
 A token's `places` are three int32: its position, the slot of its sequence in the cache, and which frequencies it takes.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from shortrt.kernels.arithmetic.angles import cos, sin
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Value, static, unravel
@@ -39,12 +39,8 @@ def rotations(machine: Machine, frequencies: Sequence[Sequence[float]], places: 
     for column in k.range(0, half, k.lanes):
         left = half - column if half % k.lanes else None
         angle = (speeds + (which * half + column)).load(left) * k.number(position)
-        # Devices' sines are poor far from zero. Whole turns go in three parts, two with exact products.
-        turns = k.apply("math.floor", angle * (1 / math.tau) + 0.5)
-        for part in (6.28125, 2**-9, math.tau - 6.28125 - 2**-9):
-            angle -= turns * part
-        for at, function in enumerate(("math.cos", "math.sin")):
-            (table + ((token * 2 + at) * half + column)).store(k.apply(function, angle) * gain, left)
+        for at, function in enumerate((cos, sin)):
+            (table + ((token * 2 + at) * half + column)).store(function(angle) * gain, left)
     return k
 
 

@@ -3,11 +3,11 @@
 Each query keeps the highest score so far, and relative to it the sum of the weights and the weighted sum of the values.
 """
 
+from shortrt.kernels.arithmetic.exponentials import exp_of_negative
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, product, static, unravel
 from shortrt.kernels.layers.attention.operands import LOWEST, Operands, View, view
-from shortrt.kernels.layers.epilogue import exp_of_negative
 from shortrt.kernels.layers.rotary import place_of
 from shortrt.kernels.targets.machine import Machine
 
@@ -80,8 +80,8 @@ def for_few_queries(k: Kernel, operands: Operands, splits: int) -> None:
             scores = epilogue.evaluate(k, k.fold([scores], most=block), loaded)
             scores = k.select(k.first_lanes(stop - start), scores, float("-inf")) if block > 1 else scores[0]
             highest = k.at_least(before, k.fold([scores], k.at_least))
-            fade = exp_of_negative(k, before - highest)
-            weights.append(exp_of_negative(k, scores - highest))
+            fade = exp_of_negative(before - highest)
+            weights.append(exp_of_negative(scores - highest))
             state[i * size : (i + 1) * size] = [highest, total * fade + weights[i], *(m * fade for m in mix)]
         for lane in range(block):
             upcoming = first_key + (start + (block + lane)) * key.strides[-1]
@@ -114,7 +114,7 @@ def merge(machine: Machine, mixes: Tensor, statistics: Tensor) -> Kernel:
     for column in k.range(0, width, k.lanes):
         sums, count = [k.lift(0, "f32", 1), k.lift(0)], width - column if width % k.lanes else None
         for split in k.range(0, splits, carry=sums):
-            weight = exp_of_negative(k, (softmax + split * 2).read() - highest[0])
+            weight = exp_of_negative((softmax + split * 2).read() - highest[0])
             sums[0] += weight * (softmax + (split * 2 + 1)).read()
             sums[1] += weight * (mix + (row * length + split * width + column)).load(count)
         (result + (row * width + column)).store(sums[1] / sums[0], count)

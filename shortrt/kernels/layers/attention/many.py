@@ -6,11 +6,11 @@ read one float at a time wherever they lie, and only the small blocks of Q and o
 
 from collections.abc import Sequence
 
+from shortrt.kernels.arithmetic.exponentials import exp_of_negative
 from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, product, static, unravel
 from shortrt.kernels.layers.attention.operands import LOWEST, Operands, View, view
-from shortrt.kernels.layers.epilogue import exp_of_negative
 from shortrt.kernels.layers.panels import accumulate
 from shortrt.kernels.layers.rotary import place_of
 
@@ -96,11 +96,11 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
                 highest[v] = k.at_least(highest[v], score)
                 slot(weights, j + r, v).store(score)
 
-        rescale = [exp_of_negative(k, old - new) for old, new in zip(before, highest, strict=True)]
+        rescale = [exp_of_negative(old - new) for old, new in zip(before, highest, strict=True)]
         totals = [total * factor for total, factor in zip(totals, rescale, strict=True)]
         for j in k.range(0, count, carry=totals):
             for v in range(_VECTORS):
-                weight = exp_of_negative(k, slot(weights, j, v).load() - highest[v])
+                weight = exp_of_negative(slot(weights, j, v).load() - highest[v])
                 slot(weights, j, v).store(weight)
                 totals[v] = totals[v] + weight
 
