@@ -8,9 +8,9 @@ import onnx
 
 import shortrt as srt
 from shortrt.compiler import resolve_target
-from shortrt.compiler.driver.recipes import machine_for
 from shortrt.kernels.language.host import Host
 from shortrt.kernels.language.kernel import Kernel
+from shortrt.kernels.targets.table import machine_for
 
 from benchmarks.harness import Row, interleave
 from benchmarks.peers import THREADS

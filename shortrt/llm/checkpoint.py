@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from shortrt.compiler.driver.recipes import machine_for
 from shortrt.compiler.driver.targets import resolve_target
 from shortrt.dtypes import TO_MLIR
 from shortrt.errors import ArgumentError, LoadError
 from shortrt.formats.arrays import Entry, read_entries
 from shortrt.hal.device import Device
+from shortrt.kernels.targets.table import machine_for
 from shortrt.kernels.weights.types import WEIGHT_TYPES
 from shortrt.llm import program
 from shortrt.llm.config import Config

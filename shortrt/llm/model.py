@@ -11,12 +11,13 @@ from typing import Any, Literal
 import numpy as np
 
 from shortrt.compiler.driver.cache import hold
-from shortrt.compiler.driver.recipes import STACK, machine_for
+from shortrt.compiler.driver.recipes import STACK
 from shortrt.compiler.driver.targets import resolve_target
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError, DeviceError
 from shortrt.hal.device import Device, as_device
 from shortrt.kernels.layers.packed import integers
+from shortrt.kernels.targets.table import machine_for
 from shortrt.llm.chat import Message
 from shortrt.llm.preparing import prepare
 from shortrt.llm.program import packed_source

@@ -7,21 +7,21 @@ from onnxruntime import quantization as q
 
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
-from shortrt.compiler.driver.recipes import default_recipes, machine_for
+from shortrt.compiler.driver.recipes import default_recipes
 from shortrt.compiler.frontends.onnx.importing import import_onnx
 from shortrt.compiler.graph.recognition.levels import weight_levels
 from shortrt.formats.vmfb import cpu
-from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.targets.machine import SPELLED_OUT, Instructions, Machine
+from shortrt.kernels.targets.table import machine_for
 
 from onnx_support import Net, made, reference
 
 pytestmark = pytest.mark.needs_compiler
 SIZES = {"b": 2, "h": 9, "w": 6}, {"b": 1, "h": 4, "w": 11}
-# Without "x86" among its features, a machine spells its instructions out, so that this one can run them.
 MACHINES = {
     "host": machine_for(resolve_target("local-task")),
     "arm": Machine(4, 32),
-    "vnni": Machine(16, 32, features=("vnni",)),
+    "vnni": Machine(16, 32, instructions=Instructions(dot_bytes=SPELLED_OUT)),
 }
 FORMS = {
     "dynamic": {"weight_type": q.QuantType.QInt8, "per_channel": True, "op_types_to_quantize": ["MatMul"]},
@@ -93,7 +93,7 @@ def test_it_compiles_for_other_chips(chip, tmp_path):
 @pytest.mark.slow
 def test_bf16_is_used_only_when_asked_for_and_stays_close(tmp_path):
     (_, path, feeds), target = quantized("dynamic", tmp_path), resolve_target("local-task")
-    spelled_out = Machine(16, 32, features=("bf16",), rounds=True)
+    spelled_out = Machine(16, 32, instructions=Instructions(dot_bf16=SPELLED_OUT), rounds=True)
     program = srt.load(build(path, target, recipe=default_recipes(target, "onnx")[0]._replace(machine=spelled_out)))
     asked = srt.load(vmfb := srt.compile(path, precision="bf16"))
     assert (made(vmfb).recipe, made(vmfb).verdict) == ("kernels", "match")

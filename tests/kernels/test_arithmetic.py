@@ -9,12 +9,13 @@ import pytest
 
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
-from shortrt.compiler.driver.recipes import machine_for
 from shortrt.dtypes import BITS, TO_MLIR, kind
+from shortrt.formats.vmfb.cpu import host_architecture
 from shortrt.kernels.arithmetic import OPERATORS, compute, constant, convert, register_type
 from shortrt.kernels.arithmetic.conversions import wrapped
 from shortrt.kernels.language.host import Host
 from shortrt.kernels.language.kernel import Kernel
+from shortrt.kernels.targets.table import machine_for
 
 COUNT = 4096
 TYPES = [dtype for dtype in TO_MLIR if kind(dtype) != "c"]
@@ -102,7 +103,7 @@ def check(cases, device, chip=None):
 def run(request, device):
     """The oldest x86 has no fused multiply-add, and no instructions that round or that convert float16."""
     is_cpu, chip = device.uri.startswith("local"), None if request.param == "own" else request.param
-    if device.uri == "local-sync" or (chip and not (is_cpu and "x86" in machine_for(resolve_target(device)).features)):
+    if device.uri == "local-sync" or (chip and not (is_cpu and host_architecture() == "x86_64")):
         pytest.skip("another device covers it")
     return lambda cases: check(cases, device, chip)
 

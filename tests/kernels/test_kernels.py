@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
-from shortrt.compiler.driver.recipes import machine_for
 from shortrt.dtypes import TO_MLIR
+from shortrt.formats.vmfb.cpu import has_feature
 from shortrt.kernels.language.host import Host
 from shortrt.kernels.layers import winograd
 from shortrt.kernels.layers.attention import Transposed, attention, merge
@@ -22,7 +22,9 @@ from shortrt.kernels.layers.product import Part, convolution, dense
 from shortrt.kernels.layers.projection import embed, project
 from shortrt.kernels.layers.rotary import rotate, rotations
 from shortrt.kernels.layers.window import Window, per_channel
-from shortrt.kernels.targets.machine import GPU, Machine
+from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.targets.table import CPUS as TARGETS
+from shortrt.kernels.targets.table import GPU, machine_for
 from shortrt.kernels.weights.types import WEIGHT_TYPES, Weight
 
 from support import random_blocks
@@ -196,10 +198,11 @@ def test_packed_weights(bench):
 @pytest.mark.parametrize("chip", ["x86-64-v3", "x86-64-v4", "alderlake", "znver4"])
 def test_packed_weights_as_integers(chip):
     """Each way to multiply is compiled everywhere, and run where the CPU has its instructions."""
-    target, own = resolve_target(f"cpu:{chip}"), machine_for(resolve_target("local-task"))
+    target = resolve_target(f"cpu:{chip}")
     bench = Bench(machine_for(target), "local-task")
     project_each_kind(bench, rounded=True)
-    if set(bench.machine.features) <= set(own.features):
+    needed = next(row.extensions for row in TARGETS.values() if row.machine == bench.machine)
+    if all(map(has_feature, needed)):
         bench.check(tolerance=2e-4)
     else:
         assert b"projection" in build(bench.text(), target).read_bytes()

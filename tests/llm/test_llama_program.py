@@ -7,7 +7,8 @@ import pytest
 import shortrt as srt
 from programs.llama import Checkpoint
 from shortrt.compiler import build, resolve_target
-from shortrt.kernels.targets.machine import GPU, Machine
+from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.targets.table import GPU
 from shortrt.llm.program import source
 
 from support import check_shaders

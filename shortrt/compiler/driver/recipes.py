@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from shortrt.compiler.driver.targets import Target, numpy_cpu_features
-from shortrt.formats.vmfb.cpu import has_feature
-from shortrt.kernels.targets.machine import GPU, Machine
+from shortrt.compiler.driver.targets import Target
+from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.targets.table import machine_for
 
 Kind = Literal["onnx", "mlir"]
 
@@ -34,20 +34,6 @@ _IM2COL = "--iree-global-opt-use-im2col-for-convs"
 _EARLY = "--iree-opt-experimental-early-data-tiling"
 # O2 would also drop the assertions that keep dynamic shapes in bounds.
 _O2 = ("--iree-opt-level=O2", "--iree-opt-strip-assertions=false")
-
-_VNNI_512 = r"(cascade|cooper|ice|rocket|tiger)lake.*|.*rapids.*|znver[4-9]"
-_AVX512 = rf"x86-64-v4|.*avx512|cannonlake|{_VNNI_512}"
-_VNNI = rf"(alder|raptor|meteor|arrow|lunar|panther)lake.*|.*forest|{_VNNI_512}"
-_AVX2 = rf"x86-64-v3|haswell|broadwell|skylake|znver[1-3]|{_AVX512}|{_VNNI}"
-# The x86 chips, by LLVM's names, that are known to have each extension.
-_CHIPS = {
-    "sse2": ".*",
-    "avx": rf"(sandy|ivy)bridge|{_AVX2}",
-    "avx2": _AVX2,
-    "avx512bw": _AVX512,
-    "vnni": _VNNI,
-    "bf16": r"cooperlake|.*rapids.*|znver[4-9]",
-}
 
 
 def default_recipes(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Recipe]:
@@ -120,20 +106,3 @@ def merge_flags(*layers: Sequence[str]) -> tuple[str, ...]:
 
 def flag_name(flag: str) -> str:
     return flag.lstrip("-").partition("=")[0]
-
-
-def machine_for(target: Target) -> Machine:
-    if target.backend != "cpu":
-        return GPU._replace(index_bits=32 if target.backend == "vulkan" else 64)
-    if target.chip == "host":
-        has = numpy_cpu_features()
-        arm, found = has.get("ASIMD"), {name for name in ("sse2", "avx", "avx2", "avx512bw") if has.get(name.upper())}
-        found |= {"vnni"} if has.get("AVX512VNNI") or has_feature("avxvnni") else set()
-        found |= {"bf16"} if has_feature("avx512bf16") else set()
-    else:
-        arm = any("=aarch64" in flag for flag in target.flags)
-        found = set() if arm else {name for name, chips in _CHIPS.items() if re.fullmatch(chips, target.chip)}
-    features = (*sorted(found), "x86") if "sse2" in found else ()
-    if "avx512bw" in found:
-        return Machine(lanes=16, registers=32, features=features, masks=True)
-    return Machine(lanes=4, registers=32) if arm else Machine(8 if "avx" in found else 4, 16, features=features)

@@ -5,11 +5,11 @@ import re
 import sys
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from shortrt.compiler.driver.fingerprints import original_digest
 from shortrt.errors import ArgumentError
+from shortrt.formats.vmfb.cpu import numpy_cpu_features
 
 if TYPE_CHECKING:
     from shortrt.hal.chips import VulkanChip
@@ -72,10 +72,6 @@ def host_cpu() -> str:
 
     features = sorted(name for name, present in numpy_cpu_features().items() if present)
     return original_digest(repr((sys.platform, platform.machine(), platform.processor(), features)).encode())
-
-
-def numpy_cpu_features() -> dict[str, bool]:
-    return dict(import_module("numpy._core._multiarray_umath").__cpu_features__)
 
 
 def _for_host() -> Target:

@@ -64,8 +64,12 @@ def _host_features() -> dict[str, bool]:
     return {name: flag in flags for name, flag in _LINUX_NAMES.items()}
 
 
+def numpy_cpu_features() -> dict[str, bool]:
+    return dict(getattr(importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {}))
+
+
 def _features_from_numpy() -> dict[str, bool]:
     """NumPy probes the vector extensions on every system, though it knows fewer of them."""
-    probed = getattr(importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {})
+    probed = numpy_cpu_features()
     names = {name: _NUMPY_NAMES.get(name, name.replace(".", "").upper()) for name in _LINUX_NAMES}
     return {name: probed[theirs] for name, theirs in names.items() if theirs in probed}

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from shortrt.dtypes import BITS, DType, kind
-from shortrt.kernels.arithmetic.floats import from_bits, has_instructions, is_nan, like, to_bits
+from shortrt.kernels.arithmetic.floats import from_bits, is_nan, like, to_bits
 from shortrt.kernels.language.values import Code, Value
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -100,7 +100,7 @@ def _rounded_to_odd(x: Value) -> Value:
 def _widened(x: Value, source: DType) -> Value:
     """A narrow float as a float32."""
     k = x.code
-    if source == np.float16 and has_instructions(k.machine, "avx2"):
+    if source == np.float16 and k.machine.float16:
         return x.cast("bitcast", "f16").cast("extf", "f32")
     bits = x.cast("extui", "i32")
     if source == ml_dtypes.bfloat16:
@@ -123,7 +123,7 @@ def _widened(x: Value, source: DType) -> Value:
 def _narrowed(x: Value, target: DType) -> Value:
     """A float32 as the nearest narrow float, or of two the even one. The code after the largest is infinity or NaN."""
     k, bits, element = x.code, to_bits(x), register_type(target)
-    if target == np.float16 and has_instructions(k.machine, "avx2"):
+    if target == np.float16 and k.machine.float16:
         return x.cast("truncf", "f16").cast("bitcast", element)
     if target == _SCALE:
         code = k.select(k.compare("eq", bits, 1 << 22), 0, k.at_most((bits >> 22) + 1 >> 1, 255))

@@ -5,7 +5,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from shortrt.kernels.language.values import Operand, Value
-from shortrt.kernels.targets.machine import Machine
 
 
 class Layout(NamedTuple):
@@ -112,14 +111,9 @@ def normalized(size: Value) -> Value:
     return k.select(k.compare("slt", bits, 1 << form.fraction), raised, bits)
 
 
-def has_instructions(machine: Machine, since: str) -> bool:
-    """Whether a CPU has what all of Arm's have, and x86 only since an extension. Else LLVM would call a library."""
-    return not machine.gpu and (since in machine.features or "x86" not in machine.features)
-
-
 def _rounded(x: Value, name: str) -> Value | None:
     k = x.code
-    if has_instructions(k.machine, "avx"):
+    if k.machine.whole_numbers:
         return k.op(f"llvm.intr.{name}({x}) : ({x.type}) -> {x.type}", x.element, x.lanes)
     return None
 

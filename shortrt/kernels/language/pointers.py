@@ -154,8 +154,8 @@ def wait_for(counter: Pointer, least: Index) -> None:
     for _ in k.repeat(state := [k.lift(1, "i1")]):
         now = k.op(f"llvm.load {counter.base} atomic acquire <{{alignment = 4 : i64}}> : {ADDRESS} -> i32", "i32")
         state[0] = k.compare("slt", now, k.integer(least))
-        for _ in k.when(state[0]) if "x86" in k.machine.features else ():
-            k.lines.append('llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()')
+        for _ in k.when(state[0]) if k.machine.instructions.pause else ():
+            k.lines.append(f'llvm.call_intrinsic "{k.machine.instructions.pause}"() : () -> ()')
 
 
 def choose(condition: Value, then: Pointer, otherwise: Pointer) -> Pointer:

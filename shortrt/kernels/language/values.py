@@ -82,6 +82,10 @@ class Value:
         text = f"arith.{operation} {self} : {self.type} to {vector_type(element, self.lanes)}"
         return self.code.op(text, element, self.lanes)
 
+    def reinterpret(self, element: str, lanes: int) -> "Value":
+        """The same bits as other lanes, on a CPU. IREE would move a `vector.bitcast` past a broadcast, wrongly."""
+        return self.code.op(f"llvm.bitcast {self} : {self.type} to {vector_type(element, lanes)}", element, lanes)
+
 
 def ceil_div(size: Index, step: Index) -> Index:
     return (size + (step - 1)) // step
@@ -150,6 +154,11 @@ class Code:
         first, *others = self.unify(*operands)
         text = f"{operation} {listed([first, *others])} : {first.type}"
         return self.op(text, first.element, first.lanes, (operation.removeprefix("arith."), first, *others))
+
+    def instruction(self, name: str, element: str, lanes: int, *operands: Value) -> Value:
+        """The result of one of the machine's `instructions`."""
+        given = f"({listed(operands)}) : ({listed(x.type for x in operands)})"
+        return self.op(f'llvm.call_intrinsic "{name}"{given} -> {vector_type(element, lanes)}', element, lanes)
 
     def vector(self, lanes: Sequence[Value]) -> Value:
         text = f"vector.from_elements {listed(lanes)} : {vector_type(lanes[0].element, len(lanes))}"

@@ -120,7 +120,7 @@ def accumulate(
 
 
 def _is_cramped(k: Code) -> bool:
-    return "x86" in k.machine.features and k.machine.registers == 16
+    return bool(k.machine.register_name) and k.machine.registers == 16
 
 
 def _vacate_registers(k: Code) -> None:
@@ -129,7 +129,7 @@ def _vacate_registers(k: Code) -> None:
     LLVM would keep an epilogue's constant in one throughout, and a sum in memory, which halves the inner loop's speed.
     """
     if _is_cramped(k):
-        claimed = ",".join(f"~{{xmm{n}}}" for n in range(16))
+        claimed = ",".join(f"~{{{k.machine.register_name}{n}}}" for n in range(16))
         k.lines.append(f'llvm.inline_asm has_side_effects "", "{claimed}" : () -> ()')
 
 

@@ -2,6 +2,20 @@
 
 from typing import NamedTuple
 
+# In place of a dot product's name: kernels are planned for it but spell it out, so that any CPU can test them.
+SPELLED_OUT = "spelled out"
+
+
+class Instructions(NamedTuple):
+    """LLVM's names for the instructions that it does not find by itself, each on whole vectors. Empty if it lacks."""
+
+    dot_bytes: str = ""  # sums of four u8 times i8, added to an i32
+    dot_bf16: str = ""  # sums of two bf16 times bf16, added to an f32
+    short_pairs: str = ""  # sums of two i16 times i16, as i32
+    byte_pairs: str = ""  # sums of two u8 times i8, as i16 that saturate
+    byte_signs: str = ""  # each i8 with the sign of another
+    pause: str = ""  # for a thread that spins
+
 
 class Machine(NamedTuple):
     """What shortrt's kernels know of a device, and how they share out work on it. Any sizes give the right results."""
@@ -11,11 +25,12 @@ class Machine(NamedTuple):
     rows_per_block: int = 128  # of a product: they stay in the cache while the weights stream past
     tasks_per_worker: int = 4  # below 8
     winograd: int = 4  # the largest tile of results that a 3x3 convolution may use: 0, 2 or 4
-    features: tuple[str, ...] = ()  # the instruction sets that a kernel may name
     rounds: bool = False  # the user lets products round their operands to bf16, which alone changes the results
     gpu: bool = False  # an item of work is a thread's, which has only 32-bit types and no subgroup operations
     index_bits: int = 64
     masks: bool = False  # masked loads and stores of vectors are as cheap as plain ones
-
-
-GPU = Machine(lanes=4, registers=8, gpu=True)
+    # Where a CPU has no instruction for these two, LLVM would call a library, and a kernel has none.
+    whole_numbers: bool = True  # it rounds floats to whole numbers
+    float16: bool = True  # it converts between float16 and float32
+    register_name: str = ""  # in assembly, a vector register is this and its number
+    instructions: Instructions = Instructions()

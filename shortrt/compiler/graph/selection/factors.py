@@ -58,7 +58,7 @@ def choose_operands(fuser: Fuser, x: Value, weights: Array, epilogue: Epilogue, 
 
 def rounded(fuser: Fuser, machine: Machine, given: Operands) -> Operands:
     """Operands of float32 as bf16, if the user allows that and the machine gains by it."""
-    if given.are_integers or not machine.rounds or "bf16" not in machine.features or given.weights.shape[-2] % 2:
+    if given.are_integers or not machine.rounds or not machine.instructions.dot_bf16 or given.weights.shape[-2] % 2:
         return given
     x = fuser.add(elementwise(machine, given.x, Epilogue("", element="bf16")), dims(fuser.values[given.x.name]))
     return Operands(fuser.any_tensor(x), given.weights.astype(ml_dtypes.bfloat16))

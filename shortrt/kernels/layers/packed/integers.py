@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Pointer
-from shortrt.kernels.language.values import Index, Value, vector_type
-from shortrt.kernels.layers.dots import Dot, intrinsic
+from shortrt.kernels.language.values import Index, Value
+from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.layers.packed.layout import AHEAD, GROUP, STREAMS, Group, Packed, Packing
 from shortrt.kernels.layers.panels import Place, Sums, on_stack
 from shortrt.kernels.targets.machine import Machine
@@ -21,7 +21,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low b
 
 
 def is_possible(machine: Machine) -> bool:
-    return "avx2" in machine.features and machine.lanes >= 8
+    return bool(machine.instructions.byte_pairs)
 
 
 def round_row(k: Kernel, load: Callable[[Index], Value], length: int, lines: Pointer, step: Index) -> None:
@@ -84,14 +84,13 @@ class _Step:
     """One group of a panel, unpacked."""
 
     def __init__(self, k: Kernel, kind: Packing, group: Group) -> None:
-        self._k, self._kind, self._group, self._vnni = k, kind, group, "vnni" in k.machine.features
-        # Without VNNI a pair of products must fit 16 bits, which only signed levels of 8 bits do.
-        self._signed = kind.bits == 8 and not self._vnni
+        self._k, self._kind, self._group, self._has = k, kind, group, k.machine.instructions
+        # Without a dot product of bytes, a pair of products must fit 16 bits, which only signed levels of 8 bits do.
+        self._signed = kind.bits == 8 and not self._has.dot_bytes
         words = [
             k.apply("arith.xori", group.levels(j), -0x7F7F7F80) if self._signed else group.levels(j) for j in range(8)
         ]
-        bytes_ = vector_type("i8", 4 * k.lanes)
-        self._words = [k.op(f"llvm.bitcast {x} : {x.type} to {bytes_}", "i8", 4 * k.lanes) for x in words]
+        self._words = [x.reinterpret("i8", 4 * k.lanes) for x in words]
 
     def add(self, line: Pointer, total: Value) -> Value:
         k, kind, share = self._k, self._kind, 8 // self._kind.scales
@@ -110,29 +109,25 @@ class _Step:
         return total if self._group.minimum is None else k.fma(self._group.minimum, (line + _SUMS[1]).read(), total)
 
     def _dot(self, pairs: Sequence[tuple[Value, Value]]) -> Value:
-        k, wide = self._k, self._k.lanes == 16
-
-        def product(weights: Value, row: Value) -> Value:
-            if self._signed:  # the weights' signs move to the row
-                negated = k.select(k.compare("slt", weights, 0), 0 - row, row)
-                row, weights = (
-                    negated if wide else intrinsic("avx2.psign.b", "i8", 32, row, weights),
-                    k.apply("math.absi", weights),
-                )
-            return intrinsic("avx512.pmaddubs.w.512" if wide else "avx2.pmadd.ub.sw", "i16", 2 * k.lanes, weights, row)
-
-        if self._vnni:
+        k, has = self._k, self._has
+        if has.dot_bytes:
             totals = [k.lift(0, "i32", k.lanes)] * 2
             for at, (weights, row) in enumerate(pairs):
-                totals[at % 2] = intrinsic(
-                    f"avx512.vpdpbusd.{32 * k.lanes}", "i32", k.lanes, totals[at % 2], weights, row
-                )
+                totals[at % 2] = k.instruction(has.dot_bytes, "i32", k.lanes, totals[at % 2], weights, row)
             return totals[0] + totals[1]
         run, totals = 2 ** max(7 - self._kind.bits, 0), []  # as many as add up within 16 bits
         for start in range(0, len(pairs), run):
-            first, *others = (product(*pair) for pair in pairs[start : start + run])
+            first, *others = (self._sums_of_two(*pair) for pair in pairs[start : start + run])
             ones = k.lift(1, "i16", 2 * k.lanes)
-            totals.append(
-                intrinsic("avx512.pmaddw.d.512" if wide else "avx2.pmadd.wd", "i32", k.lanes, sum(others, first), ones)
-            )
+            totals.append(k.instruction(has.short_pairs, "i32", k.lanes, sum(others, first), ones))
         return sum(totals[1:], totals[0])
+
+    def _sums_of_two(self, weights: Value, row: Value) -> Value:
+        k, has = self._k, self._has
+        if self._signed:  # the weights' signs move to the row
+            if has.byte_signs:
+                row = k.instruction(has.byte_signs, "i8", row.lanes, row, weights)
+            else:
+                row = k.select(k.compare("slt", weights, 0), -row, row)
+            weights = abs(weights)
+        return k.instruction(has.byte_pairs, "i16", 2 * k.lanes, weights, row)

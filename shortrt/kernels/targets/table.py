@@ -1,0 +1,77 @@
+"""The table of targets: a row for each kind of chip, and how a target finds its row."""
+
+import re
+from typing import NamedTuple, Protocol
+
+from shortrt.formats.vmfb.cpu import has_feature, numpy_cpu_features
+from shortrt.kernels.targets.machine import Instructions, Machine
+
+
+class Row(NamedTuple):
+    machine: Machine
+    extensions: tuple[str, ...]  # by which this machine's own CPU is known for one
+    chips: str = ""  # a pattern for LLVM's names of the x86 chips that are known to have them
+
+
+def _x86(lanes: int, registers: int, **names: str) -> Machine:
+    """`names` are those of its `Instructions`, after the start that all share."""
+    instructions = Instructions(pause="llvm.x86.sse2.pause", **{key: f"llvm.x86.{x}" for key, x in names.items()})
+    return Machine(lanes, registers, masks=lanes == 16, register_name="xmm", instructions=instructions)
+
+
+_AVX2 = {"short_pairs": "avx2.pmadd.wd", "byte_pairs": "avx2.pmadd.ub.sw", "byte_signs": "avx2.psign.b"}
+_AVX512 = {"short_pairs": "avx512.pmaddw.d.512", "byte_pairs": "avx512.pmaddubs.w.512"}
+_AVX512_VNNI = {**_AVX512, "dot_bytes": "avx512.vpdpbusd.512"}
+
+# A CPU takes the first row that fits it.
+CPUS = {
+    "AVX-512 with bf16": Row(
+        _x86(16, 32, **_AVX512_VNNI, dot_bf16="avx512bf16.dpbf16ps.512"),
+        ("avx512bw", "avx512vnni", "avx512bf16"),
+        r"cooperlake|.*rapids.*|znver[4-9]",
+    ),
+    "AVX-512 with VNNI": Row(
+        _x86(16, 32, **_AVX512_VNNI), ("avx512bw", "avx512vnni"), r"(cascade|ice|rocket|tiger)lake.*"
+    ),
+    "AVX-512": Row(_x86(16, 32, **_AVX512), ("avx512bw",), r"x86-64-v4|.*avx512|cannonlake"),
+    "AVX2 with VNNI": Row(
+        _x86(8, 16, **_AVX2, dot_bytes="avx512.vpdpbusd.256"),
+        ("avx2", "avxvnni"),
+        r"(alder|raptor|meteor|arrow|lunar|panther)lake.*|.*forest",
+    ),
+    "AVX2": Row(_x86(8, 16, **_AVX2), ("avx2",), r"x86-64-v3|haswell|broadwell|skylake|znver[1-3]"),
+    "AVX": Row(_x86(8, 16)._replace(float16=False), ("avx",), r"(sandy|ivy)bridge"),
+    "SSE2": Row(_x86(4, 16, short_pairs="sse2.pmadd.wd")._replace(whole_numbers=False, float16=False), ("sse2",), ".*"),
+    "NEON": Row(Machine(4, 32), ("asimd",)),
+    "any other": Row(Machine(4, 16), ()),
+}
+GPU = Machine(lanes=4, registers=8, gpu=True, whole_numbers=False, float16=False)
+GPUS = {"cuda": GPU, "hip": GPU, "vulkan": GPU._replace(index_bits=32)}
+
+
+class Target(Protocol):
+    """As the compiler's driver resolves it."""
+
+    @property
+    def backend(self) -> str: ...
+
+    @property
+    def chip(self) -> str: ...
+
+    @property
+    def flags(self) -> tuple[str, ...]: ...
+
+
+def machine_for(target: Target) -> Machine:
+    if target.backend != "cpu":
+        return GPUS[target.backend]
+    if target.chip == "host":
+        return next(row.machine for row in CPUS.values() if all(map(_host_has, row.extensions)))
+    if any("=aarch64" in flag for flag in target.flags):
+        return CPUS["NEON"].machine
+    return next(row.machine for row in CPUS.values() if re.fullmatch(row.chips, target.chip))
+
+
+def _host_has(extension: str) -> bool:
+    """NumPy asks the CPU itself, as LLVM does, but knows fewer extensions than the system."""
+    return numpy_cpu_features().get(extension.upper(), has_feature(extension))
