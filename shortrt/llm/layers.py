@@ -9,10 +9,10 @@ from shortrt.kernels.language.values import Value
 from shortrt.kernels.layers.attention import Causal, Transposed, attention, merge
 from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.lookup import lookup
-from shortrt.kernels.layers.packed.layout import Packed
 from shortrt.kernels.layers.product import Part
 from shortrt.kernels.layers.projection import Norm, embed, project
 from shortrt.kernels.layers.rotary import rotate, rotations
+from shortrt.kernels.weights.packed import Packed
 from shortrt.kernels.weights.types import Weight
 from shortrt.llm.architecture import ATTENTION, EMBEDDING, HEAD, MLP, POSITIONS, Architecture
 

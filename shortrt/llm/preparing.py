@@ -16,8 +16,8 @@ from shortrt.errors import ArgumentError, LoadError
 from shortrt.files import atomic_write
 from shortrt.formats.arrays import read_entries, read_metadata
 from shortrt.formats.safetensors import write_header
-from shortrt.kernels.layers.packed.layout import GROUP, PACKINGS
-from shortrt.kernels.layers.packed.packing import pack
+from shortrt.kernels.weights.packing import pack
+from shortrt.kernels.weights.types import GROUP, WEIGHT_TYPES
 from shortrt.llm.architecture import EMBEDDING, HEAD, POSITIONS, Architecture
 from shortrt.llm.families import describe
 from shortrt.llm.folder_tokenizer import folder_text
@@ -45,10 +45,7 @@ def prepare(name: str | Path, quantize: str | None, lanes: int) -> Prepared:
     path = find_gguf(name) or find_folder(name, describe)
     files = [path] if path.is_file() else [path / "config.json", *weight_files(path)]
     here = Path(__file__).parent
-    shaping = [
-        *sorted(here.glob("*.py")),
-        *(here.parent / f"kernels/layers/packed/{name}.py" for name in ("layout", "packing")),
-    ]
+    shaping = [*sorted(here.glob("*.py")), *sorted(here.parent.glob("kernels/weights/*.py"))]
     code = [each.read_bytes() for each in shaping]
     try:
         settings = quantize, lanes, digest(b"".join(code))
@@ -79,7 +76,7 @@ def _write(path: Path, quantize: str | None, lanes: int, folder: Path) -> None:
     stored, shapes = locate(model, settings["model_type"], entries, in_gguf, origin), model.weights()
     types = {key: _type(key, each, shapes[key][1], quantize) for key, each in stored.items() if len(shapes[key]) == 2}
     _write_weights(folder / _WEIGHTS, model, stored, types, lanes)
-    is_quantised = any(not PACKINGS[each].element for each in types.values())
+    is_quantised = any(not WEIGHT_TYPES[each].element for each in types.values())
     facts = {"settings": settings, "types": types, "fits_float16": is_quantised and fits_float16(model, stored)}
     (folder / "model.json").write_text(json.dumps(facts))
 
@@ -93,7 +90,7 @@ def _type(key: str, stored: Stored, depth: int, quantize: str | None) -> str:
 
 def stored_size(shape: tuple[int, ...], kind: str | None, lanes: int) -> int:
     """The words of a matrix of that type, or the floats of a vector. Each tensor is whole cache lines."""
-    return PACKINGS[kind].words(shape[0], shape[1], lanes) if kind else -(-shape[0] // 16) * 16
+    return WEIGHT_TYPES[kind].words(shape[0], shape[1], lanes) if kind else -(-shape[0] // 16) * 16
 
 
 def _write_weights(
@@ -112,7 +109,8 @@ def _write_weights(
             if key in types:
                 step = max(_AT_ONCE // shape[1] // lanes, 1) * lanes
                 for start in range(0, shape[0], step):
-                    file.write(pack(types[key], _converted(weight, slice(start, start + step), types[key]), lanes).data)
+                    rows = _converted(weight, slice(start, start + step), types[key])
+                    file.write(pack(WEIGHT_TYPES[types[key]], rows, lanes).data)
             else:
                 file.write((weight.floats() + model.gain_offset * ("norm" in key)).data)
             file.write(bytes(end - file.tell()))

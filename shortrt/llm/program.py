@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from shortrt.kernels.language.host import Host
 from shortrt.kernels.language.kernel import Tensor
 from shortrt.kernels.language.values import Index
-from shortrt.kernels.layers.packed.layout import PACKINGS, Packed
 from shortrt.kernels.layers.rotary import consecutive
 from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.packed import Packed
 from shortrt.kernels.weights.types import WEIGHT_TYPES, Weight
 from shortrt.llm.architecture import Architecture
 from shortrt.llm.config import Config, architecture_of
@@ -29,7 +29,7 @@ def packed_source(model: Architecture, types: Mapping[str, str], machine: Machin
         words = Tensor(
             f"%{key}", (stored_size(shape, types.get(key), machine.lanes),), "i32" if key in types else "f32"
         )
-        weights[key] = Packed(words, PACKINGS[types[key]], *shape) if key in types else Weight(words)
+        weights[key] = Packed(words, WEIGHT_TYPES[types[key]], *shape) if key in types else Weight(words)
     decoder = Decoder(host, model, weights)
     for name, count in (("prefill", None), ("forward", None), ("decode", 1)):
         ids, places = host.tensor((count,), "i32"), host.tensor((count, 3), "i32")

@@ -10,7 +10,7 @@ import numpy as np
 from shortrt.dtypes import TO_MLIR, Array
 from shortrt.errors import LoadError
 from shortrt.formats.entry import Entry
-from shortrt.kernels.layers.packed.layout import PACKINGS
+from shortrt.kernels.weights.types import WEIGHT_TYPES
 from shortrt.llm.architecture import ATTENTION, EMBEDDING, HEAD, MLP, Architecture
 
 # Each of our names, without its layer and its last part, in GGUF and in GPT-2's checkpoints.
@@ -119,12 +119,12 @@ def locate(
 
 
 def _require_form(entry: Entry, shape: list[int], origin: str) -> None:
-    if (kind := _type_of(entry)) not in PACKINGS or (len(shape) == 1 and entry.quantization):
+    if (kind := _type_of(entry)) not in WEIGHT_TYPES or (len(shape) == 1 and entry.quantization):
         raise LoadError(
             f"The weight {entry.name!r} is {kind.upper()}, which is not supported.\n"
-            f"Choose a file that has only {', '.join(PACKINGS).upper()}, such as a Q4_K_M or a Q8_0."
+            f"Choose a file that has only {', '.join(WEIGHT_TYPES).upper()}, such as a Q4_K_M or a Q8_0."
         )
-    if list(entry.shape) != shape or (entry.quantization and shape[-1] % PACKINGS[kind].block):
+    if list(entry.shape) != shape or (entry.quantization and shape[-1] % WEIGHT_TYPES[kind].block):
         raise LoadError(
             f"The weight {entry.name!r} must have the shape {shape} according to {origin}, but has {list(entry.shape)}."
         )

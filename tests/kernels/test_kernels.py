@@ -1,6 +1,5 @@
 """Every kernel against NumPy, for each type of weight and each width of vector, at sizes that divide nothing."""
 
-import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -16,8 +15,6 @@ from shortrt.kernels.layers.attention import Transposed, attention, merge
 from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.lookup import lookup
 from shortrt.kernels.layers.normalization import normalization
-from shortrt.kernels.layers.packed.layout import PACKINGS, Packed
-from shortrt.kernels.layers.packed.packing import pack
 from shortrt.kernels.layers.product import Part, convolution, dense
 from shortrt.kernels.layers.projection import embed, project
 from shortrt.kernels.layers.rotary import rotate, rotations
@@ -25,6 +22,8 @@ from shortrt.kernels.layers.window import Window, per_channel
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.targets.table import CPUS as TARGETS
 from shortrt.kernels.targets.table import GPU, machine_for
+from shortrt.kernels.weights.packed import Packed
+from shortrt.kernels.weights.packing import pack
 from shortrt.kernels.weights.types import WEIGHT_TYPES, Weight
 
 from support import random_blocks
@@ -55,12 +54,8 @@ class Bench:
     def weight(self, kind, home, *shape):
         """A weight, and the numbers that it holds."""
         values = self.floats(*shape) / np.float32(shape[-1] ** 0.5)
-        if kind in FLOATS:
-            stored = values.astype(FLOATS[kind])
-            values = stored.astype(np.float32)
-        else:
-            code = gguf.GGMLQuantizationType[kind.upper()]
-            values, stored = gguf.dequantize(blocks := gguf.quantize(values, code), code), blocks.view(np.int8)
+        stored = values.astype(FLOATS[kind])
+        values = stored.astype(np.float32)
         return Weight(stored if home == "program" else self.given(stored), WEIGHT_TYPES[kind]), values
 
     def expect(self, kernel, *values):
@@ -87,9 +82,9 @@ def bench(request, device):
     return Bench(CPUS.get(request.param, GPU), device)
 
 
-@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+@pytest.mark.parametrize("kind", FLOATS)
 def test_weights(bench, kind):
-    depth, machine = 37 if kind in FLOATS else 96, bench.machine
+    depth, machine = 37, bench.machine
     for home, rows in (("program", 13), ("parameter", 13), ("parameter", 1)):
         x, (weight, values) = bench.floats(rows, depth), bench.weight(kind, home, 43, depth)
         bench.expect(dense(machine, bench.given(x, *[0] * (rows > 1)), Part(weight, Epilogue(""))), x @ values.T)
@@ -117,7 +112,7 @@ def test_every_16_bit_float_is_widened_exactly(bench):
 
 def test_a_product_with_several_results_and_a_gate(bench):
     x, residual = bench.floats(7, 32), bench.floats(7, 5)
-    (a, first), (b, second) = bench.weight("bf16", "parameter", 35, 32), bench.weight("q8_0", "program", 35, 32)
+    (a, first), (b, second) = bench.weight("bf16", "parameter", 35, 32), bench.weight("f16", "program", 35, 32)
     c, third = bench.weight("f32", "program", 5, 32)
     gated = Epilogue("a", [Step("Sigmoid", ("a",), "open"), Step("Mul", ("open", "b"), "y")])
     added = Epilogue("c", [Step("Add", ("c", "r"), "y")], tensors={"r": bench.given(residual, 0)})
@@ -169,12 +164,12 @@ def packed(bench, kind, columns, depth):
         values = (stored := (bench.floats(columns, depth) / depth**0.5).astype(FLOATS[kind])).astype(np.float32)
     else:
         stored, values = random_blocks(bench.random, kind, columns, depth)
-    words = bench.given(pack(kind, stored, bench.machine.lanes).view(np.int32))
-    return Packed(words, PACKINGS[kind], columns, depth), values
+    words = bench.given(pack(WEIGHT_TYPES[kind], stored, bench.machine.lanes).view(np.int32))
+    return Packed(words, WEIGHT_TYPES[kind], columns, depth), values
 
 
 def project_each_kind(bench, rounded):
-    for kind, packing in PACKINGS.items():
+    for kind, packing in WEIGHT_TYPES.items():
         if rounded and packing.element:
             continue
         weight, values = packed(bench, kind, 43, 37 if packing.element else 2 * packing.block)

@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Code, Index, Value, ceil_div, static
 from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.packing import into_panels
 
 _UNROLL = 4
 _LINE = 64  # bytes in a cache line
@@ -67,12 +66,6 @@ def choose_tile(machine: Machine, rows: Index, columns: int) -> Tile:
     # With more than 8 rows, their pointers no longer fit x86's general registers.
     tiles = [Tile(r, v) for r in range(1, 9) for v in range(1, 5) if (r + 1) * v + 1 <= machine.registers]
     return min(tiles, key=cost)
-
-
-def pack(weights: Array, width: int) -> Array:
-    """Cut [..., depth, columns] into panels of `width` columns, each contiguous: [..., panels, depth, width]."""
-    padded = np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % width)])
-    return padded.reshape(*weights.shape[:-1], -1, width).swapaxes(-2, -3)
 
 
 def accumulate(
@@ -182,7 +175,7 @@ class Panels:
             self._packed = k.input(weights.panels).pointer
             return
         words = weights.reshape(self.groups, -1, terms, self.columns).swapaxes(-1, -2)
-        packed = pack(words.reshape(self.groups, -1, self.columns * terms), self.width * terms)
+        packed = into_panels(words.reshape(self.groups, -1, self.columns * terms), self.width * terms)
         self._packed = k.constant(packed, dot.weights if dot else element)
 
     def multiply(self, place: Place) -> Sums:

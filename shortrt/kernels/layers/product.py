@@ -14,11 +14,11 @@ from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, product, unravel
 from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.layers.epilogue import Epilogue, Output
-from shortrt.kernels.layers.packed.layout import Packed
 from shortrt.kernels.layers.panels import Factor, Panels, Place, Repacked, choose_tile, on_stack
 from shortrt.kernels.layers.rows import Rows
 from shortrt.kernels.layers.window import Image, Window
 from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.packed import Packed
 from shortrt.kernels.weights.types import Weight
 
 # `locate(rows)[r](piece)` points at `groups * depth` elements. Each of the rows equals the last or follows it.
@@ -117,9 +117,7 @@ def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
     rows, results = product(positions), []
     for weight, epilogue, others in parts:
         weights = {name: each for name, each in {epilogue.source: weight, **others}.items() if isinstance(each, Weight)}
-        packs = not machine.gpu and all(
-            isinstance(each.home, np.ndarray) and each.type.block == 1 for each in weights.values()
-        )
+        packs = not machine.gpu and all(isinstance(each.home, np.ndarray) for each in weights.values())
         factors = {name: _panels(k, each, rows, x) if packs else Rows(k, each, rows) for name, each in weights.items()}
         k.require_equal([length], [factors[epilogue.source].groups * weight.length])
         results.append(Tiles(k, positions, factors, epilogue))

@@ -11,11 +11,11 @@ from shortrt.kernels.language.values import Index, Value, static
 from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.normalization import normalization, statistics
 from shortrt.kernels.layers.packed import integers
-from shortrt.kernels.layers.packed.layout import GROUP, Packed, numbers
 from shortrt.kernels.layers.packed.widened import Widened
 from shortrt.kernels.layers.product import Part, Tiles, dense, in_rows, multiply
 from shortrt.kernels.targets.machine import Machine
-from shortrt.kernels.weights.types import Weight
+from shortrt.kernels.weights.packed import Packed, numbers
+from shortrt.kernels.weights.types import GROUP, Weight
 
 _STACK_WORDS = 7168  # IREE allows a kernel 32 KiB
 

@@ -12,7 +12,7 @@ _AHEAD = 8192  # bytes that weights are prefetched by; the hardware's own prefet
 
 
 class Rows:
-    """A weight [columns, depth] of any type, widened in registers."""
+    """A weight [columns, depth] of any type of float, widened in registers."""
 
     groups = 1
 
@@ -41,24 +41,24 @@ class Rows:
 
     def _sums(self, rows: list[Pointer], first: Value, count: int) -> list[list[Value]]:
         """For each row and each of `count` columns, a vector whose lanes add up to their product."""
-        k, weight, depth, kind = self._k, self._weight, self._weight.length, self._weight.type
+        k, depth = self._k, self._weight.length
         columns = [self._pointer + k.at_most(first + i, self.columns - 1) * self._stride for i in range(count)]
-        line = 64 // WIDTHS[kind.element]
-        step = max(kind.block, k.lanes, line if count == 1 and kind.block == 1 else 0)
+        line = 64 // WIDTHS[self._pointer.element]
+        step = max(k.lanes, line if count == 1 else 0)
         sums = [k.lift(0)] * (len(rows) * count)
 
         def add(start: Index, length: int) -> None:
             for at in range(0, length, k.lanes):
                 left = length - at if length - at < k.lanes else None
-                factors = [weight.load(column, start, at, left) for column in columns]
+                factors = [(column + (start + at)).load(left) for column in columns]
                 for r, row in enumerate(rows):
                     x = (row + (start + at)).load(left)
                     for i, factor in enumerate(factors, r * count):
                         sums[i] = k.fma(factor, x, sums[i])
 
         for start in k.range(0, depth - depth % step, step, carry=sums):
-            ahead = columns[0] + (start // kind.block * (kind.stride * count) + _AHEAD // 64 * line)
-            for i in range(math.ceil(step // kind.block * kind.stride * count / line)):
+            ahead = columns[0] + (start * count + _AHEAD // 64 * line)
+            for i in range(math.ceil(step * count / line)):
                 (ahead + i * line).prefetch()
             add(start, step)
         add(depth - depth % step, depth % step)

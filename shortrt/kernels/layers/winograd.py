@@ -23,9 +23,10 @@ from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Code, Value, ceil_div, product, unravel
 from shortrt.kernels.layers.dots import MOST_TERMS, Dot
 from shortrt.kernels.layers.epilogue import Epilogue, Output
-from shortrt.kernels.layers.panels import accumulate, choose_tile, pack
+from shortrt.kernels.layers.panels import accumulate, choose_tile
 from shortrt.kernels.layers.window import Image, Window
 from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.packing import into_panels
 
 # Where the polynomials are evaluated, besides infinity. 1/2 and -2 round less than the textbook's 2 and -2.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
@@ -143,7 +144,7 @@ class _Result:
         self._k, self._image, self._m, self._columns = k, image, m, weights.shape[-1]
         exact, self._depth = weights.dtype.kind == "i", weights.shape[-2]
         self._per_group = self._columns * self._depth // image.channels
-        self._panels = None if exact else k.constant(pack(weights.reshape(-1, self._columns), k.lanes))
+        self._panels = None if exact else k.constant(into_panels(weights.reshape(-1, self._columns), k.lanes))
         self._sizes = [window.positions(axis, length) for axis, length in enumerate(image.sizes)]
         self._output = Output(k, [image.positions[0], *self._sizes, self._columns], epilogue)
 
@@ -221,7 +222,7 @@ def in_blocks(
     width = vectors * k.lanes
     result, factors = _Result(k, image, window, weights, m, epilogue), tile_weights(weights, m)
     words = ((4 * factors).astype(np.int16) if dot else factors).reshape(points, columns, -1, terms).swapaxes(1, 2)
-    panels = k.constant(pack(words.reshape(points, -1, columns * terms), width * terms), x.element)
+    panels = k.constant(into_panels(words.reshape(points, -1, columns * terms), width * terms), x.element)
     padded = columns + -columns % width
     sharers = math.ceil((_SHORT_BLOCK if depth * columns <= _FEW_WEIGHTS else _LONG_BLOCK) / rows)
     # A point's products take the place of the point before it. The extra line keeps the points in different cache sets.

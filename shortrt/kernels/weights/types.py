@@ -1,5 +1,6 @@
-"""Weights: their element types, and their two homes."""
+"""The table of weight types, and weights of floats that are read as they lie."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,42 +8,69 @@ from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, static
+from shortrt.kernels.weights import blocks
+
+GROUP = 32  # levels
+FLOAT_BLOCK = 8
+_LINE = 64  # bytes
 
 
 class WeightType(NamedTuple):
-    """Numbers of the type `element`, or else blocks of `block` numbers in `stride` bytes each.
+    """A number is `scale * (level - zero) - minimum`, or else a float of the type `element`."""
 
-    `decode(block, at)` gives a vector of the block's numbers from the place `at`, which is a multiple of the lanes.
-    """
+    bits: int  # of a level 4, 5, 6 or 8, or those of a float
+    stored: int = 0  # the bytes of a block in a file
+    split: Callable[[Array], blocks.Fields] | None = None  # takes such blocks apart
+    zero: int = 0
+    has_minimum: bool = False
+    groups: int = 1  # in a block
+    scales: int = 1  # in a group
+    element: str = ""
 
-    element: str = "u8"
-    block: int = 1
-    stride: int = 1
-    decode: Callable[[Pointer, Index], Value] | None = None
+    @property
+    def block(self) -> int:
+        return FLOAT_BLOCK if self.element else GROUP * self.groups
+
+    @property
+    def head(self) -> int:
+        """In a panel, the bytes of one column before a block's groups."""
+        return 2 + 2 * self.has_minimum
+
+    @property
+    def factors(self) -> int:
+        """The same before a group's levels."""
+        return (self.scales + self.has_minimum) * (self.groups > 1)
+
+    @property
+    def stride(self) -> int:
+        """The same for a whole block."""
+        return self.bits if self.element else self.head + self.groups * (self.factors + 4 * self.bits)
+
+    def words(self, columns: int, depth: int, lanes: int) -> int:
+        """The size of a packed matrix, in whole cache lines."""
+        panel_bytes = math.ceil(depth / self.block) * self.stride * lanes
+        lines = math.ceil(math.ceil(columns / lanes) * panel_bytes / _LINE)
+        return lines * _LINE // 4
 
 
-def _eight_bits(block: Pointer, at: Index) -> Value:
-    return (block + 2 + at).view("i8").load().cast("sitofp", "f32") * block.view("f16").read()
-
-
-def _four_bits(block: Pointer, at: Index) -> Value:
-    """The low halves of the 16 bytes come first."""
-    nibbles = (block + 2 + at % 16).load() >> block.code.integer(at // 16 * 4) & 15
-    return (nibbles - 8).cast("sitofp", "f32") * block.view("f16").read()
-
-
-# The block types are GGUF's: a float16 scale, then the numbers.
+# By GGUF's names.
 WEIGHT_TYPES = {
-    "f32": WeightType("f32"),
-    "f16": WeightType("f16"),
-    "bf16": WeightType("bf16"),
-    "q8_0": WeightType(block=32, stride=34, decode=_eight_bits),
-    "q4_0": WeightType(block=32, stride=18, decode=_four_bits),
+    "f32": WeightType(32, element="f32"),
+    "f16": WeightType(16, element="f16"),
+    "bf16": WeightType(16, element="bf16"),
+    "q8_0": WeightType(8, 34, blocks.q8_0, zero=128),
+    "q4_0": WeightType(4, 18, blocks.q4_0, zero=8),
+    "q4_1": WeightType(4, 20, blocks.q4_1, has_minimum=True),
+    "q5_0": WeightType(5, 22, blocks.q5_0, zero=16),
+    "q5_1": WeightType(5, 24, blocks.q5_1, has_minimum=True),
+    "q4_k": WeightType(4, 144, blocks.q4_k, has_minimum=True, groups=8),
+    "q5_k": WeightType(5, 176, blocks.q5_k, has_minimum=True, groups=8),
+    "q6_k": WeightType(6, 210, blocks.q6_k, zero=32, groups=8, scales=2),
 }
 
 
 class Weight(NamedTuple):
-    """Rows of numbers, or of the bytes of their blocks. `home` is an array in the program, or a parameter."""
+    """Rows of floats. `home` is an array in the program, or a parameter. A quantised type is always `Packed`."""
 
     home: Array | Tensor
     type: WeightType = WEIGHT_TYPES["f32"]
@@ -50,20 +78,14 @@ class Weight(NamedTuple):
     @property
     def length(self) -> int:
         """The numbers in a row."""
-        return static(self.home.shape[-1]) // self.type.stride * self.type.block
+        return static(self.home.shape[-1])
 
     def bind(self, k: Kernel) -> Pointer:
+        assert self.type.element, "quantised weights must be packed"
         if isinstance(self.home, Tensor):
             return k.input(self.home).pointer.view(self.type.element)
         return k.constant(self.home, self.type.element)
 
-    def load(self, row: Pointer, start: Index, at: Index = 0, count: "Index | None" = None) -> Value:
-        """The vector at `start + at` in a row, as float32. A block begins at `start`."""
-        if self.type.decode is None:
-            return (row + (start + at)).load(count)
-        return self.type.decode(row + start // self.type.block * self.type.stride, at)
-
     def vector(self, row: Pointer, column: Index, count: "Index | None" = None) -> Value:
-        """The same from any multiple of the lanes."""
-        at = 0 if self.type.block == 1 else column % self.type.block
-        return self.load(row, column - at, at, count)
+        """The numbers from a column on, as float32."""
+        return (row + column).load(count)

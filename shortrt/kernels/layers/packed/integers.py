@@ -10,13 +10,15 @@ from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value
 from shortrt.kernels.layers.dots import Dot
-from shortrt.kernels.layers.packed.layout import AHEAD, GROUP, STREAMS, Group, Packed, Packing
 from shortrt.kernels.layers.panels import Place, Sums, on_stack
 from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.packed import AHEAD, STREAMS, Group, Packed
+from shortrt.kernels.weights.types import GROUP, WeightType
 
 LINE = 16  # words
 TILE = 32  # rows for which a group of weights is unpacked once
-_SCALE, _SUMS, _HALVES = 8, {1: 9, 8: 10, 16: 11, 128: 12}, 13  # places in a line. Sums are by what multiplies them.
+# Places in a line. The sums of a group, and those of its two halves, are by what multiplies them.
+_SCALE, _SUMS, _HALVES = 8, {1: 9, 8: 10, 16: 11, 128: 12}, {32: 13}
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 
 
@@ -41,7 +43,8 @@ def round_row(k: Kernel, load: Callable[[Index], Value], length: int, lines: Poi
         (line + _SCALE).store(scale)
         for factor, place in _SUMS.items():
             (line + place).store((sums[0] + sums[1]) * -factor)
-        (line + _HALVES).store(sums * -32)
+        for factor, place in _HALVES.items():
+            (line + place).store(sums * -factor)
 
 
 class Integers:
@@ -83,7 +86,7 @@ class Integers:
 class _Step:
     """One group of a panel, unpacked."""
 
-    def __init__(self, k: Kernel, kind: Packing, group: Group) -> None:
+    def __init__(self, k: Kernel, kind: WeightType, group: Group) -> None:
         self._k, self._kind, self._group, self._has = k, kind, group, k.machine.instructions
         # Without a dot product of bytes, a pair of products must fit 16 bits, which only signed levels of 8 bits do.
         self._signed = kind.bits == 8 and not self._has.dot_bytes
@@ -101,9 +104,8 @@ class _Step:
             ]
             whole = self._dot(pairs).cast("sitofp", "f32")
             if kind.zero and not self._signed:
-                total = k.fma(
-                    k.fma(whole, scale, (line + (_SUMS.get(kind.zero) or _HALVES + half)).read()), factor, total
-                )
+                place = _SUMS[kind.zero] if kind.scales == 1 else _HALVES[kind.zero] + half
+                total = k.fma(k.fma(whole, scale, (line + place).read()), factor, total)
             else:
                 total = k.fma(whole * scale, factor, total)
         return total if self._group.minimum is None else k.fma(self._group.minimum, (line + _SUMS[1]).read(), total)

@@ -3,8 +3,8 @@
 from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, static
-from shortrt.kernels.layers.packed.layout import STREAMS, Packed, Panel, numbers
 from shortrt.kernels.layers.panels import Place, Sums, accumulate, on_stack
+from shortrt.kernels.weights.packed import STREAMS, Packed, Panel, numbers
 
 _SUMS = 2112  # floats on the stack, whose rows share the widening
 _PIECE = 4096  # weights that are widened together, and stay in the first-level cache

@@ -1,4 +1,4 @@
-"""The packed types, and how a kernel reads them.
+"""Weights that were laid out ahead of time, and how a kernel reads them. Every number keeps its value.
 
 A panel is as many columns as a vector has lanes. It is a run of blocks, and in a block each field is stored for all the
 columns in turn. A quantised block has a float16 scale, perhaps a float16 minimum, and then groups of 32 levels. If
@@ -12,69 +12,18 @@ from typing import NamedTuple
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value
+from shortrt.kernels.weights.types import GROUP, WeightType
 
-GROUP = 32
-FLOAT_BLOCK = 8
 AHEAD = 512  # bytes that weights are prefetched by; the hardware's own prefetcher stops at each page's end
 STREAMS = 4  # panels that one row meets together, since a core reads several places faster than one
 _EACH_BYTE = 0x01010101
-
-
-class Packing(NamedTuple):
-    """A number is `scale * (level - zero) - minimum`, or else a float of the type `element`."""
-
-    bits: int
-    zero: int = 0
-    has_minimum: bool = False
-    groups: int = 1  # in a block
-    scales: int = 1  # in a group
-    element: str = ""
-
-    @property
-    def block(self) -> int:
-        return FLOAT_BLOCK if self.element else GROUP * self.groups
-
-    @property
-    def head(self) -> int:
-        """The bytes of one column before a block's groups."""
-        return 2 + 2 * self.has_minimum
-
-    @property
-    def factors(self) -> int:
-        """The same before a group's levels."""
-        return (self.scales + self.has_minimum) * (self.groups > 1)
-
-    @property
-    def stride(self) -> int:
-        """The bytes of one column in a block."""
-        return self.bits if self.element else self.head + self.groups * (self.factors + 4 * self.bits)
-
-    def words(self, columns: int, depth: int, lanes: int) -> int:
-        """The size of a matrix, in whole cache lines."""
-        return -(-(-(-columns // lanes) * lanes * -(-depth // self.block) * self.stride) // 64) * 16
-
-
-# By GGUF's names.
-PACKINGS = {
-    "f32": Packing(32, element="f32"),
-    "f16": Packing(16, element="f16"),
-    "bf16": Packing(16, element="bf16"),
-    "q8_0": Packing(8, zero=128),
-    "q4_0": Packing(4, zero=8),
-    "q4_1": Packing(4, has_minimum=True),
-    "q5_0": Packing(5, zero=16),
-    "q5_1": Packing(5, has_minimum=True),
-    "q4_k": Packing(4, has_minimum=True, groups=8),
-    "q5_k": Packing(5, has_minimum=True, groups=8),
-    "q6_k": Packing(6, zero=32, groups=8, scales=2),
-}
 
 
 class Packed(NamedTuple):
     """A matrix [columns, length] in a tensor of words."""
 
     home: Tensor
-    type: Packing
+    type: WeightType
     columns: int
     length: int
 
@@ -94,7 +43,7 @@ class Group(NamedTuple):
 @dataclass(frozen=True)
 class Panel:
     start: Pointer
-    type: Packing
+    type: WeightType
     lane: Value | None = None  # to read one column alone
 
     def _field(self, offset: Index, element: str) -> Value:
