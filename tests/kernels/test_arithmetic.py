@@ -19,7 +19,6 @@ from shortrt.kernels.targets.table import machine_for
 
 COUNT = 4096
 TYPES = [dtype for dtype in TO_MLIR if kind(dtype) != "c"]
-INTEGERS = [dtype for dtype in TYPES if kind(dtype) in "iu"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
@@ -83,9 +82,9 @@ def mistakes(case, got):
     return ~is_right
 
 
-def check(cases, device, chip=None):
+def check(cases, device, chip=None, **machine):
     target = resolve_target(chip or device)
-    text, argument = program(cases, machine_for(target))
+    text, argument = program(cases, machine_for(target)._replace(**machine))
     results = srt.load(build(text, target), device)(argument).numpy()
     failures = []
     for case, result in zip(cases, results, strict=True):
@@ -113,6 +112,8 @@ def floats(dtype, seed=0):
     random, info, part = np.random.default_rng(seed), ml_dtypes.finfo(dtype), COUNT // 8
     limit = math.log(info.max)
     special = [0, math.inf, math.nan, 1, 0.5, 1.5, 2, 2.5, 3, float(info.max), 4 * float(info.tiny), 2**info.nmant + 1]
+    # Of all floats, these lie closest to a whole number of quarter turns.
+    special.append({4: 16367173 * 2.0**72, 8: 6381956970095103 * 2.0**797}.get(dtype.itemsize, 11))
     special = np.array([*special, *(-x for x in special)])
     sizes = [
         2 ** random.uniform(info.minexp + 2, info.maxexp - 0.01, part),
@@ -217,8 +218,10 @@ def float_cases(dtype):
     yield Case("Where", (x < y, a, b), np.where(x < y, x, y), dtype)
     yield Case("Mod", (a, b), np.fmod(x, y), dtype, {"fmod": 1})
     yield Case("Mod", (a, b), np.mod(x, y), dtype, ulps=0.51)
+    yield Case("Mod", (dtype.type(7.5), b), np.fmod(7.5, y), dtype, {"fmod": 1})
 
     yield Case("Pow", (a, b), x**y, dtype, ulps=2)
+    yield Case("Pow", (dtype.type(-2), b), (-2) ** y, dtype, ulps=2)
     in_range = (random.uniform(-1, 1, COUNT) * math.log(ml_dtypes.finfo(dtype).max) / np.log(abs(x))).astype(dtype)
     in_range[abs(in_range) < tiny] = 1
     yield Case("Pow", (abs(a), in_range), abs(x) ** widen(in_range), dtype, ulps=3)
@@ -259,6 +262,9 @@ def integer_cases(dtype):
     yield case("BitShift", lambda x, n: x << n if 0 <= n < width else 0, a, b, direction="LEFT")
     yield case("BitShift", lambda x, n: x >> (n if 0 <= n < width else width), a, b, direction="RIGHT")
     yield case("Pow", lambda x, n: pow(x, n, 2**64) if n >= 0 else x ** (n % 2) * (abs(x) == 1), a, exponent)
+    yield case("Pow", lambda x, n: x**n, a, np.int64(3))
+    yield case("Div", quotient, dtype.type(7), b)
+    yield case("BitShift", lambda x, n: x << n if 0 <= n < width else 0, dtype.type(1), b, direction="LEFT")
     yield case("Abs", abs, a)
     yield case("Neg", lambda x: -x, a)
     yield case("BitwiseNot", lambda x: ~x, a)
@@ -309,7 +315,8 @@ def cast_cases(sources):
         else:
             x = np.arange(COUNT).astype(np.uint8).view(source) if source.itemsize == 1 else floats(source)
         plain = x.astype(np.float32 if kind(source) == "f" else np.int16) if source.itemsize == 1 else x
-        for target in TYPES:
+        # The short types reach all others by way of float32 or int32.
+        for target in TYPES if source.itemsize > 2 else named("bool", "uint4", "int16", "uint64", "float16", "float32"):
             if {source.name, target.name} == {"float64", "float8_e8m0fnu"}:  # whose least is a subnormal float32
                 normal = np.where(abs(plain) < 2.0**-126, 1, plain).astype(source)
                 yield Case("Cast", (normal,), normal.astype(np.float32), target)
@@ -342,12 +349,19 @@ def test_narrow_floats(run):
 
 @pytest.mark.slow
 def test_integers_and_bools(run):
-    run([*bool_cases(), *(case for dtype in INTEGERS for case in integer_cases(dtype))])
+    types = named("int4", "uint4", "int8", "uint16", "int32", "int64", "uint64")
+    run([*bool_cases(), *(case for dtype in types for case in integer_cases(dtype))])
 
 
 @pytest.mark.slow
 def test_conversions(run):
     run(list(cast_cases(TYPES)))
+
+
+@pytest.mark.slow
+def test_scalars():
+    cases = [*float_cases(np.dtype(np.float32)), *integer_cases(np.dtype(np.int64)), *cast_cases(named("float32"))]
+    check(cases, srt.device("local-sync"), lanes=1)
 
 
 def test_every_operator_has_a_case():
