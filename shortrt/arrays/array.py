@@ -1,5 +1,6 @@
 """DeviceArray: a dtype and a layout over storage."""
 
+import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
@@ -13,6 +14,7 @@ from shortrt.arrays import copying
 from shortrt.arrays.copying_mapped import copy_if_idle, write_if_idle
 from shortrt.arrays.derived import Derived
 from shortrt.arrays.mapping import mapped
+from shortrt.arrays.temporaries import OF_A_TEMPORARY
 from shortrt.arrays.values import convert
 from shortrt.dtypes import BITS, Array, DType, as_dtype, byte_count, describe
 from shortrt.errors import ArgumentError
@@ -239,6 +241,7 @@ class DeviceArray(Derived):
 
     def numpy(self) -> Array:
         """Wait for the values, and return a copy that is independent of the device."""
+        is_temporary = sys.getrefcount(self) == OF_A_TEMPORARY
         allocation, layout = self._allocation, self._layout
         if allocation.nbytes <= _ATOMIC_BYTES and allocation.writer is None and not recorders:
             if self._type and self._ref is allocation.view:
@@ -251,6 +254,15 @@ class DeviceArray(Derived):
             # No other thread can run between this test and the end of the copy, so it needs no lock.
             if memory is not None and not allocation.device.locks.held and allocation.writer is None:
                 return memory.copy()
+        elif allocation.device.is_cpu and layout.is_contiguous and self._dtype not in _PACKED and self.size:
+            self.wait()
+            nbytes = self.size * self._dtype.itemsize
+            # A result that nothing else can reach is as good as a copy. Only `self` and this frame refer to its memory.
+            is_whole = allocation.is_own and nbytes == allocation.nbytes and not allocation.shared
+            if is_temporary and is_whole and sys.getrefcount(allocation) == OF_A_TEMPORARY + 1:
+                return _ndarray(layout._shape, self._dtype, allocation.host_bytes())
+            at = self._start + layout._offset * self._dtype.itemsize
+            return _ndarray(layout._shape, self._dtype, copies.download(span(allocation, at, nbytes)))
         recording.refuse_reading()
         if 0 in layout._shape:
             self.wait()

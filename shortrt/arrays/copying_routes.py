@@ -43,7 +43,7 @@ def _behind_other_work(plan: Plan, target: Span, to: int, source: Span, start: i
     elif plan.runs <= _SMALL_RUNS:
         _by_transfers(plan, target, to, source, start)
     else:
-        with copies.host_access([source], [target]):
+        with copies.copying_on_host(source, target):
             by_numpy(plan, copies.host_bytes(target), to, copies.host_bytes(source), start)
 
 

@@ -13,6 +13,7 @@ from shortrt.errors import ArgumentError
 from shortrt.execution.barriers import Barrier
 from shortrt.execution.handles import is_direct, view_ref
 from shortrt.execution.signature import Signature
+from shortrt.hal.allocation import ALIGNMENT
 from shortrt.hal.backend import Backend
 from shortrt.hal.storage import Storage
 from shortrt.layout import is_broadcast
@@ -56,6 +57,10 @@ class Input:
         self.host_dtype = (
             value.dtype if value.kind == "tensor" and value.dtype is not None and BITS[value.dtype] >= 8 else None
         )
+        # Where an argument must start, to be passed as it is. A GPU has rules of its own for what it binds.
+        self.alignment = ALIGNMENT
+        if signature.unaligned and device.is_cpu and self.host_dtype is not None:
+            self.alignment = self.host_dtype.itemsize
         self._shape: object = None  # the last one that fitted
         self._range = range(0)
         if value.dtype is not None and kind(value.dtype) in "iu" and BITS[value.dtype] >= 8:

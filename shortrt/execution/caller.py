@@ -54,7 +54,8 @@ class Caller:
         marshalled = Marshalled(self.inputs, arguments)
         with Locked(device.locks, *marshalled.touched()):
             inputs, reads, writes = marshalled.stage()
-            if self.signature.small and device.is_async and is_idle(reads, writes):
+            values = [x.value if type(x) is Barrier else x for x in arguments]
+            if device.is_async and self.signature.is_small(values) and is_idle(reads, writes):
                 context = context.inline() or context
             outputs, event = context.invoke(self.entry, inputs, reads, writes)
             if event is not None:

@@ -3,6 +3,7 @@
 There is nothing to gather, separate or write back, so this skips `marshal`. `call` gives `INDIRECT` for any other.
 """
 
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,16 +11,18 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays.array import DeviceArray, uploaded, wrap
-from shortrt.arrays.creation import shared
 from shortrt.dtypes import BITS, TO_HAL, Array
 from shortrt.execution.arguments import Input
-from shortrt.execution.handles import exact_storage, view_ref
+from shortrt.execution.handles import exact_storage, is_direct, view_ref
+from shortrt.execution.lending import LEND_FROM, Patience
 from shortrt.execution.marshal import Passed
 from shortrt.execution.results import Results
 from shortrt.execution.signature import Signature, Value
 from shortrt.hal.allocation import ALIGNMENT, DEVICE_MEMORY, USAGE, Allocation
 from shortrt.hal.backend import Backend
 from shortrt.hal.copies import is_idle
+from shortrt.hal.events import Event
+from shortrt.hal.lent_arrays import ArrayLoan, keep_while_in_use, lend_array
 from shortrt.hal.locks import Locked
 from shortrt.hal.modules import Context, Entry
 from shortrt.hal.recycling import SMALLEST
@@ -28,6 +31,7 @@ from shortrt.hal.spans import buffer
 from shortrt.layout import Layout
 
 INDIRECT = object()
+_NO_LOANS: dict[int, ArrayLoan] = {}
 
 _layout = lru_cache(maxsize=1024)(Layout)
 
@@ -43,6 +47,7 @@ def bare_upload(device: Backend, data: Array) -> tuple[Array, Any]:
 class Direct:
     def __init__(self, device: Backend, entry: Entry, signature: Signature, inputs: Sequence[Input]) -> None:
         self._device, self._entry, self._signature, self._inputs = device, entry, signature, inputs
+        self._patience = Patience(signature)
         self._effects = [value.effect for value in signature.inputs]
         arrays = {value.effect for value in signature.inputs if value.kind != "scalar"}
         self._foreign = "unknown" in arrays or not signature.described
@@ -53,57 +58,84 @@ class Direct:
 
     def call(self, context: Context, arguments: list[Any]) -> Any:
         """Call with checked arguments."""
-        device, inputs, nbytes = self._device, ValueList(len(arguments) + 2), 0
         reads: list[Any] = []
         writes: list[Any] = []
+        lendable: list[int] = []  # the places of the ndarrays that kernels could read in place
+        lendable_bytes = 0
+        for at, x in enumerate(arguments):
+            kind, input, effect = type(x), self._inputs[at], self._effects[at]
+            if kind is DeviceArray:
+                if effect == "clobber" or (x._type is not input.type and not _is_readable_in_place(x, input)):
+                    return INDIRECT
+                (reads if effect == "read" else writes).append(x)
+            elif kind is np.ndarray and x.dtype is input.host_dtype:
+                if x.nbytes >= LEND_FROM and can_be_lent(x, input):
+                    lendable.append(at)
+                    lendable_bytes += x.nbytes
+            elif kind is not int and kind is not float:
+                return INDIRECT
+        if writes:
+            if self._must_be_apart and not _are_apart(reads, writes):
+                return INDIRECT
+            if any(x._allocation.shared for x in writes):  # an ndarray may be that very memory
+                lendable = []
+        device, lends = self._device, not self._device.is_async
+        with Locked(device.locks, reads, writes):
+            if not lends:
+                is_small = self._signature.is_small(arguments)
+                if (is_small or lendable) and (not (reads or writes) or is_idle(reads, writes)):
+                    inline = context.inline() if is_small else None
+                    lends = inline is not None or self._patience.allows(lendable_bytes)
+                    context = inline or context
+            loans = {at: lend_array(device, arguments[at]) for at in lendable} if lends and lendable else _NO_LOANS
+            started = time.monotonic()
+            results, event = self._invoke(context, arguments, reads, writes, loans)
+        if lendable and event is not None and context.device.is_async:
+            self._patience.note(event, started, lendable_bytes)
+            if loans:
+                event.wait()  # a failure raises when a result is read, as it does after any other call
+        return results
+
+    def _invoke(
+        self, context: Context, arguments: list[Any], reads: list[Any], writes: list[Any], loans: dict[int, ArrayLoan]
+    ) -> tuple[Any, Event | None]:
+        device, inputs, nbytes = self._device, ValueList(len(arguments) + 2), 0
         for at, x in enumerate(arguments):
             kind = type(x)
             if kind is DeviceArray:
-                effect = self._effects[at]
-                if x._type is not self._inputs[at].type or effect == "clobber":
-                    return INDIRECT
-                inputs.push_ref(x._ref)
-                (reads if effect == "read" else writes).append(x)
+                inputs.push_ref(x._ref if x._type else view_ref(x))
             elif kind is int:
                 inputs.push_int(x)
             elif kind is float:
                 inputs.push_float(x)
-            elif kind is not np.ndarray or x.dtype is not self._inputs[at].host_dtype:
-                return INDIRECT
+            elif at in loans:
+                inputs.push_ref(loans[at][0])
             elif device.is_cpu and 0 < x.nbytes < SMALLEST:
                 inputs.push_ref(bare_upload(device, x)[1])
-            elif not device.is_async and self._effects[at] == "read" and _can_be_lent(x):
-                arguments[at] = x = shared(x, None, device)  # the call has ended before the caller can change it
-                inputs.push_ref(view_ref(x))
-                reads.append(x)
             else:
                 arguments[at] = x = uploaded(device, x, "an argument")
                 inputs.push_ref(view_ref(x))
                 writes.append(x)
                 nbytes += x.nbytes
-        if self._must_be_apart and writes:
-            allocations = {x._allocation for x in (*reads, *writes) if not x._allocation.shared}
-            if len(allocations) < len(reads) + len(writes):
-                return INDIRECT
-        with Locked(device.locks, reads, writes):
-            if self._signature.small and device.is_async and is_idle(reads, writes):
-                context = context.inline() or context
-            outputs, event = context.invoke(self._entry, inputs, reads, writes)
-            if nbytes and event is not None:
-                device.queue.charge(event, nbytes)
-            if not self._plain_results or (self._foreign and _may_alias(outputs, writes)):
-                passed = [
-                    Passed(i, x) if type(x) is DeviceArray else None
-                    for i, x in zip(self._inputs, arguments, strict=True)
-                ]
-                results = Results(device, self._entry.label, event, [each for each in passed if each is not None])
-                return results.collect(self._signature, outputs, passed)
-            found = []
-            for at, value in enumerate(self._signature.outputs):
-                found.append(array := self._result(value, outputs.get_as_object(at, BufferView), arguments))
-                if event is not None and array._ref is not None:
-                    device.queue.produces(event, array._allocation, device.is_cpu)
-        return found[0] if len(found) == 1 else tuple(found) or None
+        try:
+            outputs, event = context.invoke(self._entry, inputs, reads, writes, loans)
+        except BaseException:
+            keep_while_in_use(loans.values())
+            raise
+        if nbytes and event is not None:
+            device.queue.charge(event, nbytes)
+        if not self._plain_results or (self._foreign and _may_alias(outputs, writes)):
+            passed = [
+                Passed(i, x) if type(x) is DeviceArray else None for i, x in zip(self._inputs, arguments, strict=True)
+            ]
+            results = Results(device, self._entry.label, event, [each for each in passed if each is not None])
+            return results.collect(self._signature, outputs, passed), event
+        found = []
+        for at, value in enumerate(self._signature.outputs):
+            found.append(array := self._result(value, outputs.get_as_object(at, BufferView), arguments))
+            if event is not None and array._ref is not None:
+                device.queue.produces(event, array._allocation, device.is_cpu)
+        return found[0] if len(found) == 1 else tuple(found) or None, event
 
     def _result(self, value: Value, view: Any, arguments: list[Any]) -> DeviceArray:
         dtype: Any = value.dtype
@@ -114,11 +146,26 @@ class Direct:
             return array
         array = wrap(Allocation(self._device, view.get_buffer(), view.byte_length, self._entry.label), 0, layout, dtype)
         array._ref, array._type = view.ref, True
+        array._allocation.is_own = not self._foreign
         return array
 
 
-def _can_be_lent(data: Array) -> bool:
-    return data.size > 0 and data.flags.c_contiguous and not data.ctypes.data % ALIGNMENT
+def can_be_lent(data: Array, input: Input) -> bool:
+    if not (input.device.is_cpu and input.value.effect == "read" and data.flags.c_contiguous):
+        return False
+    return data.flags.aligned if input.alignment <= data.dtype.alignment else not data.ctypes.data % input.alignment
+
+
+def _is_readable_in_place(array: DeviceArray, input: Input) -> bool:
+    """For a function that takes views which are not aligned enough for others."""
+    if input.alignment == ALIGNMENT or input.value.effect != "read" or not array._allocation.origin:
+        return False
+    return is_direct(array, input.alignment)
+
+
+def _are_apart(reads: list[DeviceArray], writes: list[DeviceArray]) -> bool:
+    allocations = {x._allocation for x in (*reads, *writes) if not x._allocation.shared}
+    return len(allocations) == len(reads) + len(writes)
 
 
 def _may_alias(outputs: Any, arguments: list[DeviceArray]) -> bool:

@@ -1,6 +1,6 @@
 """A short path for calls whose cost is mostly the binding's own.
 
-It serves a function of small shapes and one result, which has finished when it returns. If no other thread
+It serves a function of little work and one result, which has finished when it returns. If no other thread
 is using the device, and the arguments have passed their checks before and have no queued work on them, barriers
 have nothing to order. Any other call, and every mistake, goes to `Caller.call`. Calling a Python function costs
 2% of the whole here, hence the one long one.
@@ -8,7 +8,7 @@ have nothing to order. Any other call, and every mistake, goes to `Caller.call`.
 
 from collections.abc import Callable
 from functools import partial
-from math import prod
+from math import inf, prod
 from operator import attrgetter
 from threading import get_ident
 from typing import Any
@@ -19,17 +19,19 @@ from shortrt.arrays.array import DeviceArray
 from shortrt.dtypes import BITS
 from shortrt.execution.arguments import Input, array_type
 from shortrt.execution.caller import Caller
-from shortrt.execution.direct import bare_upload
+from shortrt.execution.direct import bare_upload, can_be_lent
 from shortrt.execution.handles import exact_storage
+from shortrt.execution.lending import LEND_FROM
 from shortrt.execution.signature import Signature, Value
-from shortrt.hal.allocation import Allocation
+from shortrt.hal.allocation import ALIGNMENT, Allocation
+from shortrt.hal.lent_arrays import lend_array
 from shortrt.hal.modules import call_error
 from shortrt.hal.recording import recorders
 from shortrt.hal.runtime import FAILURES, BufferView, ValueList
 from shortrt.hal.spans import buffer
 from shortrt.layout import Layout
 
-# Argument buffers and the last result are kept from one call to the next, so they must be small.
+# Argument buffers are kept from one call to the next, so they must be small.
 _KEEP_UP_TO = 64 << 10
 _KEPT_SHAPES = 32
 _SHAPE = attrgetter("shape")
@@ -38,10 +40,12 @@ _SHAPE = attrgetter("shape")
 class _Slot:
     """One tensor input, and the buffer that its host arguments reuse."""
 
-    __slots__ = ("dtype", "host", "ref", "shape", "type")
+    __slots__ = ("dtype", "host", "input", "lends", "ref", "shape", "type")
 
     def __init__(self, input: Input, value: Value) -> None:
         self.dtype, self.shape, self.type = input.host_dtype, value.shape, input.type
+        self.input = input
+        self.lends = _nbytes(value) > (LEND_FROM if input.alignment < ALIGNMENT else _KEEP_UP_TO)
         self.host: Any = None  # the memory of the buffer view `ref`
         self.ref: Any = None
 
@@ -58,11 +62,10 @@ def _qualifies(signature: Signature) -> bool:
     if len(signature.outputs) != 1 or not (signature.small or not signature.fenced):
         return False
     # A foreign function's result could be part of a larger argument, which takes more to find out.
-    limit = _KEEP_UP_TO if signature.described else _nbytes(signature.outputs[0])
-    effect = "read" if signature.described else "unknown"
-    return 0 < _nbytes(signature.outputs[0]) <= _KEEP_UP_TO and all(
-        0 < _nbytes(value) <= limit and value.effect == effect for value in arrays
-    )
+    nbytes = _nbytes(signature.outputs[0])
+    most_bytes = inf if signature.small else _KEEP_UP_TO
+    limit, effect = (most_bytes, "read") if signature.described else (nbytes, "unknown")
+    return 0 < nbytes <= most_bytes and all(0 < _nbytes(value) <= limit and value.effect == effect for value in arrays)
 
 
 def fast_call(caller: Caller) -> Callable[..., Any] | None:
@@ -90,8 +93,7 @@ def _by_shapes(caller: Caller) -> Callable[..., Any]:
             return path(*args)
         result = general(*args, **named)
         if not named and not recorders:
-            pairs = list(zip(signature.inputs, map(tuple, shapes), strict=True))
-            most = max(prod(n for n, m in zip(own, v.shape or (), strict=True) if m is None) for v, own in pairs)
+            pairs = zip(signature.inputs, map(tuple, shapes), strict=True)
             inputs, output = (
                 tuple(v._replace(shape=own) for v, own in pairs),
                 signature.outputs[0]._replace(shape=result.shape),
@@ -99,7 +101,7 @@ def _by_shapes(caller: Caller) -> Callable[..., Any]:
             if len(known) >= _KEPT_SHAPES:
                 known.clear()
             fixed = signature._replace(inputs=inputs, outputs=(output,), small=True)
-            known[shapes] = (most <= signature.small_up_to and _fixed_call(caller, fixed)) or general
+            known[shapes] = (signature.is_small(args) and _fixed_call(caller, fixed)) or general
         return result
 
     return call
@@ -119,13 +121,17 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
     context = caller.open_context()
     if signature.small:
         context = context.inline() or context
-    if signature.fenced and context.device.is_async:
+    if (signature.fenced or signature.small) and context.device.is_async:
         return None
 
     count, locks, held, lock = len(slots), device.locks, device.locks.held, context.lock
     invoke, function = context.vm.invoke, caller.entry.function
-    no_fence = device.queue.no_fence.ref if signature.fenced else None  # a small function cannot fail once started
+    no_fence = device.queue.no_fence.ref if signature.fenced else None  # a small function fails only by raising
     layout, nbytes, outputs = Layout([size or 0 for size in result.shape or ()]), _nbytes(result), ValueList(1)
+    faults, result_is_large = caller.entry.faults, nbytes > _KEEP_UP_TO
+    # The shape of a model's result may follow the values of its arguments, as that of NonZero does.
+    sizes, has_varied = list(layout.shape), False
+    may_vary = signature.unaligned and None in (caller.signature.outputs[0].shape or ())
     dtype: Any = result.dtype
     result_type = array_type(device, result.kind, dtype, caller.signature.outputs[0].shape, not foreign)
     host_inputs = None  # the argument list of a call on reused buffers alone
@@ -133,8 +139,8 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
     new, ndarray = object.__new__, np.ndarray
 
     def call(*args: Any, **named: Any) -> Any:
-        nonlocal host_inputs
-        if named or held or recorders or context.last or len(args) != count:
+        nonlocal host_inputs, outputs, has_varied
+        if named or held or recorders or context.last or len(args) != count or has_varied:
             return general(*args, **named)
         me = get_ident()
         try:
@@ -153,7 +159,7 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
                     else:
                         inputs = host_inputs
                 if inputs is None:
-                    inputs, at, reused = ValueList(count + 2), 0, 0
+                    inputs, at, reused, loans = ValueList(count + 2), 0, 0, []
                     for x in args:
                         slot = slots[at]
                         at += 1  # noqa: SIM113 (enumerate is slower)
@@ -166,6 +172,11 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
                             inputs.push_ref(x._ref)
                         elif type(x) is not ndarray or x.dtype is not slot.dtype or x.shape != slot.shape:
                             raise _NotFast
+                        elif slot.lends:
+                            if not can_be_lent(x, slot.input):
+                                raise _NotFast
+                            loans.append(loan := lend_array(device, x))
+                            inputs.push_ref(loan[0])
                         elif slot.host is not None:
                             slot.host[...] = x
                             inputs.push_ref(slot.ref)
@@ -186,6 +197,11 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
                     raise call_error(label, error) from None
                 array = new(DeviceArray)
                 array._ref = ref = outputs.get_as_ref(0)
+                if result_is_large:  # so that the list does not keep it alive
+                    outputs = ValueList(1)
+                if may_vary and ref.deref(BufferView).shape != sizes:
+                    has_varied = True
+                    raise _NotFast
                 if foreign:
                     array._memory = memory = ref.deref(BufferView).get_buffer().ref
                     for x in args:
@@ -197,6 +213,10 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
                 allocation.origin = label
                 allocation.view = ref
                 allocation.release = release
+                if result_is_large and not foreign:
+                    allocation.is_own = True
+                if faults and (status := context.fault_of(faults)):
+                    allocation.writer = device.queue.conclude(label, [status], ())
                 try:
                     while freed:
                         size = freed.pop()

@@ -9,10 +9,10 @@ from shortrt.hal.spans import buffer_view
 from shortrt.hal.storage import Storage
 
 
-def is_direct(array: DeviceArray) -> bool:
-    """Whether kernels can work on the array's own memory."""
+def is_direct(array: DeviceArray, alignment: int = ALIGNMENT) -> bool:
+    """Whether kernels that assume this alignment can work on the array's own memory."""
     layout = array._layout
-    return layout.is_contiguous and not (array._start * 8 + layout.offset * BITS[array.dtype]) % (ALIGNMENT * 8)
+    return layout.is_contiguous and not (array._start * 8 + layout.offset * BITS[array.dtype]) % (alignment * 8)
 
 
 def exact_storage(array: DeviceArray) -> Storage:
@@ -22,8 +22,10 @@ def exact_storage(array: DeviceArray) -> Storage:
 
 
 def view_ref(array: DeviceArray) -> Any:
-    """The buffer view of a direct array, made once."""
+    """The buffer view of a contiguous array. Only an aligned one keeps it, since every function would take that."""
     if array._type is None:
-        array._ref = buffer_view(exact_storage(array), array._layout.shape, array.dtype).ref
-        array._type = True
+        ref = buffer_view(exact_storage(array), array._layout.shape, array.dtype).ref
+        if not is_direct(array):
+            return ref
+        array._ref, array._type = ref, True
     return array._ref

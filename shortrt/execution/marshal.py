@@ -111,7 +111,7 @@ class Marshalled:
         """The VM's argument list, and the memory to order the call by as read and as written."""
         reads, writes = [], []
         for passed in self.arrays:
-            if passed.private or not is_direct(passed.array):
+            if passed.private or not is_direct(passed.array, passed.input.alignment):
                 if passed.before is not None:
                     passed.before = gathered(passed.array)
                 passed.array = gathered(passed.array)

@@ -43,9 +43,8 @@ class Program:
                 signature = parse_signature(export)
                 # As in iree-run-module, the last module is the program. A library's functions go by their full names.
                 name = name if module is code.modules[-1] else f"{module.info.name}.{name}"
-                caller = caller_class(context, signature)(
-                    context, module.entry(name, export, signature.stateful), signature._replace(name=name), code
-                )
+                entry = module.entry(name, export, signature.stateful, signature.faults)
+                caller = caller_class(context, signature)(context, entry, signature._replace(name=name), code)
                 self._functions[name] = Function(caller, function_of, None if code.repeatable else seeder)
         self._main = [f for name, f in self._functions.items() if name in code.modules[-1].exports()]
         # In the instance's own dict, `program.f` costs no call to `__getattr__`.

@@ -45,6 +45,7 @@ class Results:
         else:
             view = outputs.get_variant(at)
         if isinstance(view, int | float):
+            self._check()
             return view if value.dtype is None else scalar_result(view, value.dtype)
         if isinstance(view, rt.VmRef):
             kinds = (BufferView, rt.HalBuffer, rt.VmBuffer, ValueList)
@@ -61,7 +62,13 @@ class Results:
             return array.storage if raw else array
         if isinstance(view, ValueList):
             return [self._value(_ANY, view, item) for item in range(len(view))]
+        self._check()
         return bytes(view) if isinstance(view, rt.VmBuffer) else view
+
+    def _check(self) -> None:
+        """A result that is no array is read here and now, so it cannot hold a fault for later."""
+        if self._event is not None:
+            self._event.check()
 
     def _dtype(self, view: Any, value: Value) -> DType:
         found = FROM_HAL.get(view.element_type)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -63,11 +64,26 @@ class Signature(NamedTuple):
     equal_axes: tuple[tuple[tuple[int, int], ...], ...] = ()  # groups of (input, axis) that must have one size
     structure: str | None = None  # how a framework's arguments and results nest
     small_up_to: int = 0  # it is small while the dynamic axes of each input come to no more than this
+    unaligned: bool = False  # on a CPU, its kernels take arguments at any multiple of their elements' size
+    faults: tuple[str, ...] = ()  # what its kernels may find wrong with its values
 
     def __str__(self) -> str:
         results = ", ".join(map(str, self.outputs))
         results = results if len(self.outputs) == 1 else f"({results})" if results else "None"
         return f"{self.name}({', '.join(map(str, self.inputs))}) -> {results}"
+
+    def is_small(self, arguments: Sequence[Any]) -> bool:
+        """Whether a call with these arguments, which have passed their checks, is cheaper to run than to queue."""
+        if self.small or not self.small_up_to:
+            return self.small
+        for value, argument in zip(self.inputs, arguments, strict=True):
+            if value.shape and None in value.shape:
+                elements = 1
+                for declared, size in zip(value.shape, argument.shape, strict=True):
+                    elements *= size if declared is None else 1
+                if elements > self.small_up_to:
+                    return False
+        return True
 
     def public(self) -> "FunctionSignature":
         inputs, outputs = (
@@ -129,6 +145,8 @@ def parse_signature(export: ExportedFunction) -> Signature:
         tuple(tuple((at, axis) for at, axis in group) for group in facts.get("equal_axes", ())),
         reflection.get("shortrt.structure"),
         facts.get("small_up_to", 0),
+        facts.get("unaligned", False),
+        tuple(facts.get("faults", ())),
     )
 
 

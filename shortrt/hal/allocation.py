@@ -38,6 +38,7 @@ class Allocation(Guarded):
     owner: object = None  # whatever owns imported memory
     marked = False  # see `mark_as_argument`
     is_host = False
+    is_own = False  # a result that is known to be no argument, constant or other result
     view: Any = None  # a reference to a buffer view of all of it, from which `buffer` is taken on first use
     _bytes: Array | None = None
     release: Callable[[], object] = int  # until it is counted
@@ -122,8 +123,8 @@ def allocate(device: Backend, nbytes: int, origin: str, host: bool = False, room
     allocation = Allocation(device, buffer, nbytes, origin)
     if host:
         allocation.is_host = True
-    if nbytes >= _HUGE_PAGES_FROM and device.is_cpu:
-        advise_huge_pages(allocation.address(), nbytes)
+    if padded >= _HUGE_PAGES_FROM and device.is_cpu:
+        advise_huge_pages(np.frombuffer(buffer.map(), np.uint8).ctypes.data, padded)
     return allocation
 
 

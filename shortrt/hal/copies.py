@@ -9,11 +9,11 @@ import numpy as np
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError
 from shortrt.hal import recording
-from shortrt.hal.allocation import allocate
+from shortrt.hal.allocation import Allocation, allocate
 from shortrt.hal.backend import Backend
 from shortrt.hal.events import Event
 from shortrt.hal.locks import Locked, Mapping
-from shortrt.hal.queue import NativeCall, dependencies, settle
+from shortrt.hal.queue import NativeCall, dependencies, settle, wait_for
 from shortrt.hal.runtime import rt
 from shortrt.hal.single_queue import prepare_transfer
 from shortrt.hal.spans import Span, span
@@ -21,6 +21,7 @@ from shortrt.hal.spans import Span, span
 _CHUNK = 8 << 20  # the most that one staging buffer carries
 _POOLED = 8  # staging buffers kept for reuse: pinned memory is slow to allocate
 _TILE = 1 << 20  # a long fill pattern is repeated this far, then copied
+_SHARED_READ = 8 << 20  # from here, the workers of a CPU device copy to the host sooner than one thread does
 
 
 def locked(reads: Sequence[Span], writes: Sequence[Span]) -> Locked:
@@ -31,6 +32,15 @@ def locked(reads: Sequence[Span], writes: Sequence[Span]) -> Locked:
 def host_access(reads: Sequence[Span] = (), writes: Sequence[Span] = ()) -> Locked:
     """Wait for the device to be done with this memory, and keep it so for the block."""
     return Locked((writes or reads)[0]._allocation.device.locks, reads, writes, settle)
+
+
+@contextmanager
+def copying_on_host(source: Span, target: Span) -> Iterator[None]:
+    """`host_access` for a copy, which like one on the device passes a fault on."""
+    with locked([source], [target]):
+        if faulty := wait_for([source], [target]):
+            target._allocation.device.queue.conclude("A copy", faulty, [target])
+        yield
 
 
 def open_mapping(storage: Span, mode: str, is_dense: bool, read: Callable[[], Array]) -> tuple[Mapping, Array]:
@@ -58,8 +68,11 @@ def is_idle(reads: Sequence[Span], writes: Sequence[Span]) -> bool:
 def forgive(target: Span) -> None:
     """Before a write: memory that a failed call left undefined is good again once all of it is replaced."""
     allocation = target._allocation
-    failure = allocation.writer and allocation.writer.failure
-    if failure and failure.reported and target.nbytes >= allocation.nbytes:
+    if (writer := allocation.writer) is None or target.nbytes < allocation.nbytes:
+        return
+    if any(status.failure and status.failure.reported for status in writer.statuses):
+        writer.wait()  # it inherits a fault that has been raised elsewhere
+    if writer.failure and writer.failure.reported and allocation.writer is writer:
         allocation.writer = None
 
 
@@ -175,18 +188,37 @@ def stored(device: Backend, data: Array, origin: str, host: bool = False) -> Spa
 
 def download(source: Span) -> Array:
     """A copy of the bytes, once everything that writes them is done."""
-    with locked([source], []):
+    device = source._allocation.device
+    with Locked(device.locks, (source,), ()):
+        if source.nbytes >= _SHARED_READ and device.is_cpu and device.is_async:
+            return _download_by_workers(source)
         if source.mappable or not source.nbytes:
-            settle([source], [])
+            if source._allocation.writer is not None:
+                settle([source], [])
             return host_bytes(source).copy() if source.nbytes else np.empty(0, np.uint8)
         result = np.empty(source.nbytes, np.uint8)
         for at in range(0, source.nbytes, _CHUNK):
             nbytes = min(_CHUNK, source.nbytes - at)
-            with _staging(source._allocation.device, nbytes) as stage:
+            with _staging(device, nbytes) as stage:
                 _queue_copy(stage, source, [(0, at, nbytes)])
                 settle([stage], [])
                 result[at : at + nbytes] = host_bytes(stage)
         return result
+
+
+def _download_by_workers(source: Span) -> Array:
+    settle([source], [])
+    target = span(_uncounted(source._allocation.device, source.nbytes, host=False), 0, source.nbytes)
+    _queue_copy(target, source, [(0, 0, source.nbytes)])
+    settle([target], [])
+    return host_bytes(target)
+
+
+def _uncounted(device: Backend, nbytes: int, host: bool) -> Allocation:
+    """Mappable memory that stays out of `Device.memory()`."""
+    allocation = allocate(device, 0, "", host, room=nbytes)
+    allocation._bytes = np.frombuffer(allocation.buffer.map(), np.uint8)
+    return allocation
 
 
 @contextmanager
@@ -202,9 +234,7 @@ def _staging(device: Backend, nbytes: int) -> Iterator[Span]:
             break
         pool.append(stage)
     else:
-        allocation = allocate(device, 0, "", host=True, room=size)  # so the pool stays out of `Device.memory()`
-        allocation._bytes = np.frombuffer(allocation.buffer.map(), np.uint8)
-        stage = span(allocation, 0, size)
+        stage = span(_uncounted(device, size, host=True), 0, size)
     yield span(stage._allocation, 0, nbytes)
     pool.append(stage)  # not after an error, which may have left it marked as failed
     del pool[:-_POOLED]

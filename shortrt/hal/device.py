@@ -14,7 +14,7 @@ from shortrt.hal import loans, locks
 from shortrt.hal.backend import DRIVERS, Backend
 from shortrt.hal.cores import MAX_WORKERS, confining, workers_within_quota
 from shortrt.hal.driver import Driver
-from shortrt.hal.events import completion, deadline_for, exiting
+from shortrt.hal.events import completion, deadline_for, exiting, waiters
 from shortrt.hal.memory import MemoryReport, report
 from shortrt.hal.runtime import FAILURES, pin, reason, rt
 from shortrt.hal.vulkan import quiet_mesa
@@ -36,7 +36,7 @@ class Device:
         return self._backend.uri
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for all work queued so far. Raises `DeviceError` for a failure that nothing else has reported."""
+        """Wait for all work queued so far. Raises for a failure that nothing else has reported."""
         self._backend.locks.check_usable()
         queue, deadline = backend_of(self).queue, deadline_for(timeout)
         for event in queue.pending():
@@ -187,6 +187,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()
     for inherited in _opened.values():
         inherited._backend.locks.held[locks.FORKED] = ((), ())
+    waiters.clear()
     _opened.clear()
     _drivers.clear()
 
@@ -204,7 +205,7 @@ def _at_exit() -> None:
             with suppress(TimeoutError):
                 for event in opened.queue.pending():
                     event.wait(deadline)
-        while any(isinstance(key, int) for key in held.copy()) and time.monotonic() < deadline:
+        while (waiters or any(isinstance(key, int) for key in held.copy())) and time.monotonic() < deadline:
             time.sleep(0.005)
     loans.settle_modules()
 

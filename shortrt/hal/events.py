@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Protocol
 
-from shortrt.errors import DeviceError
+from shortrt.hal.faults import Failure, Status
 from shortrt.hal.runtime import FAILURES, reason
 
 # A native wait defers Ctrl-C, so long waits are made of short ones.
@@ -14,12 +14,14 @@ SLICE_NS = 50_000_000
 
 # Set when the interpreter starts to shut down.
 exiting = threading.Event()
+waiters: set[int] = set()  # the threads that may be in a native wait, which they must have left by then
 _awaiting: list[None] = []  # an item for each task that polls. The more there are, the less often each does.
 
 
 def park_if_exiting() -> None:
     """Stop a daemon thread here. One that returns from native code during shutdown aborts the process."""
     if exiting.is_set() and threading.current_thread() is not threading.main_thread():
+        waiters.discard(threading.get_ident())
         threading.Event().wait()
 
 
@@ -40,18 +42,6 @@ def _wait(semaphore: Any, nanoseconds: int) -> bool:
             os.sched_setscheduler(0, os.SCHED_OTHER, usual)
         except OSError:
             pass
-
-
-class Failure:
-    """Why an operation failed. Everything that depended on it shares this object."""
-
-    def __init__(self, message: str) -> None:
-        self.message = message
-        self.reported = False
-
-    def error(self) -> DeviceError:
-        self.reported = True
-        return DeviceError(self.message)
 
 
 class Guarded:
@@ -78,7 +68,11 @@ class Event:
     Each has its own semaphore: unordered work cannot share a timeline, and a failure spoils one for good.
     """
 
-    __slots__ = ("after", "done", "failure", "fallible", "keep", "label", "nbytes", "reads", "semaphore", "writes")
+    __slots__ = (
+        "after", "done", "ended_by", "failure", "fallible", "keep", "label", "nbytes", "reads", "semaphore", "statuses",
+        "writes",
+    )  # fmt: skip
+    ended_by: float  # the `time.monotonic()` at which it was found to be done
 
     def __init__(self, label: str, semaphore: Any, after: Sequence["Event"], fallible: bool, keep: object) -> None:
         self.label = label
@@ -89,6 +83,7 @@ class Event:
         self.nbytes = 0
         self.reads: Sequence[Guarded] = ()
         self.writes: Sequence[Guarded] = ()
+        self.statuses: Sequence[Status] = ()  # of the calls that its inputs are computed from, and then its own
         self.done = False
         self.failure: Failure | None = None
 
@@ -108,16 +103,28 @@ class Event:
                 return False
             inherited = next((event.failure for event in after if event.failure), None)
             self.failure = self.failure or inherited or Failure(f"{self.label} failed on the device: {reason(error)}.")
+        else:
+            if self.statuses:
+                self.find_fault()
         self.release()
         return True
 
+    def find_fault(self) -> None:
+        """Take on the first fault in the statuses. Their calls have all ended when this operation has."""
+        for status in self.statuses:
+            if failure := status.read():
+                self.failure, self.statuses = failure, (status,)
+                return
+
     def release(self) -> None:
         """Take the ended operation off its barriers. A failed one stays on what it should have written."""
+        self.ended_by = time.monotonic()
         self.done = True
         for allocation in self.reads:
             if readers := allocation.readers:
                 readers.discard(self)
         if self.failure is None:
+            self.statuses = ()
             for allocation in self.writes:
                 if allocation.writer is self:
                     allocation.writer = None
@@ -126,14 +133,24 @@ class Event:
 
     def wait(self, deadline: float | None = None) -> None:
         """Block until the operation has ended. `deadline` is a `time.monotonic()` value."""
-        while not self.done:
-            park_if_exiting()
-            left = SLICE_NS if deadline is None else max(0, min(SLICE_NS, int((deadline - time.monotonic()) * 1e9)))
-            if not self.poll(left) and not left:
-                raise TimeoutError(f"{self.label} is still running. Wait again, or with a longer timeout.")
+        me = threading.get_ident()
+        try:
+            waiters.add(me)
+            while not self.done:
+                park_if_exiting()
+                left = SLICE_NS if deadline is None else max(0, min(SLICE_NS, int((deadline - time.monotonic()) * 1e9)))
+                if not self.poll(left) and not left:
+                    raise TimeoutError(f"{self.label} is still running. Wait again, or with a longer timeout.")
+        finally:
+            waiters.discard(me)
 
     def check(self) -> None:
         if self.failure:
+            raise self.failure.error()
+
+    def check_device(self) -> None:
+        """Raise unless what it wrote can be computed with. After a fault it can, and only reading it raises."""
+        if self.failure and not self.failure.is_fault:
             raise self.failure.error()
 
 

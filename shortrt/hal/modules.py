@@ -14,14 +14,15 @@ from shortrt.dtypes import FROM_HAL, Array, unpack_nibbles
 from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
 from shortrt.formats.mapping import aligned_copy, map_file, read_file
 from shortrt.formats.vmfb.container import Container
-from shortrt.formats.vmfb.module import ExportedFunction, read_info, why_not_runnable
+from shortrt.formats.vmfb.module import FAULTS, ExportedFunction, read_info, why_not_runnable
 from shortrt.hal import single_queue
 from shortrt.hal.backend import Backend
 from shortrt.hal.device import backend_of
 from shortrt.hal.events import Event
+from shortrt.hal.faults import NO_INPUTS, Faults, Status, explain
 from shortrt.hal.loans import lend_module
 from shortrt.hal.locks import FORKED, Locked
-from shortrt.hal.queue import NativeCall, settle
+from shortrt.hal.queue import NativeCall, settle, wait_for
 from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, python_module, reason, rt, value_list
 from shortrt.hal.spans import Span
 from shortrt.hal.weights import Weights
@@ -37,6 +38,7 @@ class Entry(NamedTuple):
     fenced: bool  # its last two arguments are a fence to wait for and one to signal
     stateful: bool
     symbol: str  # `module.function`
+    faults: Faults | None = None
 
 
 class Module:
@@ -84,14 +86,13 @@ class Module:
             found[name.removesuffix("$async")] = found.pop(name)
         return found
 
-    def entry(self, name: str, export: ExportedFunction, stateful: bool = True) -> Entry:
-        return Entry(
-            f"{name}()",
-            self.vm.lookup_function(export.name),
-            export.fenced,
-            stateful,
-            f"{self.info.name}.{export.name}",
-        )
+    def entry(self, name: str, export: ExportedFunction, stateful: bool = True, faults: Sequence[str] = ()) -> Entry:
+        label, function = f"{name}()", self.vm.lookup_function(export.name)
+        entry = Entry(label, function, export.fenced, stateful, f"{self.info.name}.{export.name}")
+        if not faults:
+            return entry
+        messages = tuple(explain(label, fault) for fault in faults)
+        return entry._replace(faults=Faults(self.vm.lookup_function(FAULTS), f"{self.info.name}.{FAULTS}", (messages,)))
 
 
 class Context:
@@ -109,8 +110,9 @@ class Context:
         self.modules = tuple(modules)
         self.lock = threading.RLock()  # the VM is not thread-safe
         self.last: Event | None = None  # the newest queued call that may touch the state
-        self._traced = on_trace is not None
+        self._has_twin = device.is_cpu and len(modules) <= 1 and weights is None and on_trace is None  # see `inline`
         self._inline: Context | None = None
+        self._reports_to = device.queue  # whose `synchronize` tells of faults
         self._unguarded: str | None = None  # a module that must not be given an empty array
         self.emulated_widths: set[int] = set()  # of its modules' Vulkan targets
         self._entries: dict[str, Entry] = {}
@@ -157,6 +159,8 @@ class Context:
         except FAILURES as error:
             raise LoadError(f"{info.source} cannot start on {self.device}: {reason(error)}.") from None
         self._linked[info.name] = module
+        if self._inline:
+            self._inline.link(module)
 
     def add(self, name: str, make: Callable[[], Module]) -> Module:
         """The module of this name, which is made and linked if it is not there yet."""
@@ -167,16 +171,16 @@ class Context:
                     self.link(module)
         return self._linked[name]
 
-    def symbol(self, origin: "Context", entry: Entry) -> str:
+    def symbol(self, origin: "Context", symbol: str) -> str:
         """The name under which modules here can import a function. One from another context must be stateless."""
         if origin is self:
-            return entry.symbol
+            return symbol
         module = origin.modules[0]
         with self.lock:
             if module not in self._guests:
                 self._guests[module] = f"{len(self._guests):0{len(module.info.name.encode())}x}"
                 self.link(module.renamed(self._guests[module]))
-        return self._guests[module] + entry.symbol.removeprefix(module.info.name)
+        return self._guests[module] + symbol.removeprefix(module.info.name)
 
     def inline(self) -> "Context | None":
         """A context that runs stateless functions on the calling thread, on this device's memory, if there is one.
@@ -185,14 +189,20 @@ class Context:
         """
         if not self.device.is_async:
             return self
-        if self._inline is None and self.device.is_cpu and len(self.modules) <= 1 and not self._traced:
-            self._inline = Context(backend_of("local-sync"), self.modules or list(self._linked.values()))
+        if self._inline is None and self._has_twin:
+            with self.lock:
+                twin = Context(backend_of("local-sync"), list(self._linked.values()))
+                twin._reports_to = self.device.queue
+                self._inline = self._inline or twin
         return self._inline
 
     def invoke(
-        self, entry: Entry, inputs: Any, reads: Sequence[Span], writes: Sequence[Span]
+        self, entry: Entry, inputs: Any, reads: Sequence[Span], writes: Sequence[Span], loans: object = None
     ) -> tuple[Any, Event | None]:
-        """Run or queue a function, within the caller's lock. Gives its results, and its event if it was queued."""
+        """Run or queue a function, within the caller's lock, and keep `loans` alive for as long as it runs.
+
+        Gives its results, and an event if it was queued or has a fault.
+        """
         device, outputs = self.device, ValueList(2)
 
         def prepare(wait: object, signal: object) -> NativeCall:
@@ -208,8 +218,10 @@ class Context:
         queued = entry.fenced and device.is_async
         # With no fences it would not wait for a pending argument, and on Vulkan would read garbage. Where the host
         # has to wait anyway, it does so before it takes the lock, which other threads' calls need.
+        faulty: list[Status] = []
         if not queued or device.needs.waits_on_host:
-            settle(reads, writes)
+            if reads or writes:
+                faulty = wait_for(reads, writes)
         elif device.driver == "local-task":
             for storage in (*reads, *writes):
                 if storage._allocation.uncommitted:
@@ -229,17 +241,32 @@ class Context:
                         device.queue.alone(self.vm.invoke, entry.function, inputs, outputs)
                     if entry.fenced and done.query() != 1:
                         done.wait(1)
-                    return outputs, None
+                    if entry.faults and (status := self.fault_of(entry.faults)):
+                        faulty.append(status)
+                    return outputs, self._reports_to.conclude(entry.label, faulty, writes) if faulty else None
+                keep, watch = (self, inputs, loans), entry.faults and self._watch(entry.faults)
                 event = device.queue.submit(
-                    entry.label, prepare, reads, writes, fallible=True, follows=follows, keep=(self, inputs)
+                    entry.label, prepare, reads, writes, fallible=True, follows=follows, keep=keep, watch=watch
                 )
                 if entry.stateful:
                     self.last = event
         except Error:
             raise
         except FAILURES as error:
+            if faulty:
+                settle(reads, writes)  # the fault in an input is the better explanation
             raise call_error(entry.label, error) from None
         return outputs, event
+
+    def _watch(self, faults: Faults) -> tuple[NativeCall, Status]:
+        status = Status(self.device, faults)
+        return (self.vm.invoke, faults.function, NO_INPUTS, status.buffers), status
+
+    def fault_of(self, faults: Faults) -> Status | None:
+        """The status of the call that has just ended within this lock, if it had a fault."""
+        status = Status(self.device, faults)
+        self.vm.invoke(faults.function, NO_INPUTS, status.buffers)
+        return status if status.read() else None
 
     def drain(self) -> None:
         """Wait for this context's queued calls, which are all that keeps it alive for the device."""

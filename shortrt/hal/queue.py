@@ -1,6 +1,7 @@
 """Barriers: every operation runs after the earlier ones that it conflicts with."""
 
 import _thread
+import operator
 import sys
 import threading
 import time
@@ -13,7 +14,8 @@ from weakref import WeakKeyDictionary
 
 from shortrt.errors import ArgumentError, DeviceError
 from shortrt.hal.driver import Driver
-from shortrt.hal.events import SLICE_NS, Event, Failure, Guarded, Part, exiting
+from shortrt.hal.events import SLICE_NS, Event, Guarded, Part, exiting
+from shortrt.hal.faults import Failure, Status, open_statuses
 from shortrt.hal.runtime import FAILURES, reason, rt
 
 # Queueing blocks beyond these, so a loop that never reads stays in bounded memory.
@@ -27,7 +29,8 @@ NativeCall = tuple[Any, ...]  # a function of the bindings, then its arguments
 def dependencies(reads: Sequence[Part], writes: Sequence[Part]) -> tuple[list[Event], list[Event]]:
     """The running operations whose output is needed, and those that only have to be out of the way.
 
-    Raises if the memory is the output of an operation that failed.
+    Raises if the memory is the output of an operation that failed. One that ended with a fault stays among the needed,
+    so that the memory never counts as idle, and whatever is computed from it inherits the fault.
     """
     needed, earlier = [], []
     for storage in writes:
@@ -39,20 +42,45 @@ def dependencies(reads: Sequence[Part], writes: Sequence[Part]) -> tuple[list[Ev
     for storage in (*reads, *writes):
         if (writer := storage._allocation.writer) is not None:
             if writer.poll():
-                writer.check()
-            elif writer not in needed:
+                writer.check_device()
+                if writer.failure is None:
+                    continue
+            if writer not in needed:
                 needed.append(writer)
     return needed, earlier
 
 
-def settle(reads: Sequence[Part], writes: Sequence[Part]) -> None:
-    """Wait until the host may touch this memory."""
+def wait_for(reads: Sequence[Part], writes: Sequence[Part]) -> list[Status]:
+    """Wait until nothing that conflicts is running on this memory. Gives the statuses of the faults in it."""
     needed, earlier = dependencies(reads, writes)
+    faulty: list[Status] = []
     for event in needed:
         event.wait()
-        event.check()
+        event.check_device()
+        faulty += event.statuses
     for event in earlier:
         event.wait()
+    return faulty
+
+
+def settle(reads: Sequence[Part], writes: Sequence[Part]) -> None:
+    """Wait until the host may touch this memory, and raise if it holds no good values."""
+    for status in wait_for(reads, writes):
+        if status.failure:
+            raise status.failure.error()
+
+
+def running_task() -> object:
+    """The asyncio task that this thread is in, if any."""
+    asyncio = sys.modules.get("asyncio")
+    return asyncio and asyncio._get_running_loop() and asyncio.current_task()
+
+
+def _check_shared(event: Event, writes: Sequence[Part]) -> None:
+    """Another library reads shared memory without asking, so a fault that is written to it has to raise at once."""
+    event.check_device()
+    if any(storage._allocation.shared for storage in writes):
+        event.check()
 
 
 class Queue:
@@ -83,26 +111,27 @@ class Queue:
         fallible: bool = False,
         follows: Event | None = None,
         keep: object = None,
+        watch: tuple[NativeCall, Status] | None = None,
     ) -> Event:
         """Queue `prepare(wait_fence, signal_fence)` behind what it conflicts with, and behind `follows`.
 
         `fallible` marks work that can fail by itself, as a call can. If queueing raises, nothing is recorded:
-        its fence would never be signalled.
+        its fence would never be signalled. For a call that can have faults, `watch` has what fetches its status.
         """
         if self._enter:
             self._enter()
         overflow = self._make_room() if self._flying else None
         if self._waits_on_host:
-            settle(reads, writes)
+            wait_for(reads, writes)
             if follows:
                 follows.wait()
         if self._order is None:
             # Work beyond the limits gets no memory until it starts, and it starts one piece at a time.
             before = [follows, self._last if overflow is not None and not self._waits_on_host else None]
-            event = self._submit(label, prepare, reads, writes, fallible, before, keep)
+            event = self._submit(label, prepare, reads, writes, fallible, before, keep, watch)
         else:
             with self._order:  # it needs no proxies: Vulkan refuses work when it is queued, or else loses the device
-                event = self._submit(label, prepare, reads, writes, False, [self._last], keep)
+                event = self._submit(label, prepare, reads, writes, False, [self._last], keep, watch)
         if overflow is not None:
             overflow.append(event)
         return event
@@ -125,8 +154,13 @@ class Queue:
         fallible: bool,
         follows: Sequence[Event | None],
         keep: object,
+        watch: tuple[NativeCall, Status] | None,
     ) -> Event:
         needed, earlier = dependencies(reads, writes)
+        statuses: list[Status] = []
+        if needed:
+            statuses = open_statuses(status for event in needed for status in event.statuses)
+            needed = [event for event in needed if event.semaphore is not None]  # see `conclude`
         earlier += [event for event in follows if event is not None and not event.poll()]
         wait = self.no_fence
         if needed or earlier:
@@ -143,22 +177,40 @@ class Queue:
         event = Event(label, self._hal.create_semaphore(0), needed, fallible, keep)
         event.reads = [storage._allocation for storage in reads]
         event.writes = [storage._allocation for storage in writes]
+        event.statuses = statuses
         queued: list[None] = []
         try:
-            native, *arguments = prepare(wait, rt.HalFence.create_at(event.semaphore, 1))
-            # No bytecode runs between the native call and the append, so Ctrl-C cannot come between them.
-            queued.extend(starmap(native, (arguments,)))
+            natives = [prepare(wait, rt.HalFence.create_at(event.semaphore, 1))]
+            if watch:
+                natives.append(watch[0])
+                statuses.append(watch[1])
+            # No bytecode runs between the native calls and the appends, so Ctrl-C cannot come between them.
+            queued.extend(starmap(operator.call, natives))
             shared = self._record(event)
         except KeyboardInterrupt:
             if queued:
                 self._record(event)
             raise
         except FAILURES:
-            dependencies(reads, writes)  # an input that has just failed is the better explanation
+            for input in dependencies(reads, writes)[0]:  # an input that has just failed is the better explanation
+                input.check()
             raise
         if shared:  # the host can touch this memory at any time, so nothing may be left running on it
             event.wait()
-            event.check()
+            _check_shared(event, writes)
+        return event
+
+    def conclude(self, label: str, statuses: Sequence[Status], writes: Sequence[Part]) -> Event:
+        """Note work that has run without being queued, and has one of these faults. Its event has no semaphore."""
+        event = Event(label, None, (), False, None)
+        event.statuses = statuses
+        event.find_fault()
+        event.release()
+        with self._lock:
+            for storage in writes:
+                storage._allocation.writer = event
+            self._forget(event)
+        _check_shared(event, writes)
         return event
 
     def _record(self, event: Event) -> bool:
@@ -212,8 +264,7 @@ class Queue:
         Then this gives the list of what the task has queued there.
         """
         self.retire(everywhere=False)
-        asyncio = sys.modules.get("asyncio") if self._is_full() else None
-        if asyncio and asyncio._get_running_loop() and (task := asyncio.current_task()):
+        if self._is_full() and (task := running_task()):
             own = self._overflow[task] = [event for event in self._overflow.get(task, ()) if not event.poll()]
             if len(own) < MAX_FOR_A_TASK:
                 return own
@@ -254,7 +305,8 @@ class Queue:
             errors = [failure.error() for failure in self._failures if not failure.reported]
             self._failures.clear()
         if errors:
-            raise DeviceError("\n".join(map(str, errors)))
+            kind = DeviceError if any(isinstance(error, DeviceError) for error in errors) else ArgumentError
+            raise kind("\n".join(dict.fromkeys(map(str, errors))))
 
     def _proxy(self, events: list[Event]) -> Any:
         """A semaphore that is signalled once `events` have ended, whether or not they failed."""

@@ -34,11 +34,12 @@ def test_dropping_things_in_any_order(run_on):
 def test_exit_with_work_in_flight_is_quiet(run_on, ending):
     code = f"""
         import threading
-        def busy(kit, x):
+        def busy(kit, x, read):
             while True:
-                kit.slow(x, 1.0, 1000).numpy()
+                read(kit.slow(x, 1.0, 1000))
         kit, x = load_kit(device), srt.asarray(floats(64), device=device)
-        threading.Thread(target=busy, args=(kit, x.copy()), daemon=True).start()
+        for read in (srt.DeviceArray.numpy, srt.DeviceArray.wait):
+            threading.Thread(target=busy, args=(kit, x.copy(), read), daemon=True).start()
         for _ in range(10):
             y = kit.slow(x, 1.0, 60_000)
             x.fill(1)

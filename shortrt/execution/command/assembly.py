@@ -1,6 +1,6 @@
 """Writing a run of operations as one function of IREE's VM."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shortrt.dtypes import TO_HAL
@@ -56,9 +56,9 @@ def is_assemblable(operation: Step, any_foreign: bool) -> bool:
         return not (view.first_bit // 8 % 4 or view.nbytes % 4) and (pattern * 4)[:4] * len(pattern) == pattern * 4
     if operation.caller is None:
         return True
-    signature = operation.caller.signature
+    signature, passed = operation.caller.signature, zip(operation.operands, operation.caller.inputs, strict=True)
     return (
-        not any(view.first_bit % (ALIGNMENT * 8) for view, _ in found)
+        not any(type(operand) is View and operand.first_bit % (input.alignment * 8) for operand, input in passed)
         and not any(effect == "clobber" and not view.tag.startswith("new.") for view, effect in found)
         and all(operand is not None for operand in operation.operands)
         and all(value.kind in ("tensor", "any") for value in signature.outputs)
@@ -69,6 +69,7 @@ class Assembly:
     """The text of a module whose function `run` does `operations`, and whose `drain` waits for what a failed run left.
 
     `run` takes the buffer views of `inputs`, then `scalars`, then two fences if `fenced`, and returns `outputs`.
+    `faults` then gives a status buffer for each of the calls that can have one.
     """
 
     def __init__(
@@ -77,13 +78,14 @@ class Assembly:
         operations: Sequence[Step],
         inputs: Sequence[str],
         outputs: Sequence[str],
-        symbols: Mapping[Caller, str],
+        symbol: Callable[[Caller, str], str],
         fenced: bool,
         lazy_results: bool,
     ) -> None:
         self.scalars: dict[tuple[Any, Value], str] = {}  # (a Number or a float, as what it is passed): its register
         self.in_parts: set[str] = set()  # the inputs that it takes subspans of
-        self._recording, self._symbols, self._lazy_results = recording, symbols, lazy_results
+        self.faults: list[tuple[str, ...]] = []  # the messages of each status buffer
+        self._recording, self._symbol, self._lazy_results = recording, symbol, lazy_results
         self._lines: list[str] = []
         self._constants: dict[str, str] = {}
         self._imports: dict[str, str] = {}
@@ -136,9 +138,23 @@ class Assembly:
                 "}",
                 "vm.export @run",
                 "vm.export @drain",
+                *self._faults_function(),
                 "}",
             ]
         )
+
+    def _faults_function(self) -> list[str]:
+        if not (places := range(len(self.faults))):
+            return []
+        types = ", ".join(_BUFFER for _ in places)
+        return [
+            *(f"vm.global.ref private mutable @status{at} : {_BUFFER}" for at in places),
+            f"vm.func @faults() -> ({types}) {{",
+            *(f"%status{at} = vm.global.load.ref @status{at} : {_BUFFER}" for at in places),
+            f"vm.return {', '.join(f'%status{at}' for at in places)} : {types}",
+            "}",
+            "vm.export @faults",
+        ]
 
     def _operation(self, operation: Step, signal: str | None) -> None:
         for view, _ in views(operation):
@@ -166,12 +182,16 @@ class Assembly:
         if not signature.fenced or (self._lazy_results and any(early)):
             self._wait()
         arguments = list(map(self._operand, operation.operands, caller.inputs))
-        if signature.fenced and signature.small and not self._fenced:  # done when it returns, and cannot fail
+        if signature.fenced and signature.small and not self._fenced:  # done when it returns
             arguments += [(self._constant(f"vm.const.ref.zero : {_FENCE}"), _FENCE)] * 2
         elif signature.fenced:
             arguments += [(fence, _FENCE) for fence in self._fences(signal)]
-        results = self._emit(self._symbols[caller], arguments, [_VIEW] * len(operation.results))
+        results = self._emit(self._symbol(caller, caller.entry.symbol), arguments, [_VIEW] * len(operation.results))
         self._note_queued()
+        if faults := caller.entry.faults:
+            (status,) = self._emit(self._symbol(caller, faults.symbol), [], [_BUFFER])
+            self._lines.append(f"vm.global.store.ref {status}, @status{len(self.faults)} : {_BUFFER}")
+            self.faults += faults.messages
         for tag, register in zip(operation.results, results, strict=True):
             self._registers[tag] = register
             if signature.fenced:

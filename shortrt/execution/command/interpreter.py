@@ -156,6 +156,8 @@ class Rehearsal:
             for tag in operation.results:  # queued calls would hold on to values that are dropped
                 if isinstance(values[tag], DeviceArray) and (writer := values[tag]._allocation.writer):
                     writer.wait()
+                    if writer.failure and writer.failure.is_fault:  # an example's values need not be good ones
+                        writer.failure.reported = True
         while self.dropped:
             values.pop(self.dropped.pop(), None)
 

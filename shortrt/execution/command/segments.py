@@ -13,6 +13,7 @@ from shortrt.execution.command.recording import Recording
 from shortrt.execution.function import Function, caller_of
 from shortrt.execution.signature import Effect, Signature, Value
 from shortrt.hal.backend import Backend
+from shortrt.hal.faults import Faults
 from shortrt.hal.modules import Context, Entry, Module
 from shortrt.hal.runtime import FAILURES, ValueList
 
@@ -52,6 +53,8 @@ def split(recording: Recording) -> Iterator[list[Step]]:
         home = home or needs
         # An estimate from above of what enters and leaves the run.
         crossing.update(uses(operation), operation.results, (x for x in operation.operands if isinstance(x, float)))
+        if operation.caller and operation.caller.entry.faults:
+            crossing.add(at)  # its status
         crossing -= {
             tag for tag in uses(operation) if last_use[tag] == at and not tag.startswith("ref.") and "." in tag
         }
@@ -79,9 +82,12 @@ class Segment:
             operation.caller or operation.operands[0].nbytes <= _MAX_SMALL_BYTES for operation in operations
         )
         context = next(filter(None, map(_home, callers)), None) or Context(device, [])
-        symbols = {caller: context.symbol(caller.open_context(), caller.entry) for caller in callers}
+
+        def symbol(caller: Caller, own: str) -> str:
+            return context.symbol(caller.open_context(), own)
+
         lazy_results = device.driver == "local-task"
-        assembly = Assembly(recording, operations, self.inputs, self.outputs, symbols, device.is_async, lazy_results)
+        assembly = Assembly(recording, operations, self.inputs, self.outputs, symbol, device.is_async, lazy_results)
         name = f"command_{hashlib.sha256(assembly.text('command').encode()).hexdigest()[:16]}"
         module = context.add(name, lambda: Module.open(build_vm(assembly.text(name))))
 
@@ -106,10 +112,12 @@ class Segment:
         calls = ", ".join(dict.fromkeys(caller.entry.label for caller in callers))
         label = f"{recording.name}(){f', a command that calls {calls},' * bool(calls)}"
         entry = Entry(label, module.vm.lookup_function("run"), signature.fenced, stateful, "run")
+        if assembly.faults:
+            entry = entry._replace(faults=Faults(module.vm.lookup_function("faults"), "faults", tuple(assembly.faults)))
         self._function = Function(Caller(context, entry, signature, None))
         for caller in callers:
             caller.open_context().dependents.add(self._function)
-        self._drain = module.vm.lookup_function("drain") if effects and not small else None
+        self._drain = module.vm.lookup_function("drain") if effects else None
         self._in_parts = list(assembly.in_parts) * lazy_results
 
     def run(self, values: Values) -> None:

@@ -30,6 +30,8 @@ BYTECODE_VERSION = (17, 0)
 HAL_VERSION = 7
 
 SEED = "__seed"  # the function of a model that sets where its random numbers start
+FAULTS = "__faults"  # and the one that gives the status buffer of its newest call
+_HIDDEN = ("__init", "__deinit", SEED, FAULTS)
 
 # Fields of IREE's BytecodeModuleDef table.
 _NAME, _DEPENDENCIES, _IMPORTS, _EXPORTS, _SIGNATURES, _VERSION, _BYTECODE = 0, 5, 6, 7, 8, 13, 14
@@ -68,7 +70,7 @@ class ExecutableTarget(NamedTuple):
 
 
 class ModuleInfo(NamedTuple):
-    """The facts of one .vmfb. `functions` leaves out the initialisers `__init` and `__deinit`, and `set_seed`."""
+    """The facts of one .vmfb. `functions` leaves out the initialisers, and those that only shortrt calls."""
 
     name: str
     source: str  # the file's name, for messages
@@ -158,7 +160,7 @@ def _read(data: Bytes, name: str, check_weights: bool) -> ModuleInfo:
     imports = tuple(item.text(0) for item in root.tables(_IMPORTS))
     exported = [_function(root, item) for item in root.tables(_EXPORTS)]
     set_seed = next((function for function in exported if function.name == SEED), None)
-    functions = tuple(function for function in exported if function.name not in ("__init", "__deinit", SEED))
+    functions = tuple(function for function in exported if function.name not in _HIDDEN)
     bytecode = root.blob(_BYTECODE)
     parameters = _declared_parameters(functions) or find_parameters(container, bytecode, imports)
     targets = _targets(bytecode, data)
