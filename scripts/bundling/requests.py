@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shortrt.arrays.kernels.source import module_text
 from shortrt.compiler import Target
 from shortrt.compiler.driver import building, cache
 from shortrt.compiler.frontends.sources import Source
@@ -31,7 +30,7 @@ class Request(NamedTuple):
         if self.elsewhere:
             return Path(_support().compile_elsewhere(self._text(), target, *self.settings))
         flags, shapes, recipes = self.settings
-        return building._cached(self._source_for(target), target, flags, shapes, recipes, False, NO_REFERENCE)
+        return building._cached(self.source, target, flags, shapes, recipes, False, NO_REFERENCE)
 
     def install(self, target: Target | None, program: bytes) -> None:
         """Make `program` what a machine with no compiler finds when it asks this for `target`."""
@@ -40,17 +39,11 @@ class Request(NamedTuple):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(program)
         else:
-            cache.store(building._key(self._source_for(target), target, *self.settings), program)
+            cache.store(building._key(self.source, target, *self.settings), program)
 
     def _text(self) -> str:
         assert isinstance(self.source.content, bytes)
         return self.source.content.decode()
-
-    def _source_for(self, target: Target | None) -> Source:
-        """The copy kernels are written for their backend."""
-        if target and self.source.content == module_text("vulkan").encode():
-            return self.source._replace(content=module_text(target.backend).encode())
-        return self.source
 
 
 def _support() -> Any:

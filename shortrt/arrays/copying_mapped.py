@@ -10,8 +10,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from shortrt.arrays.kernels.source import CPU_FIELDS, LINE, WIDTHS
-from shortrt.arrays.kernels.tables import cpu_launch
+from shortrt.arrays.kernels.tables import CPU_FIELDS, LINE, WIDTHS, cpu_launch
 from shortrt.dtypes import BITS, Array, DType
 from shortrt.hal.allocation import Allocation
 from shortrt.layout import Layout, is_broadcast, make_layout

@@ -7,9 +7,9 @@ import pytest
 
 import shortrt as srt
 from shortrt.arrays.kernels.launching import find_kernels
-from shortrt.arrays.kernels.source import LINE, PICKS, TRANSPOSE_BLOCKS, WIDTHS, module_text
-from shortrt.arrays.kernels.tables import cpu_launch
-from shortrt.compiler import build, resolve_target
+from shortrt.arrays.kernels.programs import copy_program
+from shortrt.arrays.kernels.tables import LINE, PICKS, TRANSPOSE_BLOCKS, WIDTHS, cpu_launch
+from shortrt.compiler import resolve_target
 from shortrt.formats.vmfb.module import read_info
 from shortrt.hal.device import backend_of
 from shortrt.layout import Layout, extent
@@ -79,7 +79,7 @@ def test_nothing_is_read_beyond_the_ends_of_a_view(run_python):
     done = run_python("""
         import ctypes, mmap
         import numpy as np, shortrt as srt
-        from shortrt.arrays.kernels.source import PICKS
+        from shortrt.arrays.kernels.tables import PICKS
 
         size, page = 16 << 20, mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
@@ -116,7 +116,6 @@ def test_more_elements_than_one_grid_has_threads(device):
 @pytest.mark.parametrize("chip", ["cuda:sm_90", "hip:gfx942", "vulkan:ampere"])
 @pytest.mark.slow
 def test_compiles_for_other_gpus(chip):
-    target = resolve_target(chip)
-    program = build(module_text(target.backend), target)
+    program = copy_program(resolve_target(chip))
     exported = {function.name for function in read_info(memoryview(program.read_bytes()), chip).functions}
     assert exported >= {f"copy{width}" for width in WIDTHS}

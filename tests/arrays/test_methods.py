@@ -95,6 +95,7 @@ def test_astype_for_each_way_to_convert(device, monkeypatch):
     if device.uri == "local-sync":
         pytest.skip("it has the programs of local-task")
     pairs = [*itertools.permutations((np.float32, np.float64, ml_dtypes.bfloat16), 2), (np.float16, np.float64)]
+    pairs += [(np.float64, np.float16), (np.float32, np.uint32)]
     pairs += [(np.float32, bool), (np.int64, bool), (bool, np.float16), (np.int8, np.uint64), (np.uint32, np.int16)]
     pairs += [(np.float64, np.uint64), (np.float32, np.int8), (np.float16, np.int64), (np.int64, np.float32)]
     check_casts(device, pairs, monkeypatch)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from shortrt.arrays.kernels.source import module_text
+from shortrt.arrays.kernels.programs import copy_program
 from shortrt.compiler import Target, build, resolve_target
 
 from support import PROGRAMS, check_shaders
@@ -42,8 +42,8 @@ def here():
 
 @pytest.mark.parametrize("chip", [None, "vulkan:rdna3"])
 def test_the_examples_and_the_copy_kernels(here, chip):
-    sources = [*sorted(PROGRAMS.glob("*.mlir")), module_text("vulkan"), SELF_TEST]
-    check_shaders(*(build(source, resolve_target(chip or here)) for source in sources))
+    sources, target = [*sorted(PROGRAMS.glob("*.mlir")), SELF_TEST], resolve_target(chip or here)
+    check_shaders(copy_program(target), *(build(source, target) for source in sources))
 
 
 @pytest.mark.parametrize("chip", ["ampere", "valhall4", "adreno", "vp_android_baseline_2022"])

@@ -1,1 +1,1 @@
-"""The device kernels behind strided copies. They take sizes and strides at run time: a new shape compiles nothing."""
+"""The device kernels behind strided copies and casts. They take sizes at run time, so a new shape compiles nothing."""

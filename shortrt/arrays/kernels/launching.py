@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from shortrt.arrays.kernels.source import module_text
 from shortrt.arrays.kernels.tables import cpu_launch, gpu_launch, widest
 from shortrt.errors import CompileError, LoadError
 from shortrt.hal import copies
@@ -17,9 +16,6 @@ from shortrt.layout.plan import Plan, reach
 _BYTE, _I32, _I64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
 # The bytes that one launch may span. A GPU kernel counts in 32 bits, and Vulkan promises bindings of only 128 MiB.
 _LIMITS = {"vulkan": (1 << 27) - 2 * ALIGNMENT, "cuda": 1 << 29, "hip": 1 << 29}
-
-# The inner loops move one element a turn, so their overhead counts.
-_FLAGS = {"cpu": ("--iree-llvmcpu-loop-unrolling",)}
 
 
 class Kernels:
@@ -52,7 +48,7 @@ class Kernels:
             to, start = (to - into.offset) // width, (start - out_of.offset) // width
         table, table_view = self._table(launch.table)
         views = [buffer_view(storage, (storage.nbytes,), _BYTE) for storage in (out_of, into)]
-        arguments = [table_view, *views, launch.groups, start, to]
+        arguments = [table_view, *views, launch.items, start, to]
         context = (inline and self._context.inline()) or self._context
         context.call(launch.kernel, arguments, reads=[table, source], writes=[target])
 
@@ -79,12 +75,11 @@ _missed: set[tuple[Backend, bool]] = set()
 def find_kernels(device: Backend, *, may_compile: bool) -> Kernels | None:
     """The device's kernels, or None if they are not in the cache and will not or cannot be compiled."""
     if device not in _loaded and (device, may_compile) not in _missed:
-        from shortrt.compiler import CompilerMissing, build, resolve_target
+        from shortrt.arrays.kernels.programs import copy_program
+        from shortrt.compiler import CompilerMissing, resolve_target
 
         try:
-            target = resolve_target(device.public)
-            flags = _FLAGS.get(target.backend, ())
-            program = build(module_text(target.backend), target, flags=flags, cached_only=not may_compile)
+            program = copy_program(resolve_target(device.public), cached_only=not may_compile)
             _loaded.setdefault(device, Kernels(device, program))
         except (CompileError, LoadError) as error:
             _missed.add((device, may_compile))

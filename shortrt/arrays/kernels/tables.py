@@ -4,10 +4,20 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from shortrt.arrays.kernels.source import CPU_FIELDS, LINE, PICKS, THREADS, TRANSPOSE_BLOCKS, WIDTHS
 from shortrt.layout.plan import Plan
 
-_MOST_GROUPS = 65535  # all that Vulkan guarantees
+WIDTHS = (1, 2, 4, 8, 16)  # the bytes that a kernel moves at a time
+# On a CPU, long runs move a cache line at a time, and transposes go through square blocks of registers.
+LINE = 64
+TRANSPOSE_BLOCKS = {1: 16, 2: 16, 4: 16, 8: 8}
+# Kernels by (width, step), for elements so close together that shuffling a few lines of the source fills one line.
+PICKS = {(width, step): f"pick{width}_{step}".replace("-", "back") for width in (1, 2, 4) for step in (-1, 2, 3, 4)}
+# A table starts with its length, and a CPU's with all of these. Then come three words for each other axis, from the
+# innermost out: its size, and its strides in the source and in the target.
+CPU_FIELDS = (
+    *("end", "tiles", "rows", "columns", "tile_rows", "tile_columns"),
+    *("source_row", "source_column", "target_row", "target_column"),
+)
 _TILE_BYTES = 16384  # a tile's source and target share the first-level cache
 _GROUP_BYTES = 65536
 
@@ -15,7 +25,7 @@ _GROUP_BYTES = 65536
 class Launch(NamedTuple):
     kernel: str
     table: tuple[int, ...]
-    groups: int
+    items: int  # on a GPU the elements, and on a CPU the shares of the tiles
     # Where the kernel starts, in bytes from where the plan does.
     to: int = 0
     start: int = 0
@@ -47,7 +57,7 @@ def gpu_launch(plan: Plan, width: int) -> Launch:
     axes = _axes(plan, width)
     count = prod(axis.size for axis in axes)
     words = [w for n, source, target in reversed(axes) for w in (n, source // width, target // width)]
-    return Launch(f"copy{width}", (len(words) + 2, count, *words), min(-(-count // THREADS), _MOST_GROUPS))
+    return Launch(f"copy{width}", (len(words) + 1, *words), count)
 
 
 def _pick_for(columns: _Axis, width: int) -> str | None:

@@ -98,9 +98,6 @@ def _here_or_spare(in_the_cache: Callable[[], Path], under: Callable[[Path], Pat
 def derived(sources: Sequence[Path], settings: object, fill: Callable[[Path], None]) -> Path:
     """A folder of files, such as packed weights, that `fill` makes once from `sources` and what `settings` spells."""
 
-    def current_key() -> str:
-        return digest(repr((list(map(digest, sources)), settings)).encode())
-
     def made(root: Path) -> Path:
         if _is_whole(entry := root / key):
             return entry
@@ -109,7 +106,7 @@ def derived(sources: Sequence[Path], settings: object, fill: Callable[[Path], No
         for left in entry.iterdir():
             left.unlink()
         fill(entry)
-        if current_key() != key:
+        if _derived_key(sources, settings) != key:
             raise LoadError(
                 f"{sources[0]}, or a file beside it, changed while it was read.\n"
                 "Load it again once it is completely written."
@@ -118,11 +115,20 @@ def derived(sources: Sequence[Path], settings: object, fill: Callable[[Path], No
         upkeep.trim(root, upkeep.limit())
         return entry
 
-    key = current_key()
+    key = _derived_key(sources, settings)
     if _is_whole(folder() / key):  # before the claim, so that processes read it side by side
         return folder() / key
     with claim(key):
         return _here_or_spare(lambda: made(folder()), made)
+
+
+def is_derived(sources: Sequence[Path], settings: object) -> bool:
+    """Whether `derived` would find its folder ready."""
+    return _is_whole(folder() / _derived_key(sources, settings))
+
+
+def _derived_key(sources: Sequence[Path], settings: object) -> str:
+    return digest(repr((list(map(digest, sources)), settings)).encode())
 
 
 def _is_whole(entry: Path) -> bool:

@@ -57,9 +57,11 @@ class Kernel(Code):
         self._shared: dict[int, Pointer] = {}
         self.workers = Value(self, "%workers", "index")  # the threads of a CPU device
 
-    def input(self, tensor: Tensor) -> Buffer:
+    def input(self, tensor: Tensor, unit: str = "") -> Buffer:
+        """A `typed` kernel on a GPU may take the tensor's bytes in another `unit`, such as a vector."""
         self.operands.append(tensor.name)
-        buffer = self._buffer([self.fresh("index") if size is None else size for size in tensor.shape], tensor.element)
+        shape = [self.fresh("index") if size is None else size for size in tensor.shape]
+        buffer = self._buffer(shape, tensor.element, unit)
         self.arguments.append(buffer)
         return buffer
 
@@ -82,9 +84,9 @@ class Kernel(Code):
         self.outputs.append(self._buffer(shape, element))
         return self.outputs[-1].pointer
 
-    def update(self, tensor: Tensor) -> Buffer:
+    def update(self, tensor: Tensor, unit: str = "") -> Buffer:
         """An operand that is written in place, and so is a result too."""
-        self.outputs.append(self.input(tensor))
+        self.outputs.append(self.input(tensor, unit))
         return self.outputs[-1]
 
     def counters(self, count: int) -> Pointer:
@@ -93,10 +95,10 @@ class Kernel(Code):
         self.operands[-1] = np.zeros(count, np.int32)
         return pointer
 
-    def _buffer(self, shape: Sequence[Index], element: str) -> Buffer:
+    def _buffer(self, shape: Sequence[Index], element: str, unit: str = "") -> Buffer:
         if not self.machine.gpu:
             return Buffer(Address(self.fresh(ADDRESS), element), tuple(shape))
-        kind, stored = (Elements, element) if self._typed else (Words, "i32")
+        kind, stored = (Elements, unit or element) if self._typed else (Words, "i32")
         memory = f"memref<?x{stored}, strided<[1], offset: ?>, #hal.descriptor_type<storage_buffer>>"
         return Buffer(kind(self.fresh(memory), element), tuple(shape))
 

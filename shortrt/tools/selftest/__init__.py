@@ -66,14 +66,14 @@ def try_device(uri: str) -> list[Outcome]:
 
 def _compile_for(uri: str) -> None:
     """Fill the cache first, so that a slow compiler is not taken for a hung device. The checks report any error."""
-    from shortrt.arrays.kernels.source import module_text
+    from shortrt.arrays.kernels.programs import copy_program
     from shortrt.compiler import build, resolve_target
 
     with suppress(Error):
         target = resolve_target(uri)
         build(PROGRAM, target)
         if target.backend != "cpu":
-            build(module_text(target.backend), target)
+            copy_program(target)
 
 
 def _fault(status: int, messages: str) -> str | None:
