@@ -241,7 +241,6 @@ class DeviceArray(Derived):
 
     def numpy(self) -> Array:
         """Wait for the values, and return a copy that is independent of the device."""
-        is_temporary = sys.getrefcount(self) == OF_A_TEMPORARY
         allocation, layout = self._allocation, self._layout
         if allocation.nbytes <= _ATOMIC_BYTES and allocation.writer is None and not recorders:
             if self._type and self._ref is allocation.view:
@@ -254,15 +253,17 @@ class DeviceArray(Derived):
             # No other thread can run between this test and the end of the copy, so it needs no lock.
             if memory is not None and not allocation.device.locks.held and allocation.writer is None:
                 return memory.copy()
-        elif allocation.device.is_cpu and layout.is_contiguous and self._dtype not in _PACKED and self.size:
-            self.wait()
-            nbytes = self.size * self._dtype.itemsize
+        elif allocation.device.is_cpu and layout.is_contiguous and self._dtype not in _PACKED and allocation.origin:
+            if allocation.writer is not None or recorders:
+                self.wait()
+            nbytes = prod(layout._shape) * self._dtype.itemsize
             # A result that nothing else can reach is as good as a copy. Only `self` and this frame refer to its memory.
-            is_whole = allocation.is_own and nbytes == allocation.nbytes and not allocation.shared
-            if is_temporary and is_whole and sys.getrefcount(allocation) == OF_A_TEMPORARY + 1:
+            is_alone = sys.getrefcount(self) == OF_A_TEMPORARY and sys.getrefcount(allocation) == OF_A_TEMPORARY + 1
+            if is_alone and allocation.is_own and 0 < nbytes == allocation.nbytes and not allocation.shared:
                 return _ndarray(layout._shape, self._dtype, allocation.host_bytes())
-            at = self._start + layout._offset * self._dtype.itemsize
-            return _ndarray(layout._shape, self._dtype, copies.download(span(allocation, at, nbytes)))
+            if nbytes:
+                at = self._start + layout._offset * self._dtype.itemsize
+                return _ndarray(layout._shape, self._dtype, copies.download(span(allocation, at, nbytes)))
         recording.refuse_reading()
         if 0 in layout._shape:
             self.wait()

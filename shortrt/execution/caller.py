@@ -29,19 +29,26 @@ class Caller:
         self.entry = entry
         self.signature = signature
         self.inputs = [Input(signature, at, self.device) for at in range(len(signature.inputs))]
+        self._names = tuple(value.name for value in signature.inputs)
         self._axis_pairs = [(*first, *other) for first, *others in signature.equal_axes for other in others]
-        self._direct = Direct(self.device, entry, signature, self.inputs)
+        self.direct = Direct(self.device, entry, signature, self.inputs)
 
     def open_context(self) -> Context:
         if (context := self.context) is None:
             raise LoadError(f"{self.entry.label} belongs to a program that was closed.\nLoad it again.")
         return context
 
+    def in_order(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        """The arguments by position. Most calls that name any name them all, and in order."""
+        if not args and tuple(named) == self._names:
+            return tuple(named.values())
+        return bind(self.signature, args, named)
+
     def call(self, /, *args: Any, **named: Any) -> Any:
         """The path that takes any arguments."""
         context, device = self.context or self.open_context(), self.device
         if named or len(args) != len(self.inputs):
-            args = bind(self.signature, args, named)
+            args = self.in_order(args, named)
         if recorders and (recorder := recording.current()):
             return recorder.call(self, args)
         arguments = list(map(Input.check, self.inputs, args))
@@ -49,7 +56,7 @@ class Caller:
             x, y = arguments[a], arguments[b]
             if type(x) is Barrier or type(y) is Barrier or x.shape[a_axis] != y.shape[b_axis]:
                 check_axes(self.signature, self.inputs, arguments)
-        if (results := self._direct.call(context, arguments)) is not INDIRECT:
+        if (results := self.direct.call(context, arguments)) is not INDIRECT:
             return results
         marshalled = Marshalled(self.inputs, arguments)
         with Locked(device.locks, *marshalled.touched()):

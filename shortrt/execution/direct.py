@@ -22,7 +22,7 @@ from shortrt.hal.allocation import ALIGNMENT, DEVICE_MEMORY, USAGE, Allocation
 from shortrt.hal.backend import Backend
 from shortrt.hal.copies import is_idle
 from shortrt.hal.events import Event
-from shortrt.hal.lent_arrays import ArrayLoan, keep_while_in_use, lend_array
+from shortrt.hal.lent_arrays import lend_array
 from shortrt.hal.locks import Locked
 from shortrt.hal.modules import Context, Entry
 from shortrt.hal.recycling import SMALLEST
@@ -31,7 +31,6 @@ from shortrt.hal.spans import buffer
 from shortrt.layout import Layout
 
 INDIRECT = object()
-_NO_LOANS: dict[int, ArrayLoan] = {}
 
 _layout = lru_cache(maxsize=1024)(Layout)
 
@@ -87,17 +86,16 @@ class Direct:
                     inline = context.inline() if is_small else None
                     lends = inline is not None or self._patience.allows(lendable_bytes)
                     context = inline or context
-            loans = {at: lend_array(device, arguments[at]) for at in lendable} if lends and lendable else _NO_LOANS
-            started = time.monotonic()
-            results, event = self._invoke(context, arguments, reads, writes, loans)
+            lent, started = lendable if lends else [], time.monotonic()
+            results, event = self._invoke(context, arguments, reads, writes, lent)
         if lendable and event is not None and context.device.is_async:
             self._patience.note(event, started, lendable_bytes)
-            if loans:
+            if lent:
                 event.wait()  # a failure raises when a result is read, as it does after any other call
         return results
 
     def _invoke(
-        self, context: Context, arguments: list[Any], reads: list[Any], writes: list[Any], loans: dict[int, ArrayLoan]
+        self, context: Context, arguments: list[Any], reads: list[Any], writes: list[Any], lent: list[int]
     ) -> tuple[Any, Event | None]:
         device, inputs, nbytes = self._device, ValueList(len(arguments) + 2), 0
         for at, x in enumerate(arguments):
@@ -108,8 +106,8 @@ class Direct:
                 inputs.push_int(x)
             elif kind is float:
                 inputs.push_float(x)
-            elif at in loans:
-                inputs.push_ref(loans[at][0])
+            elif at in lent:
+                inputs.push_ref(lend_array(device, x))
             elif device.is_cpu and 0 < x.nbytes < SMALLEST:
                 inputs.push_ref(bare_upload(device, x)[1])
             else:
@@ -117,11 +115,7 @@ class Direct:
                 inputs.push_ref(view_ref(x))
                 writes.append(x)
                 nbytes += x.nbytes
-        try:
-            outputs, event = context.invoke(self._entry, inputs, reads, writes, loans)
-        except BaseException:
-            keep_while_in_use(loans.values())
-            raise
+        outputs, event = context.invoke(self._entry, inputs, reads, writes, arguments if lent else None)
         if nbytes and event is not None:
             device.queue.charge(event, nbytes)
         if not self._plain_results or (self._foreign and _may_alias(outputs, writes)):
@@ -130,14 +124,18 @@ class Direct:
             ]
             results = Results(device, self._entry.label, event, [each for each in passed if each is not None])
             return results.collect(self._signature, outputs, passed), event
-        found = []
+        return self.plain_results(outputs, event, arguments), event
+
+    def plain_results(self, outputs: Any, event: Event | None, arguments: Sequence[Any]) -> Any:
+        """The results of a function that gives only tensors, which alias nothing that it does not declare."""
+        device, found = self._device, []
         for at, value in enumerate(self._signature.outputs):
             found.append(array := self._result(value, outputs.get_as_object(at, BufferView), arguments))
             if event is not None and array._ref is not None:
                 device.queue.produces(event, array._allocation, device.is_cpu)
-        return found[0] if len(found) == 1 else tuple(found) or None, event
+        return found[0] if len(found) == 1 else tuple(found) or None
 
-    def _result(self, value: Value, view: Any, arguments: list[Any]) -> DeviceArray:
+    def _result(self, value: Value, view: Any, arguments: Sequence[Any]) -> DeviceArray:
         dtype: Any = value.dtype
         layout = _layout(tuple(view.shape))
         if value.aliases is not None and type(home := arguments[value.aliases]) is DeviceArray:

@@ -1,6 +1,6 @@
 """A short path for calls whose cost is mostly the binding's own.
 
-It serves a function of little work and one result, which has finished when it returns. If no other thread
+It serves a function of little work, which has finished when it returns. If no other thread
 is using the device, and the arguments have passed their checks before and have no queued work on them, barriers
 have nothing to order. Any other call, and every mistake, goes to `Caller.call`. Calling a Python function costs
 2% of the whole here, hence the one long one.
@@ -8,7 +8,7 @@ have nothing to order. Any other call, and every mistake, goes to `Caller.call`.
 
 from collections.abc import Callable
 from functools import partial
-from math import inf, prod
+from math import prod
 from operator import attrgetter
 from threading import get_ident
 from typing import Any
@@ -31,7 +31,7 @@ from shortrt.hal.runtime import FAILURES, BufferView, ValueList
 from shortrt.hal.spans import buffer
 from shortrt.layout import Layout
 
-# Argument buffers are kept from one call to the next, so they must be small.
+# Argument buffers and the last result are kept from one call to the next, if they are small.
 _KEEP_UP_TO = 64 << 10
 _KEPT_SHAPES = 32
 _SHAPE = attrgetter("shape")
@@ -58,14 +58,19 @@ def _nbytes(value: Value) -> int:
 
 
 def _qualifies(signature: Signature) -> bool:
-    arrays = [value for value in signature.inputs if value.kind != "scalar"]
-    if len(signature.outputs) != 1 or not (signature.small or not signature.fenced):
+    arrays, results = [value for value in signature.inputs if value.kind != "scalar"], signature.outputs
+    if signature.small:
+        are_plain = all(value.kind == "tensor" and value.dtype is not None and not value.is_index for value in results)
+        is_known = signature.described and all(_nbytes(value) and value.effect == "read" for value in arrays)
+        if results and are_plain and is_known:
+            return True
+    if len(results) != 1 or not (signature.small or not signature.fenced):
         return False
     # A foreign function's result could be part of a larger argument, which takes more to find out.
-    nbytes = _nbytes(signature.outputs[0])
-    most_bytes = inf if signature.small else _KEEP_UP_TO
-    limit, effect = (most_bytes, "read") if signature.described else (nbytes, "unknown")
-    return 0 < nbytes <= most_bytes and all(0 < _nbytes(value) <= limit and value.effect == effect for value in arrays)
+    limit, effect = (_KEEP_UP_TO, "read") if signature.described else (_nbytes(results[0]), "unknown")
+    return 0 < _nbytes(results[0]) <= _KEEP_UP_TO and all(
+        0 < _nbytes(value) <= limit and value.effect == effect for value in arrays
+    )
 
 
 def fast_call(caller: Caller) -> Callable[..., Any] | None:
@@ -74,7 +79,7 @@ def fast_call(caller: Caller) -> Callable[..., Any] | None:
         return None
     signature = caller.signature
     plain = all(value.kind == "tensor" for value in (*signature.inputs, *signature.outputs))
-    if signature.small_up_to and plain and signature.inputs and len(signature.outputs) == 1 and caller.device.is_cpu:
+    if signature.small_up_to and plain and signature.inputs and caller.device.is_cpu:
         return _by_shapes(caller)
     return _fixed_call(caller, signature)
 
@@ -84,23 +89,23 @@ def _by_shapes(caller: Caller) -> Callable[..., Any]:
     signature, general, known = caller.signature, caller.call, dict[object, Callable[..., Any]]()
 
     def call(*args: Any, **named: Any) -> Any:
+        if named:
+            args = caller.in_order(args, named)
         try:
-            shapes = tuple(map(_SHAPE, args))
-            path = None if named else known.get(shapes)
+            path = known.get(shapes := tuple(map(_SHAPE, args)))
         except (AttributeError, TypeError):
-            return general(*args, **named)
+            return general(*args)
         if path:
             return path(*args)
-        result = general(*args, **named)
-        if not named and not recorders:
+        result = general(*args)
+        if not recorders:
             pairs = zip(signature.inputs, map(tuple, shapes), strict=True)
-            inputs, output = (
-                tuple(v._replace(shape=own) for v, own in pairs),
-                signature.outputs[0]._replace(shape=result.shape),
-            )
+            inputs, outputs = tuple(v._replace(shape=own) for v, own in pairs), signature.outputs
+            if len(outputs) == 1:
+                outputs = (outputs[0]._replace(shape=result.shape),)
             if len(known) >= _KEPT_SHAPES:
                 known.clear()
-            fixed = signature._replace(inputs=inputs, outputs=(output,), small=True)
+            fixed = signature._replace(inputs=inputs, outputs=outputs, small=True)
             known[shapes] = (signature.is_small(args) and _fixed_call(caller, fixed)) or general
         return result
 
@@ -128,9 +133,11 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
     invoke, function = context.vm.invoke, caller.entry.function
     no_fence = device.queue.no_fence.ref if signature.fenced else None  # a small function fails only by raising
     layout, nbytes, outputs = Layout([size or 0 for size in result.shape or ()]), _nbytes(result), ValueList(1)
-    faults, result_is_large = caller.entry.faults, nbytes > _KEEP_UP_TO
+    faults, is_foreseen = caller.entry.faults, len(signature.outputs) == 1 and nbytes > 0
+    is_kept = is_foreseen and nbytes <= _KEEP_UP_TO  # by the list of outputs, until the next call
+    may_be_taken = nbytes > LEND_FROM and not foreign  # by `numpy`. That costs a smaller one more than it saves.
     # The shape of a model's result may follow the values of its arguments, as that of NonZero does.
-    sizes, has_varied = list(layout.shape), False
+    sizes = list(layout.shape)
     may_vary = signature.unaligned and None in (caller.signature.outputs[0].shape or ())
     dtype: Any = result.dtype
     result_type = array_type(device, result.kind, dtype, caller.signature.outputs[0].shape, not foreign)
@@ -139,9 +146,11 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
     new, ndarray = object.__new__, np.ndarray
 
     def call(*args: Any, **named: Any) -> Any:
-        nonlocal host_inputs, outputs, has_varied
-        if named or held or recorders or context.last or len(args) != count or has_varied:
-            return general(*args, **named)
+        nonlocal host_inputs, outputs
+        if named:
+            args = caller.in_order(args, named)
+        if held or recorders or context.last or len(args) != count:
+            return general(*args)
         me = get_ident()
         try:
             held[me] = ((), args) if foreign else (args, ())
@@ -159,7 +168,7 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
                     else:
                         inputs = host_inputs
                 if inputs is None:
-                    inputs, at, reused, loans = ValueList(count + 2), 0, 0, []
+                    inputs, at, reused = ValueList(count + 2), 0, 0
                     for x in args:
                         slot = slots[at]
                         at += 1  # noqa: SIM113 (enumerate is slower)
@@ -175,8 +184,7 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
                         elif slot.lends:
                             if not can_be_lent(x, slot.input):
                                 raise _NotFast
-                            loans.append(loan := lend_array(device, x))
-                            inputs.push_ref(loan[0])
+                            inputs.push_ref(lend_array(device, x))
                         elif slot.host is not None:
                             slot.host[...] = x
                             inputs.push_ref(slot.ref)
@@ -195,13 +203,15 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
                     invoke(function, inputs, outputs)
                 except FAILURES as error:
                     raise call_error(label, error) from None
-                array = new(DeviceArray)
-                array._ref = ref = outputs.get_as_ref(0)
-                if result_is_large:  # so that the list does not keep it alive
+                made, status = outputs, faults and context.fault_of(faults)
+                if not is_kept:
                     outputs = ValueList(1)
-                if may_vary and ref.deref(BufferView).shape != sizes:
-                    has_varied = True
-                    raise _NotFast
+                ref = made.get_as_ref(0)
+                if status or not is_foreseen or (may_vary and ref.deref(BufferView).shape != sizes):
+                    event = device.queue.conclude(label, [status], ()) if status else None
+                    return caller.direct.plain_results(made, event, args)
+                array = new(DeviceArray)
+                array._ref = ref
                 if foreign:
                     array._memory = memory = ref.deref(BufferView).get_buffer().ref
                     for x in args:
@@ -213,10 +223,8 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
                 allocation.origin = label
                 allocation.view = ref
                 allocation.release = release
-                if result_is_large and not foreign:
+                if may_be_taken:
                     allocation.is_own = True
-                if faults and (status := context.fault_of(faults)):
-                    allocation.writer = device.queue.conclude(label, [status], ())
                 try:
                     while freed:
                         size = freed.pop()

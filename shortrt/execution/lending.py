@@ -21,7 +21,7 @@ class Patience:
         leaves_nothing = not signature.stateful and all(
             value.effect != "write" for value in signature.inputs if value.kind != "scalar"
         )
-        # For a function that needs more alignment than NumPy's, chance would decide which calls wait.
+        # Only a model takes NumPy's alignment. It also raises only while none of its work is running.
         self._applies = signature.unaligned and signature.fenced and leaves_nothing
         self._last: tuple[Event, float] | None = None  # a call, and the time by which a short one would have ended
 

@@ -65,7 +65,8 @@ class Allocation(Guarded):
         """The memory itself, as uint8. It stays valid for as long as the array lives."""
         if self._bytes is None:
             try:
-                self._bytes = np.frombuffer(self.buffer.map(), np.uint8) if self.nbytes else np.empty(0, np.uint8)
+                memory = self.buffer if self.view is None else self.view.deref(BufferView)
+                self._bytes = np.frombuffer(memory.map(), np.uint8) if self.nbytes else np.empty(0, np.uint8)
             except FAILURES as error:
                 raise DeviceError(f"Cannot map the memory of {self.origin}: {reason(error)}.") from None
         return self._bytes

@@ -10,6 +10,7 @@ from shortrt.hal.driver import Driver
 from shortrt.hal.hip import Hip
 from shortrt.hal.locks import Locks
 from shortrt.hal.queue import NativeCall, Queue
+from shortrt.hal.recycling import keep_freed_memory
 from shortrt.hal.runtime import INSTANCE, ValueList, rt, value_list
 from shortrt.hal.vulkan import Vulkan, quiet_mesa
 
@@ -70,6 +71,8 @@ class Backend:
         self._hal_context = rt.VmContext(INSTANCE, [self.hal_module])
         self._hal_functions: dict[str, Any] = {}
         self.ref = self.call_hal("devices.get", 0).get_as_ref(0)
+        if not self.is_async:  # its results come from malloc
+            keep_freed_memory()
         self.started = True
 
     def call_hal(self, name: str, *arguments: Any) -> Any:

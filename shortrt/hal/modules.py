@@ -197,9 +197,9 @@ class Context:
         return self._inline
 
     def invoke(
-        self, entry: Entry, inputs: Any, reads: Sequence[Span], writes: Sequence[Span], loans: object = None
+        self, entry: Entry, inputs: Any, reads: Sequence[Span], writes: Sequence[Span], lent: object = None
     ) -> tuple[Any, Event | None]:
-        """Run or queue a function, within the caller's lock, and keep `loans` alive for as long as it runs.
+        """Run or queue a function, within the caller's lock, and keep `lent` alive for as long as it runs.
 
         Gives its results, and an event if it was queued or has a fault.
         """
@@ -244,7 +244,7 @@ class Context:
                     if entry.faults and (status := self.fault_of(entry.faults)):
                         faulty.append(status)
                     return outputs, self._reports_to.conclude(entry.label, faulty, writes) if faulty else None
-                keep, watch = (self, inputs, loans), entry.faults and self._watch(entry.faults)
+                keep, watch = (self, inputs, lent), entry.faults and self._watch(entry.faults)
                 event = device.queue.submit(
                     entry.label, prepare, reads, writes, fallible=True, follows=follows, keep=keep, watch=watch
                 )

@@ -5,12 +5,24 @@ IREE zeroes what it allocates, which for a buffer that malloc recycles costs hal
 
 from typing import Any
 
+import numpy as np
+
 from shortrt.hal.runtime import pin, rt
 
 # Smaller buffers are zeroed in no time, and larger ones are fresh pages, which come zeroed.
 SMALLEST, LARGEST = 256 << 10, 32 << 20
 _KEPT = 4
+_HEAP_BLOCK = 4 << 20
 _PATIENCE = 256  # requests, after which it starts afresh
+
+
+def keep_freed_memory() -> None:
+    """Have malloc keep a few megabytes between calls, as glibc's does once it has freed one block that large.
+
+    Until then, freeing a result and its copy together returns both to the system, and the next call's page faults
+    take ten times as long as its work.
+    """
+    np.empty(_HEAP_BLOCK, np.uint8)
 
 
 class Recycler:

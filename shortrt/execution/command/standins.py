@@ -8,7 +8,8 @@ import numpy as np
 from shortrt.errors import ArgumentError
 from shortrt.hal.allocation import Allocation
 from shortrt.hal.backend import Backend
-from shortrt.hal.events import Event, Failure
+from shortrt.hal.events import Event
+from shortrt.hal.faults import Failure
 
 NO_VALUES = "This is a stand-in from record(), with no values. Use what a replay returns."
 
