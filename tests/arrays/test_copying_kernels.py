@@ -119,3 +119,17 @@ def test_compiles_for_other_gpus(chip):
     program = copy_program(resolve_target(chip))
     exported = {function.name for function in read_info(memoryview(program.read_bytes()), chip).functions}
     assert exported >= {f"copy{width}" for width in WIDTHS}
+
+
+def test_a_cache_hit_does_not_write_the_kernels_again(run_python):
+    find_kernels(backend_of(srt.device("local-task")), may_compile=True)
+    done = run_python("""
+        import sys
+        import shortrt as srt
+        from shortrt.arrays.kernels.launching import find_kernels
+        from shortrt.hal.device import backend_of
+
+        assert find_kernels(backend_of(srt.device("local-task")), may_compile=False)
+        assert "shortrt.kernels.language.values" not in sys.modules
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
