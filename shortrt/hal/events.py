@@ -97,15 +97,14 @@ class Event:
             state = self.semaphore.query()
             if state != 1 and not ((state or nanoseconds) and _wait(self.semaphore, nanoseconds)):
                 return False
+            if self.statuses:
+                self.find_fault()
         except FAILURES as error:
             # One failed input ends the operation early, while its other inputs may still be running.
             if not all(event.poll(nanoseconds) for event in after):
                 return False
             inherited = next((event.failure for event in after if event.failure), None)
             self.failure = self.failure or inherited or Failure(f"{self.label} failed on the device: {reason(error)}.")
-        else:
-            if self.statuses:
-                self.find_fault()
         self.release()
         return True
 
