@@ -1,0 +1,1 @@
+"""Schedules of the primitives for the vectors and caches of a CPU."""

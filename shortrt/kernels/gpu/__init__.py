@@ -1,0 +1,1 @@
+"""Schedules of the primitives for the threads of a GPU."""
