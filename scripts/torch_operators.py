@@ -36,6 +36,7 @@ from trials.running import Trial, Verdict, exit_status, totals
 import shortrt as srt
 from shortrt.compiler.frontends.frameworks.pytorch.programs import from_module
 from shortrt.compiler.frontends.onnx.importing import import_onnx
+from shortrt.compiler.graph.core import Options
 from shortrt.compiler.graph.kinds import RANDOM
 
 OUTCOMES = ("wrong", "known", "right", "random", "refused")  # an operator has the first that any of its calls has
@@ -74,7 +75,7 @@ def converted(calls: Sequence[Call], dynamic: bool) -> onnx.ModelProto:
     axes = [[dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in own] for own in tensors]
     program = from_module(Together(calls).eval(), (tensors,), {}, (axes,) if dynamic and any(axes) else None)
     model = onnx.load(str(program.convert({}).content))
-    import_onnx(model.SerializeToString(), None, True, None, converts=False)
+    import_onnx(model.SerializeToString(), None, Options())
     return model
 
 

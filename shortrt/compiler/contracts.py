@@ -1,5 +1,6 @@
 """What a framework's program promises beyond its graph. It travels as JSON in the ONNX model's metadata."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 KEY = "shortrt.contract"
@@ -25,6 +26,20 @@ class Contract(NamedTuple):
     outputs: list[str]
     written: list[int] = []  # noqa: RUF012
     state: list[str] = []  # the initializers that hold its first values  # noqa: RUF012
+
+
+class Interface(NamedTuple):
+    """How a graph is called. Its inputs are the arguments, the state, and if it draws random numbers two counters.
+
+    Its outputs are the results, and the new values of the `written` arguments and of the state.
+    """
+
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+    written: Sequence[int] = ()
+    state: Sequence[Any] = ()  # as it starts
+    is_random: bool = False
+    structure: str = ""  # how a framework's values nest
 
 
 def leaf_names(tree: Tree, prefix: str) -> list[str]:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from shortrt.formats.mapping import map_file
 from shortrt.formats.vmfb.module import read_info
 
-# How the names of our kernels and of IREE's begin. A node's name follows.
+# How the names of the kernels that multiply begin. Programs of release f50742f also have IREE's own.
 _PRODUCTS = re.compile(
-    r"(.*?_dispatch_\d+_)?(batch_)?(dense|conv|winograd|depthwise|matrices|attention|matmul|matvec|vecmat)"
+    r"(.*?_dispatch_\d+_)?(batch_)?(dense|conv|winograd|depthwise|matrices|attention|matmul|matvec|vecmat|reduce_)"
 )
 _OPERATIONS: dict[str, Callable[..., int]] = {
     "Add": lambda *terms: sum(terms),
@@ -24,6 +24,7 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "Greatest": max,
     "Less": lambda a, b: int(a < b),
     "Equal": lambda a, b: int(a == b),
+    "Broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
     "Select": lambda condition, a, b: a if condition else b,
 }
 

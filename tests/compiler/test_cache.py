@@ -100,7 +100,7 @@ def test_shortrts_own_code_and_the_compilers_version_are_in_the_key(tmp_path, ru
         print(building._key(building.open_source({SOURCE!r}), target, (), {{}}, []))
     """
     keys = [run_python(code).stdout.strip()]
-    with open(tmp_path / "shortrt/compiler/abi/repairs/ownership.py", "a") as file:
+    with open(tmp_path / "shortrt/compiler/mlir/repairs/ownership.py", "a") as file:
         file.write("CHANGED = True\n")
     keys.append(run_python(code).stdout.strip())
     (tmp_path / "iree/compiler").mkdir(parents=True)

@@ -20,7 +20,14 @@ from shortrt.errors import ArgumentError, CompileError
 Shapes = dict[str, tuple[int, ...]]
 
 # What MLIR does not go through.
-_ONLY_FOR_GRAPHS = ("checking", "compiler/frontends/frameworks", "compiler/frontends/onnx", "compiler/graph", "kernels")
+_ONLY_FOR_GRAPHS = (
+    "checking",
+    "compiler/backend",
+    "compiler/frontends/frameworks",
+    "compiler/frontends/onnx",
+    "compiler/graph",
+    "kernels",
+)
 
 
 class CompilerMissing(CompileError):
@@ -69,7 +76,7 @@ def _request(
     source: Source | Exported, target: Target | None, flags: tuple[str, ...], shapes: Shapes, digest: Digest
 ) -> str:
     try:
-        contents = _source_digests(source, digest), _flag_digests(flags, digest)
+        contents = _source_digests(source, digest), flag_digests(flags, digest)
     except OSError as error:
         raise CompileError(f"Cannot read {error.filename}, which {source.name} needs: {error.strerror}.") from None
     return digest(repr((contents, target, flags, sorted(shapes.items()))).encode())
@@ -78,7 +85,7 @@ def _request(
 def _key(
     source: Source | Exported, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]
 ) -> str:
-    tools = _compiler_version(), _own_code(_kind(source))
+    tools = compiler_version(), _own_code(_kind(source))
     request = _request(source, target, flags, shapes, digest)
     linked = [] if isinstance(source, Exported) else [(file.name, digest(file)) for file in linked_files(source, flags)]
     return digest(repr((tools, request, linked, recipes)).encode())
@@ -169,7 +176,7 @@ def _source_digests(source: Source | Exported, digest: Digest) -> list[str]:
     return [own, own, *external]  # as in the names of stored tuning records
 
 
-def _flag_digests(flags: tuple[str, ...], digest: Digest) -> list[str]:
+def flag_digests(flags: tuple[str, ...], digest: Digest) -> list[str]:
     """The contents of the files that flags name, such as a tuning spec, also inside a pass pipeline."""
     digests = []
     for flag in flags:
@@ -183,7 +190,7 @@ def _flag_digests(flags: tuple[str, ...], digest: Digest) -> list[str]:
 
 
 @memoize
-def _compiler_version() -> str:
+def compiler_version() -> str:
     """The compiler's version, read without importing it.
 
     The two IREE packages are released together, so the runtime's stands in where there is no compiler.

@@ -35,7 +35,7 @@ def folder() -> Path:
     return platformdirs.user_cache_path("shortrt", appauthor=False) / _FORMAT
 
 
-def find(key: str) -> Path | None:
+def find(key: str, suffix: str = ".vmfb") -> Path | None:
     """The entry for a key, if there is an undamaged one."""
     for root in (folder(), *_spares):
         upkeep.use(root / key)
@@ -44,9 +44,9 @@ def find(key: str) -> Path | None:
         except OSError:
             continue
         for name in names:
-            if name.endswith(".vmfb"):
+            if name.endswith(suffix):
                 with suppress(OSError):
-                    if digest(root / key / name) + ".vmfb" == name:
+                    if digest(root / key / name) + suffix == name:
                         return root / key / name
     return None
 
@@ -79,6 +79,22 @@ def store(key: str, program: bytes) -> Path:
         return _publish(folder(), key, program)
 
     return _here_or_spare(in_the_cache, lambda root: _publish(root, key, program))
+
+
+def read(key: str, suffix: str) -> bytes | None:
+    """The contents of an entry that was offered."""
+    with suppress(OSError):
+        return entry.read_bytes() if (entry := find(key, suffix)) else None
+    return None
+
+
+def offer(key: str, data: bytes, suffix: str) -> None:
+    """Keep part of a program in place of whatever the key had, if the cache can be written."""
+    with suppress(OSError):
+        entry = _publish(folder(), key, data, suffix)
+        for other in entry.parent.iterdir():
+            if other != entry:
+                other.unlink()
 
 
 def _here_or_spare(in_the_cache: Callable[[], Path], under: Callable[[Path], Path]) -> Path:
@@ -168,8 +184,8 @@ def keep_for_now(program: bytes) -> Path:
         raise CompileError(f"A temporary folder cannot be written ({error.strerror or error}).\nMake room.") from None
 
 
-def _publish(root: Path, key: str, program: bytes) -> Path:
-    entry = root / key / f"{digest(program)}.vmfb"
+def _publish(root: Path, key: str, program: bytes, suffix: str = ".vmfb") -> Path:
+    entry = root / key / f"{digest(program)}{suffix}"
     entry.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(entry) as file:
         file.write(program)

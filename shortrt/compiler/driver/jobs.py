@@ -25,5 +25,9 @@ class Built(NamedTuple):
     kernels: dict[str, int]  # how many calls of each
 
 
+class Failed(Exception):
+    """The compiler has printed why."""
+
+
 class Killed(RecipeFailed):
     """The compiler was ended from outside or ran short of memory or room, which says nothing of the recipe."""

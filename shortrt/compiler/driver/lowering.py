@@ -1,33 +1,31 @@
 """Taking a parsed module through IREE's phases, with shortrt's repairs in between."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from iree.compiler import ir
 
-from shortrt.compiler.abi import interface
-from shortrt.compiler.abi.origins import number_traces, record_origins
-from shortrt.compiler.abi.repairs import offsets
-from shortrt.compiler.abi.repairs.divisions import repair_divisions
-from shortrt.compiler.abi.repairs.gpu_launches import skip_empty_launches
-from shortrt.compiler.abi.repairs.negations import repair_negations
-from shortrt.compiler.abi.repairs.powers import repair_powers
-from shortrt.compiler.abi.repairs.sharing import copy_before_writing
-from shortrt.compiler.abi.repairs.vulkan.fusions import has_outer_softmax, keep_softmax_scalar, unfuse
-from shortrt.compiler.abi.repairs.vulkan.loops import order_loops_as_results
-from shortrt.compiler.abi.repairs.vulkan.matrices import withhold_cooperative_matrices
-from shortrt.compiler.abi.repairs.vulkan.subgroups import shuffles_hidden
-from shortrt.compiler.abi.repairs.vulkan.version import stamp_shaders
-from shortrt.compiler.abi.signatures import Signer
 from shortrt.compiler.driver.pipeline import Pipeline
 from shortrt.compiler.driver.targets import Target
+from shortrt.compiler.mlir import interface
+from shortrt.compiler.mlir.repairs import offsets
+from shortrt.compiler.mlir.repairs.divisions import repair_divisions
+from shortrt.compiler.mlir.repairs.gpu_launches import skip_empty_launches
+from shortrt.compiler.mlir.repairs.negations import repair_negations
+from shortrt.compiler.mlir.repairs.powers import repair_powers
+from shortrt.compiler.mlir.repairs.sharing import copy_before_writing
+from shortrt.compiler.mlir.repairs.vulkan.fusions import has_outer_softmax, keep_softmax_scalar, unfuse
+from shortrt.compiler.mlir.repairs.vulkan.loops import order_loops_as_results
+from shortrt.compiler.mlir.repairs.vulkan.matrices import withhold_cooperative_matrices
+from shortrt.compiler.mlir.repairs.vulkan.subgroups import shuffles_hidden
+from shortrt.compiler.mlir.repairs.vulkan.version import stamp_shaders
+from shortrt.compiler.mlir.signatures import Signer
+from shortrt.compiler.mlir.traces import number_traces
 
 
 def lower(
     pipeline: Pipeline,
     module: ir.Operation,
     declared: dict[str, interface.Interface],
-    origins: Mapping[str, Any] | None,
     target: Target,
     announce: Callable[[str], None],
 ) -> None:
@@ -46,7 +44,7 @@ def lower(
             pipeline.run("util.func(iree-codegen-decompose-softmax)")
         unfuse(module)
     pipeline.advance("flow")
-    number_traces(module, origins)
+    number_traces(module)
     copy_before_writing(module)
     if offsets.is_exposed(module):
         pipeline.run(offsets.BEFORE)
@@ -55,8 +53,6 @@ def lower(
     else:
         pipeline.advance("stream")
     signer.sign()
-    if origins is not None:
-        record_origins(module, origins)
     if target.backend == "cpu":
         return
     announce("generating code")

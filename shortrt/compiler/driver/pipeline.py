@@ -6,9 +6,7 @@ import os
 from iree.compiler import ir
 from iree.compiler.api import ctypes_dl as api
 
-
-class Failed(Exception):
-    """The compiler has printed why."""
+from shortrt.compiler.driver.jobs import Failed
 
 
 def set_flags(flags: tuple[str, ...]) -> None:
@@ -26,8 +24,9 @@ class Pipeline:
         self._invocation.enable_console_diagnostics()
         self._reached = "start"
 
-    def parse(self, data: bytes, name: str, *, text: bool) -> ir.Operation:
-        """Read the source, and return the module that the later steps change in place."""
+    def parse(self, data: bytes, name: str, *, text: bool, reached: str = "start") -> ir.Operation:
+        """Read a source that has `reached` some phase. Gives the module that the later steps change in place."""
+        self._reached = reached
         source = api.Source.wrap_buffer(self._session, data + b"\0" if text else data, buffer_name=_printable(name))
         if not self._invocation.parse_source(source):
             raise Failed

@@ -22,6 +22,7 @@ class Recipe(NamedTuple):
 
 # `precision` travels as a flag of shortrt's own, and so reaches every key, record and child process that flags do.
 BF16 = "--shortrt-precision=bf16"
+TRACE = "--iree-flow-trace-dispatch-tensors"  # for a model, shortrt does what it asks
 
 _PLAIN = Recipe("plain")
 _SIMPLIFIED = Recipe("simplified", simplify=True)
@@ -44,11 +45,7 @@ def default_recipes(target: Target, kind: Kind, flags: Sequence[str] = ()) -> li
         # Data tiling repacks weights that are not constants on every call or into a second copy, which can cost
         # several times what it gains. Only tuning can tell.
         return [_PLAIN, Recipe("large stack", (STACK,))]
-    fallbacks = [_SIMPLIFIED._replace(flags=(STACK,)), _PLAIN]
-    if any("demote-f32" in flag for flag in flags):  # the kernels' pointers would still step by four bytes
-        return fallbacks
-    # Without data tiling, which gives wrong values where it fuses its packing into a reduction.
-    return [Recipe("kernels", (STACK,), True, machine_for(target)._replace(rounds=BF16 in flags)), *fallbacks]
+    return [Recipe("kernels", (), True, machine_for(target)._replace(rounds=BF16 in flags)), _PLAIN]
 
 
 def plain_recipes(target: Target) -> list[Recipe]:

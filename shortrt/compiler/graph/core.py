@@ -32,11 +32,20 @@ class Conflict(CompileError):
 
 
 class Choice(NamedTuple):
-    """The kernels that a layer got, or none if it is left to IREE, and the other source nodes that they compute."""
+    """The kernels that a layer got, or none if it becomes primitives, and the other source nodes that they compute."""
 
     kernels: Sequence[str]
     why: str
     fused: Sequence[str] = ()
+
+
+class Options(NamedTuple):
+    """How a graph is rewritten."""
+
+    simplifies: bool = True
+    machine: Machine | None = None  # the CPU for which its layers get kernels. Without one, they become primitives.
+    is_gpu: bool = False
+    by_node: bool = False  # no kernel may take in a second node of the source
 
 
 class Origin(NamedTuple):
@@ -127,9 +136,10 @@ class Graph:
     """A model under change. New nodes go before `cursor`, and `visit` sees each as soon as it is made."""
 
     def __init__(
-        self, model: ir.Model, visit: Callable[["Graph", Node], Sequence[Value | None]], machine: Machine | None
+        self, model: ir.Model, visit: Callable[["Graph", Node], Sequence[Value | None]], options: Options
     ) -> None:
-        self.model, self.machine = model, machine  # without a machine, it gets no kernels
+        self.model, self.options = model, options
+        self.machine, self.is_gpu = options.machine, options.is_gpu
         ir.set_value_magic_handler(_Arithmetic(self))
         self.opset = model.opset_imports.get("", 0)
         self.cursor: Node
@@ -200,6 +210,8 @@ class Graph:
         return self.add_many(len(node.outputs), node.op_type, *inputs, **options)
 
     def cast(self, value: Value, element: DType | type) -> Value:
+        if dtype(value) == element:
+            return value
         return self.add("Cast", value, to=int(ir.DataType.from_numpy(np.dtype(element))))
 
     def own(
@@ -209,9 +221,10 @@ class Graph:
         formulas: Sequence[Size],
         element: DType,
         shape: Sequence[Size],
+        /,
         **details: Any,
     ) -> Value:
-        """The result of one of shortrt's own operators, which `own_mlir` defines."""
+        """The result of one of shortrt's own operators, which docs/architecture.md lists."""
         formulas = tuple(map(sizes.normal, formulas))
         read = [(each, self.origins[each]) for each in sizes.symbols_in(formulas) if each in self.origins]
         node = Node(OWN, operator, [*inputs, *(origin.value for _, origin in read)])

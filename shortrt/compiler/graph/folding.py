@@ -137,7 +137,7 @@ def fold(graph: Graph, node: Node) -> Result:
 
 
 def _evaluate(graph: Graph, node: Node) -> Result:
-    """Have ONNX Runtime compute a node of constants. What it cannot compute is left to IREE."""
+    """Have ONNX Runtime compute a node of constants. What it cannot compute is left to the device."""
     runtime = require("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads, options.enable_cpu_mem_arena = 4, 1, False

@@ -26,11 +26,10 @@ from shortrt.compiler.graph.core import (
 )
 from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.errors import CompileError
+from shortrt.kernels.arithmetic import OPERATORS
 
-BROADCASTING = {
-    "Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater", "GreaterOrEqual",
-    "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where", "Xor",
-}  # fmt: skip
+ELEMENTWISE = {*OPERATORS, "Mean", "Sum"}
+_TESTS = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual")
 _WEIGHT = 1024  # elements. Smaller constants may be shapes or axes, which ONNX's inference reads.
 
 Rule = Callable[[Graph, Node], Sequence[Size | None] | None]
@@ -40,8 +39,8 @@ def infer(graph: Graph, node: Node) -> None:
     """Give each of a node's results its type and sizes."""
     inputs = [value for value in node.inputs if value is not None]
     typed = all(map(is_tensor, inputs))
-    rule = _elementwise if kind(node) in BROADCASTING else _RULES.get(kind(node))
-    found = _ask_onnx(graph, node)
+    rule = _elementwise if kind(node) in ELEMENTWISE else _RULES.get(kind(node))
+    found = _plain_type(node) if typed and kind(node) in (*ELEMENTWISE, "Cast") else _ask_onnx(graph, node)
     formulas = rule(graph, node) if rule and typed else None
     for value, (type_, shape) in zip(node.outputs, found, strict=True):
         stated_type, stated = graph.stated.get(value.name, (None, None))
@@ -113,6 +112,17 @@ def alone(graph: Graph, node: Node, most: float) -> onnx.ModelProto:
     )
 
 
+def _plain_type(node: Node) -> list[tuple[Any, ir.Shape | None]]:
+    """For the commonest operators, as asking ONNX takes longer than all else that happens to a node."""
+    name, given = kind(node), [value.dtype for value in node.inputs if value is not None][kind(node) == "Where" :]
+    if name != "Pow" and len(set(given)) != 1:
+        raise Conflict(f"the operands are of different types in {label(node)}")
+    element = (
+        ir.DataType(attributes(node)["to"]) if name == "Cast" else ir.DataType.BOOL if name in _TESTS else given[0]
+    )
+    return [(element and ir.TensorType(element), None)]
+
+
 def _ask_onnx(graph: Graph, node: Node) -> list[tuple[Any, ir.Shape | None]]:
     try:
         model = onnx.shape_inference.infer_shapes(alone(graph, node, _WEIGHT), strict_mode=True)
@@ -127,34 +137,18 @@ def _ask_onnx(graph: Graph, node: Node) -> list[tuple[Any, ir.Shape | None]]:
 
 
 def broadcast(graph: Graph, *shapes: Dims) -> Dims:
-    """Of two dynamic sizes, the result has that of the operand with more axes that are not 1."""
-    length = max(map(len, shapes))
-    padded = sorted(((1,) * (length - len(shape)) + shape for shape in shapes), key=lambda shape: shape.count(1))
-    result = []
-    for axis in zip(*padded, strict=True):
-        others = sorted((size for size in axis if size != 1), key=lambda size: not isinstance(size, int))
-        result.append(others[0] if others else 1)
-        for size in others[1:]:
-            graph.require(sizes.either([sizes.equal(size, others[0]), sizes.equal(size, 1)]))
+    length, result = max(map(len, shapes)), []
+    for axis in zip(*((1,) * (length - len(shape)) + shape for shape in shapes), strict=True):
+        others = list(dict.fromkeys(size for size in axis if size != 1))
+        result.append(whole := sizes.broadcast(*others) if len(others) > 1 else others[0] if others else 1)
+        for size in others:
+            if size != whole:
+                graph.require(sizes.either([sizes.equal(size, whole), sizes.equal(size, 1)]))
     return tuple(result)
 
 
-def require_whole_axes(graph: Graph, node: Node) -> None:
-    """IREE never broadcasts a dynamic axis, and would read past the end of one that has only one element."""
-    skipped = 2 * (kind(node) == "MatMul")
-    if not (skipped or kind(node) in BROADCASTING):
-        return
-    for back in range(1 + skipped, 1 + max(len(dims(value)) for value in operands(node))):
-        axes = {dims(v)[-back]: (v, len(dims(v)) - back) for v in operands(node) if len(dims(v)) >= back}
-        axes.pop(1, None)
-        # Each is read from the operand, since the tensor that its formula is read from may be gone by now.
-        actual = [size if isinstance(size, int) else graph.unknown(*place) for size, place in axes.items()]
-        for size in actual[1:]:
-            graph.require(sizes.equal(actual[0], size), "the sizes do not agree (a dynamic axis does not broadcast)")
-
-
 def _elementwise(graph: Graph, node: Node) -> Dims:
-    return broadcast(graph, *map(dims, operands(node)))
+    return broadcast(graph, *map(dims, operands(node)[: 1 if kind(node) == "Clip" else None]))
 
 
 def _same(graph: Graph, node: Node) -> Dims:
@@ -217,14 +211,6 @@ def _one_hot(graph: Graph, node: Node) -> list[Size]:
     return result
 
 
-def _crop_or_pad(graph: Graph, node: Node) -> list[Size]:
-    x, wanted = operands(node)
-    result = list(dims(x))
-    for axis, size in zip(attributes(node).get("axes", range(len(result))), graph.elements(wanted), strict=True):
-        result[axis] = size
-    return result
-
-
 def _mel_weights(graph: Graph, node: Node) -> list[Size]:
     bins, length = (graph.elements(value)[0] for value in operands(node)[:2])
     return [sizes.quotient(length, 2) + 1, bins]
@@ -235,13 +221,12 @@ def _sized_by_input(graph: Graph, node: Node) -> list[Size]:
 
 
 _RULES: dict[str, Rule] = {
-    "CenterCropPad": _crop_or_pad,
     "Concat": _concat,
     "Gemm": _gemm,
     "MatMul": _matmul,
     "MelWeightMatrix": _mel_weights,
     "OneHot": _one_hot,
-    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _same),
+    **dict.fromkeys(("Cast", "GroupNormalization", "MeanVarianceNormalization"), _same),
     **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool"), _window),
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _sized_by_input),
 }

@@ -1,53 +1,59 @@
 """The order in which a graph is changed.
 
 One pass from inputs to results does most of it, and goes through the bodies of If, Loop and Scan on its way. Each node
-is rewritten until it is in a form that IREE gets right, gets the sizes of its results, and is folded if it can be. The
-nodes that a rewrite makes are treated in the same way at once. Kernels are chosen afterwards.
+is rewritten until it is a layer or a primitive, gets the sizes of its results, and is folded if it can be. The
+nodes that a rewrite makes are treated in the same way at once. The layers get their kernels afterwards, and
+those that get none become primitives.
 """
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import partial
 
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from shortrt.compiler.failures import Refusal
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.bindings import limit_bindings
-from shortrt.compiler.graph.core import OWN, Graph, Result, declare, dims, dtype, is_tensor, kind, label, operands
+from shortrt.compiler.graph.core import (
+    OWN,
+    Graph,
+    Options,
+    Result,
+    declare,
+    dims,
+    dtype,
+    is_tensor,
+    kind,
+    label,
+    operands,
+)
 from shortrt.compiler.graph.costs import costs
 from shortrt.compiler.graph.folding import fold
-from shortrt.compiler.graph.inference import BROADCASTING, as_stated, infer, require_whole_axes
+from shortrt.compiler.graph.inference import ELEMENTWISE, as_stated, infer
 from shortrt.compiler.graph.operators.bodies import BODIES, settle
 from shortrt.compiler.graph.operators.functions import expand_function
-from shortrt.compiler.graph.operators.indices import INDEXING, guard_indices
-from shortrt.compiler.graph.operators.integers import repair_integers
+from shortrt.compiler.graph.operators.quantization import pool_levels
 from shortrt.compiler.graph.operators.randomness import BITS, draw_bits
 from shortrt.compiler.graph.operators.reductions import ACCUMULATING, REDUCTIONS, widen, widen_halves
-from shortrt.compiler.graph.operators.refusals import refuse_miscompiled
+from shortrt.compiler.graph.operators.refusals import refuse_leftovers
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.table import AFTER_SELECTION, REPAIRS, REPLACEMENTS, Rewrite, is_handled
 from shortrt.compiler.graph.patterns import simplify
 from shortrt.compiler.graph.selection.selector import select_kernels
 from shortrt.errors import CompileError
-from shortrt.kernels.layers.epilogue import OPERATORS as EPILOGUE_OPERATORS
-from shortrt.kernels.targets.machine import Machine
 
-_BY_KIND: list[tuple[Collection[str] | None, Rewrite]] = [
-    (None, repair_integers),
-    (ACCUMULATING, widen),
-    (INDEXING, guard_indices),
-]
+_BY_KIND: list[tuple[Collection[str] | None, Rewrite]] = [(ACCUMULATING, widen)]
 _WITH_KERNELS: list[tuple[Collection[str] | None, Rewrite]] = [
-    ({*BROADCASTING, *EPILOGUE_OPERATORS, "Conv", "Exp", "Gemm", "Log", "MatMul", "Reciprocal", "Sqrt"}, widen_halves)
+    (ELEMENTWISE, widen_halves),
+    (("Conv", "Gemm", "MatMul"), widen),
+    (("MaxPool",), pool_levels),
 ]
 _KEEP_SHAPES = ("Cast", "CastLike", "Exp", "Identity", "Log", "Sqrt")
 
 
-def prepare(model: ir.Model, simplifies: bool, machine: Machine | None, trusts_stated: bool) -> Graph:
-    """Change a model, whose inputs have ranks, into one that `mlir` can convert."""
-    graph = Graph(model, partial(_visit, simplifies=simplifies), machine)
+def prepare(model: ir.Model, options: Options, trusts_stated: bool) -> Graph:
+    """Change a model, whose inputs have ranks, into kernels and primitives."""
+    graph = Graph(model, _visit, options)
     graph.trusts_stated = trusts_stated
     model.graph.sort()
     _name_sizes(graph)
@@ -61,8 +67,8 @@ def prepare(model: ir.Model, simplifies: bool, machine: Machine | None, trusts_s
     graph.prune()
     draw_bits(graph)
     graph.costs = costs(graph)
-    if machine:
-        select_kernels(graph, machine)
+    if options.machine:
+        select_kernels(graph, options.machine)
     # A rewrite may make nodes that need one of their own.
     while due := [node for node in graph.nodes() if kind(node) in AFTER_SELECTION and not node.meta.get("lowered")]:
         for node in due:
@@ -70,10 +76,8 @@ def prepare(model: ir.Model, simplifies: bool, machine: Machine | None, trusts_s
                 graph.cursor, node.meta["lowered"] = node, True
                 _replace(graph, node, _once(graph, node, AFTER_SELECTION[kind(node)]))
         graph.prune()
-    limit_bindings(graph)
     for node in graph.nodes():
-        refuse_miscompiled(node)
-        require_whole_axes(graph, node)
+        refuse_leftovers(node)
     return graph
 
 
@@ -100,7 +104,7 @@ def _name_sizes(graph: Graph) -> None:
         declare(value, dtype(value), shape)
 
 
-def _visit(graph: Graph, node: Node, simplifies: bool) -> Sequence[Value | None]:
+def _visit(graph: Graph, node: Node) -> Sequence[Value | None]:
     """What a node's results are in the end. After a refusal the pass goes on where it can, to find any others."""
     is_source = "source" not in node.meta
     if missing := [value.name for value in node.inputs if value is not None and value.type is None]:
@@ -111,7 +115,7 @@ def _visit(graph: Graph, node: Node, simplifies: bool) -> Sequence[Value | None]
             "Check the model with onnx.checker.check_model."
         )
     try:
-        return _replace(graph, node, _rewritten(graph, node, simplifies))
+        return _replace(graph, node, _rewritten(graph, node))
     except Refusal as refusal:
         if not is_source:
             raise
@@ -121,7 +125,7 @@ def _visit(graph: Graph, node: Node, simplifies: bool) -> Sequence[Value | None]
         return node.outputs
 
 
-def _rewritten(graph: Graph, node: Node, simplifies: bool) -> Result:
+def _rewritten(graph: Graph, node: Node) -> Result:
     if (name := kind(node)) in BODIES:
         return BODIES[name](graph, node)
     while node.inputs and node.inputs[-1] is None:
@@ -139,7 +143,7 @@ def _rewritten(graph: Graph, node: Node, simplifies: bool) -> Result:
         for names, repair in _WITH_KERNELS * bool(graph.machine) + _BY_KIND + own:
             if result is None and (names is None or name in names):
                 result = _once(graph, node, repair)
-    if result is None and simplifies:
+    if result is None and graph.options.simplifies:
         result = simplify(graph, node)
     return _twin(graph, node) if result is None else result
 

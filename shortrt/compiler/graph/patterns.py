@@ -154,7 +154,7 @@ def pad_in_convolution(graph: Graph, convolution: Node, pad: Node) -> Value | No
 @_rule("Cast", lambda op, x: op.Cast(op.MatMulInteger(x, **_REST), to=1))
 @_rule("Cast", lambda op, x: op.Cast(op.ConvInteger(x, **_REST), to=1))
 def multiply_as_floats(graph: Graph, cast: Node, product: Node) -> Value | None:
-    """A quantised product, in the one form for which kernels are chosen. IREE's own sums in 64 bits, and is slow.
+    """A quantised product, in the one form for which kernels are chosen.
 
     The terms are whole numbers, so every sum below 2^24 is exact, and the cast would have rounded the larger ones.
     """

@@ -5,8 +5,8 @@ here are the ones that a polynomial cannot express. Each simplifies itself where
 is otherwise computed on the host when the program is called. A condition is a size that is 0 or 1.
 """
 
+import functools
 import itertools
-import math
 from collections.abc import Iterable
 from functools import cache
 from typing import Any, TypeAlias
@@ -17,6 +17,7 @@ import sympy
 Size: TypeAlias = Any  # an int or a sympy.Expr, which has no types
 Dims: TypeAlias = tuple[Size, ...]
 
+_LIKELY = 128  # the size of a dynamic axis, where a schedule needs a guess
 _numbers = itertools.count()
 _by_name: dict[str, Size] = {}
 
@@ -44,6 +45,7 @@ def where_fixed(shape: Dims) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
+@cache
 def never_negative(size: Size) -> bool:
     return bool(sympy.sympify(size).is_nonnegative)
 
@@ -141,17 +143,54 @@ class Select(Operation):
         return all(argument.is_nonnegative for argument in self.args[1:]) or None
 
 
+class Broadcast(Operation):
+    """Of sizes that are equal or 1, one that is not 1 if there is any."""
+
+    @classmethod
+    def eval(cls, *given: Size) -> Size:
+        members = {
+            each for size in given for each in (size.args if isinstance(size, Broadcast) else [size]) if each != 1
+        }
+        ordered = tuple(sorted(members, key=sympy.default_sort_key))
+        certain = (size for size in ordered if size.is_Integer or size.is_even or (size - 1).is_positive)
+        if (found := next(certain, None)) is not None or len(ordered) < 2:
+            return found if found is not None else ordered[0] if ordered else sympy.S.One
+        return None if ordered == given else cls(*ordered)
+
+
 def _on_sizes(operation: type[Operation]) -> Any:
     return cache(lambda *sizes: normal(operation(*map(normal, sizes))))
 
 
-quotient, remainder, least, greatest, less, equal, select = map(
-    _on_sizes, (Quotient, Remainder, Least, Greatest, Less, Equal, Select)
+quotient, remainder, least, greatest, less, equal, select, broadcast = map(
+    _on_sizes, (Quotient, Remainder, Least, Greatest, Less, Equal, Select, Broadcast)
 )
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return normal(math.prod(sizes))
+    return functools.reduce(times, sizes, 1)
+
+
+@cache
+def times(a: Size, b: Size) -> Size:
+    return normal(a * b)
+
+
+@cache
+def plus(a: Size, b: Size) -> Size:
+    return normal(a + b)
+
+
+@cache
+def exactly(a: Size, b: Size) -> Size | None:
+    """The quotient, if the division is sure to leave nothing."""
+    whole = quotient(a, b)
+    return whole if b != 0 and times(whole, b) == a else None
+
+
+@cache
+def likely(size: Size) -> int:
+    return int(substitute(size, dict.fromkeys(symbols_in([size]), sympy.Integer(_LIKELY))))
 
 
 def either(conditions: Iterable[Size]) -> Size:

@@ -40,17 +40,18 @@ class Table:
         self._data, self._at = data, at
         self._slots = struct.unpack_from(f"<{count}H", data, vtable + 4)
 
-    def _field(self, index: int) -> int:
+    def field(self, index: int) -> int:
+        """Where it stands, or 0 if it is left out."""
         slot = self._slots[index] if index < len(self._slots) else 0
         return self._at + slot if slot else 0
 
     def number(self, index: int, code: str = "<I") -> int:
-        at = self._field(index)
+        at = self.field(index)
         return int(struct.unpack_from(code, self._data, at)[0]) if at else 0
 
     def vector(self, index: int, item_size: int) -> tuple[int, int]:
         """Where a vector's items start, and how many there are."""
-        at = self._field(index)
+        at = self.field(index)
         if not at:
             return 0, 0
         at += struct.unpack_from("<I", self._data, at)[0]
@@ -103,6 +104,7 @@ class Container:
             self._check_entries(weights)
         if start + 4 + size > len(data):
             raise Truncated
+        self._start, self._size = start, 4 + size
         self._constants_start = -(-(start + 4 + size) // 64) * 64
         self.root = Table(data, start + 4 + root)
         # Without a zip directory, the extent of the constants is the only sign that the end is missing.
@@ -114,6 +116,15 @@ class Container:
         segment = self.root.table(self._RODATA, ordinal)
         start, stop = self._external(segment)
         return bytes(self._data[start:stop]) if stop else segment.blob(2)
+
+    def module(self) -> bytes:
+        """The FlatBuffer, with its size before it."""
+        return bytes(self._data[self._start : self._start + self._size])
+
+    def extent_fields(self, ordinal: int) -> tuple[int, int]:
+        """Where in `module` the offset and the length of a segment stand that lies outside it."""
+        segment = self.root.table(self._RODATA, ordinal)
+        return segment.field(3) - self._start, segment.field(4) - self._start
 
     def constant_count(self) -> int:
         return self.root.count(self._RODATA)

@@ -23,7 +23,9 @@ Runs: TypeAlias = dict[Expr, tuple[Index, Index]]  # the start and the stop of e
 def schedule(scope: Scope, nest: Nest) -> None:
     k, chosen = scope.k, plan(scope.k.machine, nest)
     lengths = _run_lengths(nest, chosen)
-    grid = [ceil_div(scope.extent(loop), lengths[loop]) if loop in lengths else scope.extent(loop) for loop in chosen.shared]
+    grid = [
+        ceil_div(scope.extent(loop), lengths[loop]) if loop in lengths else scope.extent(loop) for loop in chosen.shared
+    ]
     items = product(grid)
     work = _work(scope, nest) // (k.at_least(items, 1) * min(chosen.lanes * 4, k.lanes)) + 1
     runs: Runs = {}

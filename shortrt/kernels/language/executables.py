@@ -10,6 +10,8 @@ from shortrt.kernels.language.kernel import THREADS, Kernel
 from shortrt.kernels.language.values import Value, listed
 
 _NAME = "\0"  # stands for a function's name until that is known
+_MOST_ON_CPU, _MOST_ON_GPU = 64, 24  # constants of a dispatch. Vulkan promises 32, of which IREE takes some.
+_TABLE = "memref<?xi32, #hal.descriptor_type<storage_buffer>>"
 
 
 class Function(NamedTuple):
@@ -18,46 +20,56 @@ class Function(NamedTuple):
     name: str
     export: str  # lacks only its ordinal
     definition: str
-    words: tuple[
-        tuple[int, int], ...
-    ]  # for each constant of a dispatch: which of the `indices`, and from which bit
+    words: tuple[tuple[int, int], ...]  # for each 32 bits that it is passed: which of the `indices`, and from which bit
+    reads_table: bool  # They are too many to be constants of the dispatch, and lie in one more buffer.
 
 
 def as_function(k: Kernel) -> Function:
-    def subspan(at: int, _: object) -> str:
-        return f"hal.interface.binding.subspan layout({layout}) binding({at}) alignment(64) offset(%zero) :"
+    def subspan(at: int, _: object = None) -> str:
+        return f"hal.interface.binding.subspan layout({layout}) binding({at}) alignment({alignment}) offset(%zero) :"
 
-    code = "\n".join(k.lines)
-    used = [(at, x) for at, x in enumerate(k.indices()) if re.search(rf"{x.name}\b", code)]
-    words = [
-        (at, shift) for at, x in used for shift in range(0, k.machine.index_bits if x.element == "index" else 64, 32)
-    ]
-    bindings = listed(["#hal.pipeline.binding<storage_buffer>"] * len(k.buffers()))
-    layout = f"<constants = {len(words)}, bindings = [{bindings}]>"
-    numbers = [_read(x, [n for n, word in enumerate(words) if word[0] == at], layout) for at, x in used]
-    body = "\n".join([*numbers, k.body(subspan, "hal.interface.workgroup.id")])
-    definition = f"func.func @{_NAME}() attributes {{{k.translation}}} {{\n{body}\n}}"
+    code, alignment = "\n".join(k.lines), 4 if k.machine.gpu else 1
+    used = {at: x for at, x in enumerate(k.indices()) if re.search(rf"{x.name}\b", code)}
+    bits = {at: k.machine.index_bits if x.element == "index" else 64 for at, x in used.items()}
+    words = [(at, shift) for at in used for shift in range(0, bits[at], 32)]
+    reads_table = len(words) > (_MOST_ON_GPU if k.machine.gpu else _MOST_ON_CPU)
+    bindings = listed(["#hal.pipeline.binding<storage_buffer>"] * (len(k.buffers()) + reads_table))
+    layout = f"<constants = {0 if reads_table else len(words)}, bindings = [{bindings}]>"
+
+    lines = []
+    if reads_table:
+        table = subspan(len(k.buffers())).replace("%zero", "%start")
+        lines.append(f"%start = arith.constant 0 : index\n%words = arith.constant {len(words)} : index")
+        lines.append(f"%table = {table} {_TABLE}{{%words}}")
+    for n, (at, shift) in enumerate(words):
+        if reads_table:
+            lines.append(
+                f"%at{n} = arith.constant {n} : index\n{used[at]}_{shift} = memref.load %table[%at{n}] : {_TABLE}"
+            )
+        else:
+            lines.append(f"{used[at]}_{shift} = hal.interface.constant.load layout({layout}) ordinal({n}) : i32")
+    lines += [_from_words(x, bits[at]) for at, x in used.items()]
+    lines.append(k.body(subspan, "hal.interface.workgroup.id"))
+    definition = "\n".join([f"func.func @{_NAME}() attributes {{{k.translation}}} {{", *lines, "}"])
     name = f"{k.name}_{xxh3_64_hexdigest(definition.encode())}"
-    size = f" attributes {{workgroup_size = [{THREADS if k.machine.gpu else 1} : index, 1 : index, 1 : index]}}"
-    return Function(name, f"layout(#hal.pipeline.layout{layout}){size}", definition.replace(_NAME, name), tuple(words))
+    size = f"workgroup_size = [{THREADS if k.machine.gpu else 1} : index, 1 : index, 1 : index]"
+    export = f"layout(#hal.pipeline.layout{layout}) attributes {{{size}}}"
+    return Function(name, export, definition.replace(_NAME, name), tuple(words), reads_table)
 
 
-def _read(x: Value, ordinals: Sequence[int], layout: str) -> str:
-    """A number from one or two constants of 32 bits."""
-    lines = [f"{x}_{n} = hal.interface.constant.load layout({layout}) ordinal({n}) : i32" for n in ordinals]
-    if len(ordinals) == 1:
-        return f"{lines[0]}\n{x} = arith.index_cast {x}_{ordinals[0]} : i32 to index"
-    lines.append(f"""{x}_low = arith.extui {x}_{ordinals[0]} : i32 to i64
-        {x}_high = arith.extui {x}_{ordinals[1]} : i32 to i64
+def _from_words(x: Value, bits: int) -> str:
+    if bits == 32:
+        return f"{x} = arith.index_cast {x}_0 : i32 to index"
+    whole = f"{x}_whole" if x.element == "index" else x
+    text = f"""{x}_low = arith.extui {x}_0 : i32 to i64
+        {x}_high = arith.extui {x}_32 : i32 to i64
         {x}_shift = arith.constant 32 : i64
-        {x}_shifted = arith.shli {x}_high, {x}_shift : i64
-        {x}{"_whole" * (x.element == "index")} = arith.ori {x}_low, {x}_shifted : i64""")
-    if x.element == "index":
-        lines.append(f"{x} = arith.index_cast {x}_whole : i64 to index")
-    return "\n".join(lines)
+        {x}_top = arith.shli {x}_high, {x}_shift : i64
+        {whole} = arith.ori {x}_low, {x}_top : i64"""
+    return f"{text}\n{x} = arith.index_cast {whole} : i64 to index" if x.element == "index" else text
 
 
-def as_executable(functions: Sequence[Function]) -> str:
+def as_executable(name: str, functions: Sequence[Function]) -> str:
     exports = (f"hal.executable.export public @{f.name} ordinal({at}) {f.export}" for at, f in enumerate(functions))
     definitions = (function.definition for function in functions)
-    return "\n".join(["hal.executable.source public @kernels {", *exports, "builtin.module {", *definitions, "}", "}"])
+    return "\n".join([f"hal.executable.source public @{name} {{", *exports, "builtin.module {", *definitions, "}", "}"])

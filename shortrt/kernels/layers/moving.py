@@ -1,4 +1,4 @@
-"""Kernels that move runs of memory: the pixels of an image to other places, and several tensors into one."""
+"""Moving the pixels of an image to other places."""
 
 import itertools
 import math
@@ -54,25 +54,4 @@ def resample(machine: Machine, x: Tensor, axes: Sequence[Taps], epilogue: Epilog
             for source, factor in others:
                 total = k.fma((source + column).load(left), factor, total)
             output.store(line * width + across, column, total, left)
-    return k
-
-
-def concatenate(machine: Machine, axis: int, *parts: Tensor) -> Kernel:
-    k = Kernel("concatenate", machine)
-    buffers = [k.input(part) for part in parts]
-    outer, inner = buffers[0].shape[:axis], buffers[0].shape[axis + 1 :]
-    for _, shape in buffers[1:]:
-        k.require_equal(shape[:axis] + shape[axis + 1 :], outer + inner)
-    length = sum((shape[axis] for _, shape in buffers[1:]), buffers[0].shape[axis])
-    result = k.output([*outer, length, *inner])
-    row = k.distribute(product(outer), length * product(inner) * 4 // k.lanes + 8)
-    result += row * length * product(inner)
-    for pointer, shape in buffers:
-        width = product(shape[axis:])
-        start, rest = pointer + row * width, width % k.lanes
-        for column in k.range(0, width - rest, k.lanes):
-            (result + column).store((start + column).load())
-        if rest:
-            (result + (width - rest)).store((start + (width - rest)).load(rest), rest)
-        result += width
     return k

@@ -175,22 +175,30 @@ def convolution(
     return multiply(k, [Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
 
 
+def _broadcast(k: Kernel, m: Index, n: Index) -> Index:
+    if m == 1 or n == 1:
+        return n if m == 1 else m
+    whole = m if isinstance(m, int) else n if isinstance(n, int) else k.select(k.compare("eq", m, 1), n, m)
+    for size in (m, n):
+        if isinstance(size, Value):
+            k.require_equal([k.select(k.compare("eq", size, 1), whole, size)], [whole])
+    return whole
+
+
 def matrices(machine: Machine, a: Tensor, b: Tensor, epilogue: Epilogue) -> Kernel:
     """a[..., rows, depth] times b[..., depth, columns], which have as many axes. A leading one of 1 is broadcast."""
     k = Kernel("matrices", machine)
     (left, (*first, rows, depth)), (right, (*second, length, columns)) = k.input(a), k.input(b)
     pairs = list(zip(first, second, strict=True))
-    k.require_equal(
-        [depth, *(m for m, n in pairs if 1 not in (m, n))], [length, *(n for m, n in pairs if 1 not in (m, n))]
-    )
-    batch = [n if m == 1 else m for m, n in pairs]
+    k.require_equal([depth], [length])
+    batch = [_broadcast(k, m, n) for m, n in pairs]
     tile = choose_tile(machine, rows, columns if isinstance(columns, int) else 840 * k.lanes)
     width, output = tile.vectors * k.lanes, Output(k, [*batch, rows, columns], epilogue)
     grid = [product(batch), ceil_div(columns, width), ceil_div(rows, tile.rows)]
     matrix, panel, down = unravel(k.distribute(product(grid), (depth + 1) * tile.rows * tile.vectors), grid)
     top, start, starts = down * tile.rows, panel * width, [k.lift(0, "index")] * 2
     for place, pair in zip(unravel(matrix, batch), pairs, strict=True):
-        starts = [at if size == 1 else at * size + place for at, size in zip(starts, pair, strict=True)]
+        starts = [at * size + k.at_most(place, size - 1) for at, size in zip(starts, pair, strict=True)]
     pointers = [left + (starts[0] * rows + k.at_most(top + r, rows - 1)) * depth for r in range(tile.rows)]
     source, sums = right + (starts[1] * depth * columns + start), [k.lift(0)] * (tile.rows * tile.vectors)
 

@@ -181,7 +181,9 @@ class Scope:
                 return self.value(arm)
             scope = self.masked(holds)
             assert scope.mask is not None
-            return k.branch(k.any(scope.mask), computed(scope, arm), lambda: [k.lift(k.lift(0, element, 1), element, lanes)])[0]
+            return k.branch(
+                k.any(scope.mask), computed(scope, arm), lambda: [k.lift(k.lift(0, element, 1), element, lanes)]
+            )[0]
 
         if condition.lanes == 1:
             return k.branch(condition, computed(self.inner(), arms[0]), computed(self.inner(), arms[1]))[0]

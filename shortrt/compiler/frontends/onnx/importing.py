@@ -1,51 +1,36 @@
-"""From an ONNX file to MLIR bytecode. Importing this module imports neither onnx nor the compiler."""
+"""From an ONNX file to a graph of layers and primitives. Importing this module does not import onnx."""
 
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from shortrt.compiler import contracts
 from shortrt.compiler.failures import RecipeFailed
 from shortrt.errors import ArgumentError, CompileError, Error, require
-from shortrt.kernels.targets.machine import Machine
 
-
-class Imported(NamedTuple):
-    """A module whose one public function is `main`, with the model's own names for its values."""
-
-    mlir: bytes
-    input_names: list[str]
-    output_names: list[str]
-    kernels: dict[str, int]  # how many of each
-    origins: Mapping[str, Any]  # the `layers` with their kernels, and the `costs` of the source nodes
-    contract: contracts.Contract | None  # of a framework's program
-    state: list[Any]  # its first values
-    is_random: bool  # `main` then has two more inputs, as `draw_bits` makes them
+if TYPE_CHECKING:
+    from shortrt.compiler.graph.core import Graph, Options
 
 
 def import_onnx(
-    source: Path | bytes,
-    shapes: Mapping[str, Sequence[int]] | None,
-    simplify: bool,
-    machine: Machine | None,
-    converts: bool = True,
-) -> Imported:
-    """Read a model, fix the shapes of its inputs, rewrite it and convert it. With a `machine` it gets kernels."""
+    source: Path | bytes, shapes: Mapping[str, Sequence[int]] | None, options: "Options"
+) -> tuple["Graph", contracts.Interface]:
+    """Read a model, fix the shapes of its inputs, and rewrite it."""
     require("onnxscript", "onnx")
     try:
-        return _import(source, shapes or {}, simplify, machine, converts)
+        return _import(source, shapes or {}, options)
     except (Error, MemoryError):
         raise
-    except Exception as error:  # on a malformed graph, onnx and IREE's importer raise nearly anything
+    except Exception as error:  # on a malformed graph, onnx raises nearly anything
         name = "The source" if isinstance(source, bytes) else source
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
         raise RecipeFailed(f"{name} cannot be imported ({reason}).\nCheck it with onnx.checker.check_model.") from None
 
 
 def _import(
-    source: Path | bytes, shapes: Mapping[str, Sequence[int]], simplify: bool, machine: Machine | None, converts: bool
-) -> Imported:
+    source: Path | bytes, shapes: Mapping[str, Sequence[int]], options: "Options"
+) -> tuple["Graph", contracts.Interface]:
     import numpy as np
     import onnx_ir as ir
     from onnx import numpy_helper
@@ -74,20 +59,11 @@ def _import(
     del proto, weights  # each weight is copied as it becomes a constant
     try:
         with np.errstate(all="ignore"):
-            graph = prepare(model, simplify, machine, trusts_stated)
+            graph = prepare(model, options, trusts_stated)
     except Conflict as conflict:
         if shapes:
             raise ArgumentError(f"shapes: the model cannot take {dict(shapes)}.\nWith those, {conflict}.") from None
         raise CompileError(f"The model cannot run: {conflict}.\nCheck it with onnx.checker.check_model.") from None
-    layers = [
-        {"node": node, **choice._asdict()}
-        for node in graph.costs | graph.choices
-        if (choice := graph.choices.get(node))
-    ]
-    mlir, kernels = b"", dict[str, int]()
-    if converts:
-        from shortrt.compiler.graph.mlir import to_mlir
-
-        mlir, kernels = to_mlir(graph)
-    origins, is_random = {"layers": layers, "costs": graph.costs}, len(model.graph.inputs) > input_count
-    return Imported(mlir, names[0], names[1], kernels, origins, contract, state, is_random)
+    written, structure = (contract.written, contract.structure) if contract else ([], "")
+    is_random = len(model.graph.inputs) > input_count
+    return graph, contracts.Interface(names[0], names[1], written, state, is_random, structure)

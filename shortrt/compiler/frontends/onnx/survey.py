@@ -10,6 +10,7 @@ from onnx import TensorProto, ValueInfoProto
 
 from shortrt.compiler.frontends.onnx.importing import import_onnx
 from shortrt.compiler.frontends.onnx.reading import all_nodes, read_model
+from shortrt.compiler.graph.core import Options
 from shortrt.errors import Error
 from shortrt.kernels.targets.machine import Machine
 
@@ -37,7 +38,7 @@ def survey(path: Path) -> dict[str, Any]:
     }
     del model, constants
     try:
-        import_onnx(path, None, True, Machine(8, 16), converts=False)
+        import_onnx(path, None, Options(machine=Machine(8, 16)))
     except Error as error:
         report["refused"] = str(error)
     return report

@@ -1,11 +1,10 @@
-"""Operators that IREE gets wrong in some cases, each rewritten into others by one small function."""
+"""Operators that are each rewritten into others by one small function."""
 
 import math
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
-from onnx_ir import DataType, Node, Value
+from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import (
@@ -21,11 +20,11 @@ from shortrt.compiler.graph.core import (
     rank,
     refusal,
 )
-from shortrt.compiler.graph.operators.elementary import log1p
 from shortrt.compiler.graph.operators.ordering import place_of_extreme
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
+from shortrt.compiler.graph.operators.tensors import arange
 from shortrt.compiler.graph.sizes import Size
 
 _LARGEST_DETERMINANT = 32  # rows, each of which is a step of the program
@@ -37,11 +36,11 @@ def _normalized(graph: Graph, x: Value, axes: tuple[int, ...], epsilon: float) -
     centered = graph.add("Sub", x, mean)
     variance = reduce(graph, "ReduceMean", graph.add("Mul", centered, centered), axes)
     deviation = graph.add("Sqrt", graph.add("Add", variance, epsilon))
-    return graph.add("Div", centered, deviation), mean, deviation
+    return graph.add("Mul", centered, graph.add("Reciprocal", deviation)), mean, deviation
 
 
 def _group_normalization(graph: Graph, node: Node) -> Result:
-    """IREE divides by -1 for the length of a dynamic axis, and takes a scale for each channel as one for each group."""
+    """The scale and the bias have an element for each channel, or in older models for each group."""
     (x, scale, bias), options = operands(node), attributes(node)
     batch, channels, *_ = dims(x)
     groups, count = options.get("num_groups", channels), dims(scale)[0]
@@ -113,26 +112,26 @@ def global_pool(graph: Graph, node: Node) -> Result:
     return graph.add("Pow", reduce(graph, "ReduceSum", graph.add("Pow", graph.add("Abs", x), p), axes), 1 / p)
 
 
-def _log_softmax(graph: Graph, node: Node) -> Result:
-    """IREE takes the logarithm of a softmax that has rounded to 0 or 1. The largest term is kept out of the sum."""
-    add, (x,), axes = graph.add, operands(node), (attributes(node).get("axis", -1),)
-    shifted = add("Sub", x, reduce(graph, "ReduceMax", x, axes))
-    top = add("Equal", shifted, 0)
-    ties = add("Sub", reduce(graph, "ReduceSum", graph.cast(top, dtype(x)), axes), 1)
-    others = reduce(graph, "ReduceSum", add("Where", top, 0, add("Exp", shifted)), axes)
-    return add("Sub", shifted, log1p(graph, add("Add", others, ties)))
+def _hardmax(graph: Graph, node: Node) -> Result:
+    (x,), axis = operands(node), attributes(node).get("axis", -1) % rank(operands(node)[0])
+    places = arange(graph, dims(x)[axis], ones=rank(x) - 1 - axis)
+    return graph.cast(graph.add("Equal", graph.add("ArgMax", x, axis=axis), places), dtype(x))
 
 
-def _cast(graph: Graph, node: Node) -> Result:
-    """A cast to an 8-bit float saturates, unless it is told not to."""
-    (x,), options = operands(node), attributes(node)
-    target = DataType(options["to"])
-    if not target.name.startswith(("FLOAT8E4", "FLOAT8E5")):
-        return None
-    if options.get("saturate", 1):
-        most = float(ml_dtypes.finfo(target.numpy()).max)
-        x = graph.add("Clip", x if dtype(x) == np.float64 else graph.cast(x, np.float32), -most, most)
-    return graph.again(node, x, saturate=None)
+def batch_normalization(graph: Graph, node: Node) -> Result:
+    (x, *given), options = operands(node), attributes(node)
+    shape, running = [*dims(x)[1:2], *[1] * (rank(x) - 2)], []
+    gain, bias, mean, variance = (reshape(graph, graph.cast(each, dtype(x)), shape) for each in given)
+    if options.get("training_mode"):
+        axes, momentum, before = (0, *range(2, rank(x))), options.get("momentum", 0.9), (mean, variance)
+        mean = reshape(graph, reduce(graph, "ReduceMean", x, axes), shape)
+        variance = reshape(graph, reduce(graph, "ReduceMean", (x - mean) * (x - mean), axes), shape)
+        for old, new, like in zip(before, (mean, variance), given[2:], strict=True):
+            running.append(graph.cast(reshape(graph, old * momentum + new * (1 - momentum), dims(like)), dtype(like)))
+    elif len(node.outputs) > 1:
+        raise refusal(node, "that gives statistics outside training")
+    factor = gain / graph.add("Sqrt", variance + options.get("epsilon", 1e-5))
+    return [(x - mean) * factor + bias, *running][: len(node.outputs)]
 
 
 def _cosine_window(graph: Graph, node: Node) -> Result:
@@ -149,7 +148,7 @@ def _cosine_window(graph: Graph, node: Node) -> Result:
 
 
 def _move_blocks(graph: Graph, node: Node) -> Result:
-    """DepthToSpace and SpaceToDepth, in which IREE mixes up dynamic axes and knows only one mode of the latter."""
+    """DepthToSpace and SpaceToDepth."""
     (x,), options = operands(node), attributes(node)
     (batch, channels, height, width), side = dims(x), options["blocksize"]
     # Where the axes of [batch, channels, rows, side, columns, side] stand when the blocks are in the depth.
@@ -165,7 +164,7 @@ def _move_blocks(graph: Graph, node: Node) -> Result:
 
 
 def _determinant(graph: Graph, node: Node) -> Result:
-    """Elimination with pivoting, which IREE leaves out."""
+    """Elimination with pivoting."""
     add, (x,) = graph.add, operands(node)
     *batch, _, count = dims(x)
     if not isinstance(count, int) or count > _LARGEST_DETERMINANT:
@@ -185,21 +184,10 @@ def _determinant(graph: Graph, node: Node) -> Result:
     return reshape(graph, result, batch)
 
 
-def _where(graph: Graph, node: Node) -> Result:
-    """Where IREE sees that a constant is always chosen, it loses the result's dynamic sizes."""
-    condition, *choices = operands(node)
-    if (known := constant(condition)) is None or known.any() != known.all():
-        return None
-    return expand(graph, choices[0] if known.all() else choices[1], dims(node.outputs[0]))
-
-
 OPERATORS: dict[str, Callable[[Graph, Node], Result]] = {
-    "Cast": _cast,
     "Det": _determinant,
-    "LogSoftmax": _log_softmax,
+    "Hardmax": _hardmax,
     "LpNormalization": _lp_normalization,
-    "Mean": lambda graph, node: graph.add("Sum", *node.inputs) / len(node.inputs),
-    "Where": _where,
     **dict.fromkeys(("ArgMax", "ArgMin"), place_of_extreme),
     "LRN": _local_response,
     "MeanVarianceNormalization": _mean_variance_normalization,

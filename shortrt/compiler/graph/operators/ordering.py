@@ -1,4 +1,4 @@
-"""Operators that sort, count or pick by value. IREE sorts by exchanging neighbours, and miscounts on dynamic axes."""
+"""Operators that sort, count or pick by value."""
 
 from collections.abc import Callable
 
@@ -9,35 +9,29 @@ from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, declare, dims, dtype, kind, operands, rank
 from shortrt.compiler.graph.operators.bodies import loop
 from shortrt.compiler.graph.operators.padding import pad
+from shortrt.compiler.graph.operators.primitives import combined, scanned
 from shortrt.compiler.graph.operators.reductions import is_narrow, reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.operators.tensors import (
     arange,
     bitcast,
-    computed_apart,
     flip,
     full,
     move_axis,
     pick,
+    put_along,
     run_kernel,
     take,
+    take_along,
 )
 from shortrt.compiler.graph.sizes import Size
-from shortrt.kernels.layers import running
 from shortrt.kernels.layers.heaps import largest
-
-
-def _can_walk(graph: Graph, x: Value) -> bool:
-    """Whether a kernel can go along an axis. With dynamic sizes, IREE's own code overflows the stack."""
-    return bool(graph.machine) and dtype(x) in (np.float32, np.int32, np.int64) and 0 not in dims(x)
 
 
 def cumulate(graph: Graph, x: Value, axis: int, combine: str = "add") -> Value:
     if (array := constant(x)) is not None:
         return graph.constant((np.add if combine == "add" else np.multiply).accumulate(array, axis), dtype(x))
-    if _can_walk(graph, x):
-        return run_kernel(graph, running.running, dims(x), x, axis % rank(x), combine == "add")
-    return graph.own("Cumulate", [x], dims(x), dtype(x), dims(x), axis=axis % rank(x), combine=combine)
+    return scanned(graph, combine.title(), x, axis)
 
 
 def _cumulative(graph: Graph, node: Node) -> Result:
@@ -66,7 +60,7 @@ def places_of(graph: Graph, mask: Value) -> Value:
     targets = graph.add(
         "Where", mask, graph.cast(take_runs(graph, counts, {0: (0, count, 1)}), np.int64), graph.integers(count)
     )
-    places = graph.add("ScatterElements", full(graph, [count + 1], 0, np.int64), targets, arange(graph, count))
+    places = put_along(graph, full(graph, [count + 1], 0, np.int64), targets, arange(graph, count))
     (total,) = graph.elements(pick(graph, counts, 0, count))
     found = take_runs(graph, places, {0: (0, total, 1)})
     # A symbol of its own, since what an exporter states for it is only the count that its example happened to give.
@@ -116,31 +110,21 @@ def sort_places(graph: Graph, x: Value, count: Size, descending: bool) -> Value:
     tie = add("And", add("Equal", other, own), add("Less", arange(graph, length), arange(graph, length, ones=1)))
     before = graph.cast(add("Or", add("Greater", other, own), tie), np.int32)
     ranks, places = reduce(graph, "ReduceSum", before, (-1,), 0), expand(graph, arange(graph, length), dims(x))
-    return take_runs(
-        graph, add("ScatterElements", places, graph.cast(ranks, np.int64), places, axis=-1), {-1: (0, count, 1)}
-    )
+    return take_runs(graph, put_along(graph, places, ranks, places, -1), {-1: (0, count, 1)})
 
 
 def place_of_extreme(graph: Graph, node: Node) -> Result:
-    """IREE passes over NaN. With dynamic sizes it miscounts ties, and runs out of a GPU's shared memory."""
-    (x,), options = operands(node), attributes(node)
-    axis, last = options.get("axis", 0) % rank(x), bool(options.get("select_last_index"))
-    x = graph.cast(x, np.float32) if is_narrow(x) else x
-    if _can_walk(graph, x):
-        shape = dims(x)[:axis] + dims(x)[axis + 1 :]
-        places = run_kernel(graph, running.extreme, shape, x, axis, kind(node) == "ArgMax", last)
-        return reshape(graph, places, dims(node.outputs[0]))
-    is_float = dtype(x).kind == "f"
-    if not last and not is_float and sizes.is_fixed(dims(x)):
-        return None
-    add, x, length, largest = graph.add, computed_apart(graph, x), dims(x)[axis], kind(node) == "ArgMax"
-    wins = add("Equal", x, reduce(graph, "ReduceMax" if largest else "ReduceMin", x, (axis,)))
-    wins = add("Or", wins, add("IsNaN", x)) if is_float else wins
-    places = arange(graph, length, np.int32, ones=rank(x) - 1 - axis)
-    places = add("Where", wins, places, graph.integers(0 if last else length - 1, np.int32))
-    return graph.cast(
-        reduce(graph, "ReduceMax" if last else "ReduceMin", places, (axis,), options.get("keepdims", 1)), np.int64
-    )
+    """A NaN is both the largest and the smallest, as in NumPy, PyTorch and JAX."""
+    add, (x,), options = graph.add, operands(node), attributes(node)
+    axis, is_last = options.get("axis", 0) % rank(x), options.get("select_last_index")
+    x, length = graph.cast(x, np.float32) if is_narrow(x) else x, dims(x)[axis]
+    graph.require(sizes.less(0, length), "an extreme is taken of no elements")
+    wins = add("Equal", x, combined(graph, kind(node).removeprefix("Arg"), x, [axis]))
+    wins = add("Or", wins, add("IsNaN", x)) if dtype(x).kind == "f" else wins
+    graph.require(sizes.less(length, 2**31), "an axis is too long")
+    places = add("Where", wins, arange(graph, length, np.int32, ones=rank(x) - 1 - axis), 0 if is_last else 2**31 - 1)
+    found = graph.cast(combined(graph, "Max" if is_last else "Min", places, [axis]), np.int64)
+    return reshape(graph, found, dims(node.outputs[0]))
 
 
 def _top_k(graph: Graph, node: Node) -> Result:
@@ -149,7 +133,7 @@ def _top_k(graph: Graph, node: Node) -> Result:
     graph.require(sizes.less(-1, count) * sizes.less(count, dims(x)[axis] + 1), "k is out of range")
     places = sort_places(graph, move_axis(graph, x, axis, -1), sizes.greatest(count, 0), options.get("largest", 1))
     places = move_axis(graph, places, -1, axis)
-    return [graph.add("GatherElements", x, places, axis=axis), places][: len(node.outputs)]
+    return [take_along(graph, x, places, axis), places][: len(node.outputs)]
 
 
 def _unique(graph: Graph, node: Node) -> Result:
@@ -173,10 +157,10 @@ def _unique(graph: Graph, node: Node) -> Result:
     starts = places_of(graph, is_first)
     (count,), firsts = dims(starts), take(graph, order, starts)
     counts = take_runs(graph, add("Concat", starts, [length], axis=0), {0: (1, count, 1)}) - starts
-    inverse = add("ScatterElements", order, order, cumulate(graph, graph.cast(is_first, np.int64), 0) - 1)
+    inverse = put_along(graph, order, order, cumulate(graph, graph.cast(is_first, np.int64), 0) - 1)
     if not options.get("sorted", 1):
         seen = sort_places(graph, firsts, count, descending=False)
-        inverse = take(graph, add("ScatterElements", seen, seen, arange(graph, count)), inverse)
+        inverse = take(graph, put_along(graph, seen, seen, arange(graph, count)), inverse)
         firsts, counts = take(graph, firsts, seen), take(graph, counts, seen)
     return [take(graph, x, firsts, axis), firsts, inverse, counts][: len(node.outputs)]
 

@@ -41,8 +41,6 @@ def pad(graph: Graph, x: Value, before: Sequence[Size], after: Sequence[Size], f
         array, number = constant(x), constant(filler)
         if array is not None and number is not None and sizes.is_fixed(shape):
             return graph.constant(np.pad(array, list(zip(before, after, strict=True)), constant_values=number))
-        if not sizes.is_fixed([*before, *after]):  # IREE cannot size the grid of such a pad
-            return graph.own("Insert", [expand(graph, filler, shape), x], before, dtype(x), shape)
         return graph.own("Pad", [x, filler], [*before, *after], dtype(x), shape)
     for size, padded in zip(kept, shape, strict=True):
         graph.require(sizes.either([sizes.less(0, size), sizes.equal(size, padded)]), "an empty axis is padded")

@@ -1,15 +1,25 @@
-"""The padding of pools and convolutions, in forms that IREE gets right."""
+"""Pools, and the padding that they share with convolutions."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands
-from shortrt.compiler.graph.operators.padding import pad
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank
+from shortrt.compiler.graph.operators.primitives import Taps, window
+from shortrt.compiler.graph.operators.shaping import reshape
+from shortrt.compiler.graph.operators.tensors import arange, full, indexed, pick, take_along
 from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.kernels.layers.window import Window
+
+_SMALL_WINDOW = 9  # elements
+
+
+def per_axis(options: dict[str, Any], count: int, *names: str) -> list[list[int]]:
+    return [list(options.get(name) or [1] * count) for name in names]
 
 
 def padding(options: dict[str, Any], window: Dims, image: Dims) -> tuple[list[Size], list[Size]]:
@@ -38,7 +48,7 @@ def round_pools_down(graph: Graph, node: Node) -> Result:
     """Spell `ceil_mode` as padding.
 
     Before opset 22, ONNX's shapes count a last window that starts in the padding, which PyTorch and ONNX Runtime drop.
-    And IREE's average counts the overhang of a window as padding.
+    An average never counts the overhang of a window, even if it counts the padding.
     """
     (x,), options = operands(node), attributes(node)
     if not options.get("ceil_mode"):
@@ -56,17 +66,58 @@ def round_pools_down(graph: Graph, node: Node) -> Result:
     return graph.again(node, x, pads=pads, ceil_mode=None, auto_pad=None, count_include_pad=None)
 
 
-def pad_before_windows(graph: Graph, node: Node) -> Result:
-    """IREE pads a pool of integers with zeros, and fails to compile many a padded pool of floats.
+def pool(graph: Graph, node: Node) -> Result:
+    add, (x,), options = graph.add, operands(node), attributes(node)
+    image, positions, lengths = dims(x)[2:], dims(node.outputs[0])[2:], options["kernel_shape"]
+    before, after = padding(options, lengths, image)
+    strides, dilations = per_axis(options, len(lengths), "strides", "dilations")
+    axes = dict(enumerate(map(_taps, image, positions, lengths, strides, dilations, before, after), 2))
 
-    It also works out `auto_pad` as if dynamic sizes were -1.
-    """
-    (x, *others), options = operands(node), attributes(node)
-    before, after = padding(options, options.get("kernel_shape") or dims(others[0])[2:], dims(x)[2:])
-    if sizes.is_fixed(before + after) and (not any(before + after) or kind(node) != "MaxPool"):
-        return graph.again(node, x, *others, pads=before + after, auto_pad=None) if "auto_pad" in options else None
-    lowest = np.iinfo(dtype(x)).min if dtype(x).kind == "i" else -np.inf
-    padded = pad(
-        graph, x, [0, 0, *before], [0, 0, *after], graph.constant(lowest if kind(node) == "MaxPool" else 0, dtype(x))
+    def over(operator: str, y: Value) -> Value:
+        """A large window is taken one axis after the other, from the first, along which whole rows are vectors."""
+        for step in [axes] if math.prod(lengths) <= _SMALL_WINDOW else [{axis: axes[axis]} for axis in axes]:
+            y = window(graph, operator, y, step)
+        return y
+
+    if kind(node) == "LpPool":
+        return add("Pow", over("Add", add("Pow", add("Abs", x), options.get("p", 2))), 1 / options.get("p", 2))
+    if kind(node) == "AveragePool":
+        is_whole = options.get("count_include_pad") or all(width == 0 for width in before + after)
+        count = math.prod(lengths) if is_whole else over("Add", full(graph, [1, 1, *image], 1, dtype(x)))
+        return add("Div", over("Add", x), count)
+    largest = over("Max", x)
+    return [largest, _places_of_maxima(graph, node, list(axes.values()))] if len(node.outputs) > 1 else largest
+
+
+def _taps(size: Size, count: Size, length: int, stride: int, dilation: int, before: Size, after: Size) -> Taps:
+    """Only those that lie on the image, so that padding costs nothing."""
+    return Taps(
+        count,
+        length,
+        start=lambda at: sizes.steps(before - at * stride, dilation),
+        stop=lambda at: (
+            length if after == 0 else sizes.least(sizes.steps(size + before - at * stride, dilation), length)
+        ),
+        place=lambda at, tap: at * stride + tap * dilation - before,
+        overlaps=length > stride,
     )
-    return graph.again(node, padded, *others, pads=None, auto_pad=None)
+
+
+def _places_of_maxima(graph: Graph, node: Node, axes: Sequence[Taps]) -> Value:
+    """A tap in the padding stands for the nearest that is not, which leaves the first of the largest where it is."""
+    (x,), options, shape = operands(node), attributes(node), dims(node.outputs[0])
+    lengths = [taps.most for taps in axes]
+
+    def places(image: Size, channel: Size, *rest: Size) -> list[Size]:
+        found = [image, channel]
+        for axis, (taps, at) in enumerate(zip(axes, rest, strict=False)):
+            tap = sizes.remainder(sizes.quotient(rest[-1], math.prod(lengths[axis + 1 :])), taps.most)
+            place = taps.place(at, sizes.clamp(tap, taps.start(at), taps.stop(at) - 1))
+            found.append(sizes.clamp(place, 0, dims(x)[2 + axis] - 1))
+        return found
+
+    order = [0, 1, *range(2, rank(x))[:: -1 if options.get("storage_order") else 1]]
+    numbers = reshape(graph, arange(graph, sizes.product(dims(x))), [dims(x)[axis] for axis in order])
+    numbers = graph.add("Transpose", numbers, perm=order)
+    values, numbers = (indexed(graph, y, [*shape, math.prod(lengths)], places) for y in (x, numbers))
+    return pick(graph, take_along(graph, numbers, graph.add("ArgMax", values, axis=-1), -1), -1, 0)

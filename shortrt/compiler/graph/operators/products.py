@@ -9,7 +9,6 @@ from onnx_ir import Node, Value
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, rank, refusal
 from shortrt.compiler.graph.inference import broadcast
-from shortrt.compiler.graph.operators.functions import expand_function
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.reductions import is_narrow, reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, split, take_runs
@@ -21,14 +20,31 @@ _LARGEST_MATRIX = 512  # points of a transform that is one product
 
 
 def _gemm(graph: Graph, node: Node) -> Result:
-    a, b, *_ = operands(node)
-    return None if rank(a) == rank(b) == 2 and 0 not in dims(a) else expand_function(graph, node)
+    """It stays only as a dense layer, whose kernel takes the bias in."""
+    (a, b, c), options = operands(node, 3), attributes(node)
+    is_row = c is None or (constant(c) is not None and dims(c)[:-1] in ((), (1,)))
+    is_dense = rank(a) == rank(b) == 2 and constant(b) is not None and is_row and not options.get("transA")
+    return None if is_dense and 0 not in dims(a) + dims(b) else general_product(graph, node)
+
+
+def general_product(graph: Graph, node: Node) -> Result:
+    (a, b, c), options = operands(node, 3), attributes(node)
+    a, b = (graph.add("Transpose", x) if options.get(name) else x for x, name in ((a, "transA"), (b, "transB")))
+    y = graph.add("MatMul", a, b)
+
+    def scaled(x: Value, factor: float) -> Value:
+        if factor == 1 or "float" in dtype(x).name:
+            return x if factor == 1 else graph.add("Mul", x, factor)
+        return graph.cast(graph.cast(x, np.float64) * factor, dtype(x))
+
+    y, beta = scaled(y, options.get("alpha", 1)), options.get("beta", 1)
+    if c is None or beta == 0:
+        return y
+    return reshape(graph, y + scaled(c, beta), dims(y))
 
 
 def _product(graph: Graph, node: Node) -> Result:
     a, b = operands(node)
-    if dims(a)[-1:] == (0,) and min(rank(a), rank(b)) > 1:  # IREE's compiler divides by that size
-        return graph.add("Mul", reduce(graph, "ReduceSum", a, (-1,)), reduce(graph, "ReduceSum", b, (-2,)))
     if rank(b) == 1:
         return pick(graph, graph.add("MatMul", a, new_axis(graph, b, 1)), -1, 0)
     if rank(a) > 1 or (graph.machine and rank(b) == 2 and constant(b) is not None and dtype(a) == np.float32):

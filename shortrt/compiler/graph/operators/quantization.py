@@ -9,14 +9,38 @@ from onnx_ir import DataType, Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, rank
-from shortrt.compiler.graph.operators.integers import as_levels, narrowed
 from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.operators.tensors import pick, run_kernel
+from shortrt.dtypes import DType
 from shortrt.kernels.layers.dots import has_byte_products
 from shortrt.kernels.layers.elements import quantization_range
 
 _BYTES = (np.int8, np.uint8)
+
+
+def narrowed(graph: Graph, levels: Value, element: DType | type) -> Value:
+    """Whole float32 numbers as a short integer type that holds them, in a form that a layer's kernel can store."""
+    if not graph.machine or constant(levels) is not None:
+        return graph.cast(levels, element)
+    result = graph.own("Narrow", [levels], (), np.dtype(element), dims(levels))
+    result.meta["levels"] = levels
+    return result
+
+
+def as_levels(graph: Graph, x: Value) -> Value:
+    """Short integers as float32, which they may have been just before."""
+    levels: Value | None = x.meta.get("levels")
+    return levels or graph.cast(x, np.float32)
+
+
+def pool_levels(graph: Graph, node: Node) -> Result:
+    """A maximum pool of bytes as one of floats, which has a kernel."""
+    (x,) = operands(node)
+    if dtype(x) not in _BYTES:
+        return None
+    values, *places = graph.again(node, as_levels(graph, x))
+    return narrowed(graph, values, dtype(x)), *places
 
 
 def _spread(graph: Graph, value: Value, x: Value, options: dict[str, Any]) -> Value:
@@ -44,12 +68,12 @@ def dequantize(graph: Graph, node: Node) -> Result:
 def quantize(graph: Graph, node: Node) -> Result:
     (x, scale, zero), options = operands(node, 3), attributes(node)
     wanted = dtype(zero) if zero else DataType(options.get("output_dtype") or DataType.UINT8).numpy()
-    if "int" not in wanted.name or "int4" in wanted.name:
-        return None
     working = DataType(options.get("precision") or DataType.FLOAT).numpy()
     y = graph.cast(graph.cast(x, working) / _spread(graph, graph.cast(scale, working), x, options), np.float32)
-    y = graph.add("Round", y)
+    y = graph.add("Round", y) if "int" in wanted.name else y
     y = y if zero is None else y + _spread(graph, graph.cast(zero, np.float32), x, options)
+    if "int" not in wanted.name:
+        return graph.add("Cast", y, to=int(DataType.from_numpy(wanted)), saturate=options.get("saturate", 1))
     limits = ml_dtypes.iinfo(wanted)
     y = graph.add("Clip", y, int(limits.min), int(limits.max))
     return narrowed(graph, y, wanted) if wanted in _BYTES else graph.cast(y, wanted)

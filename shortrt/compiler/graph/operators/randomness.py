@@ -1,4 +1,4 @@
-"""Random numbers, as a hash of where and when each is drawn. IREE's own start alike in every process.
+"""Random numbers, as a hash of where and when each is drawn.
 
 Each operator first becomes arithmetic on a `Bits` node. Once the loops around those are known, `draw_bits` makes them
 integer arithmetic on two further inputs: a key that differs for each call, and the number of that call.
@@ -117,8 +117,8 @@ def _number(graph: Graph, start: Value, position: Value) -> Value:
 
 
 def _folded(graph: Graph, x: Value, shift: int) -> Value:
-    """x ^ (x >> shift). IREE has ONNX's BitwiseXor only in models of opset 18 or later."""
-    return graph.own("Xor", [x, graph.add("BitShift", x, shift, direction="RIGHT")], (), dtype(x), dims(x))
+    """x ^ (x >> shift)."""
+    return graph.add("BitwiseXor", x, graph.add("BitShift", x, shift, direction="RIGHT"))
 
 
 def draw_bits(graph: Graph) -> None:

@@ -12,7 +12,6 @@ from shortrt.compiler.graph.core import (
     dtype,
     is_tensor,
     kind,
-    known_elements,
     operands,
     rank,
 )
@@ -22,15 +21,15 @@ from shortrt.compiler.graph.sizes import Dims
 REDUCTIONS = tuple(
     f"Reduce{each}" for each in ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
 )
-# Each adds up many terms, or passes through values that 16 bits cannot hold. IREE's products sum in float32 already.
+# Each adds up many terms, or passes through values that 16 bits cannot hold.
 ACCUMULATING = {
-    "Acosh", "Asinh", "AveragePool", "BatchNormalization", "Cos", "Cosh", "Det",
-    "GlobalAveragePool", "GlobalLpPool", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
-    "LogSoftmax", "LpNormalization", "LpPool", "LRN", "Mean", "MeanVarianceNormalization", "Mod",
-    "NegativeLogLikelihoodLoss", "Sin", "Sinh", "Softmax", "SoftmaxCrossEntropyLoss", "Softplus", "Sum", "Tan",
+    "AveragePool", "BatchNormalization", "Det", "GlobalAveragePool", "GlobalLpPool", "GroupNormalization",
+    "InstanceNormalization", "LayerNormalization", "LogSoftmax", "LpNormalization", "LpPool", "LRN", "Mean",
+    "MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "Softmax", "SoftmaxCrossEntropyLoss", "Sum",
 }  # fmt: skip
+
 # What a reduction does to the elements before it combines them, and to their sum afterwards.
-_AROUND = {
+AROUND = {
     "ReduceL1": ("Abs", None),
     "ReduceL2": ("Square", "Sqrt"),
     "ReduceLogSum": (None, "Log"),
@@ -74,14 +73,6 @@ def plan_safe_softmax(graph: Graph, node: Node) -> Result:
     return _narrow(graph, graph.own("SafeSoftmax", [x], (), dtype(x), dims(x)), given)
 
 
-def safe_softmax(graph: Graph, node: Node) -> Result:
-    add, (x,) = graph.add, operands(node)
-    top = reduce(graph, "ReduceMax", x, (-1,))
-    weights = add("Exp", x - add("Where", add("Equal", top, -np.inf), 0, top))
-    total = reduce(graph, "ReduceSum", weights, (-1,))
-    return add("Div", weights, add("Where", add("Equal", total, 0), 1, total))
-
-
 def reduce(graph: Graph, operator: str, x: Value, axes: tuple[int, ...], keepdims: int = 1) -> Value:
     """A reduction, with its axes where the model's opset has them."""
     if graph.opset >= 18 or operator == "ReduceSum":
@@ -96,7 +87,7 @@ def reduced_axes(node: Node) -> tuple[int, ...]:
 
 
 def fix_axes(graph: Graph, node: Node) -> Result:
-    """Give a reduction constant axes, in order and not negative. IREE guesses any others from the result's shape."""
+    """Give a reduction constant axes, in order and not negative."""
     (x, axes), options = operands(node, 2), attributes(node)
     keeps = options.get("keepdims", 1)
 
@@ -119,17 +110,8 @@ def fix_axes(graph: Graph, node: Node) -> Result:
 
 
 def _reduce_over(graph: Graph, node: Node, x: Value, axes: tuple[int, ...], keeps: int) -> Value:
-    if axes and kind(node) == "ReduceProd" and known_elements(x) is None:  # IREE has it only from opset 18 on
-        shape = [size for axis, size in enumerate(dims(x)) if axis not in axes]
-        return graph.own("Product", [x], shape, dtype(x), shape, axes=axes)
-    if axes and kind(node) == "ReduceLogSumExp" and "float" in dtype(x).name and 0 not in dims(x):
-        # IREE exponentiates first, which overflows.
-        top = reduce(graph, "ReduceMax", x, axes)
-        top = graph.add("Where", graph.add("IsInf", graph.cast(top, np.float32)), 0, top)
-        total = reduce(graph, "ReduceSum", graph.add("Exp", graph.add("Sub", x, top)), axes)
-        return graph.add("Add", graph.add("Log", total), top)
     if axes:
         return reduce(graph, kind(node), x, axes, keeps)
-    for step in filter(None, _AROUND.get(kind(node), ())):
+    for step in filter(None, AROUND.get(kind(node), ())):
         x = graph.add("Mul", x, x) if step == "Square" else graph.add(step, x)
     return x

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from onnx import AttributeProto, NodeProto, TensorProto
 from onnx_ir import Node
 
-from shortrt.compiler.graph.core import attributes, dtype, kind, operands, refusal
+from shortrt.compiler.graph.core import kind, refusal
 from shortrt.compiler.graph.operators.bodies import BODIES
 from shortrt.compiler.graph.operators.functions import definition
 from shortrt.compiler.graph.operators.microsoft.limits import unsupported_parts
-from shortrt.compiler.graph.operators.table import is_handled
+from shortrt.compiler.graph.operators.table import CONTAINERS, is_handled
 
 _CONVERTED = ("Scatter", "Upsample")  # by the upgrade of the opset
 _WITHOUT = "Export the model without it."
@@ -39,12 +39,7 @@ def plain_refusals(node: NodeProto, opsets: dict[str, int]) -> Iterator[tuple[st
             yield f"{name} with {part}", "Quantise the model without reordering." if "g_idx" in part else _WITHOUT
 
 
-def refuse_miscompiled(node: Node) -> None:
-    """For what is left in the end, and IREE would compile without complaint to something else."""
-    name, options = kind(node), attributes(node)
-    if name in ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "Optional", "shortrt.Sequence"):
+def refuse_leftovers(node: Node) -> None:
+    """A sequence or an optional value exists only while the graph is rewritten."""
+    if kind(node) in (*CONTAINERS, "shortrt.Sequence"):
         raise refusal(node, "whose result is used as a whole")
-    if name == "ScatterElements" and options.get("reduction") == "mean" and dtype(operands(node)[0]).kind in "iu":
-        raise refusal(node, "as a mean of integers")
-    if name == "QuantizeLinear" and (options.get("block_size") or options.get("precision")):
-        raise refusal(node, f"to {dtype(node.outputs[0]).name} in blocks, or with a precision of its own")

@@ -156,8 +156,7 @@ def _resize_axis(
         y = take(graph, x, pick(graph, places, 0, 0), axis)
     else:
         weights = reshape(graph, graph.cast(weights, dtype(x)), [count, length, *ones])
-        # With dynamic sizes, each tap has its own offsets, and Vulkan promises a kernel only 128 bytes of numbers.
-        if isinstance(count, int) and count <= _UNROLLED and (graph.machine or constant(places) is not None):
+        if isinstance(count, int) and count <= _UNROLLED:
             terms = (
                 take(graph, x, pick(graph, places, 0, at), axis) * pick(graph, weights, 0, at) for at in range(count)
             )

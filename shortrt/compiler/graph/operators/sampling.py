@@ -1,4 +1,4 @@
-"""GridSample as gathers. IREE's own reads beyond the image, and rounds a tie up instead of to even."""
+"""GridSample as gathers."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands
-from shortrt.compiler.graph.operators.shaping import expand, reshape
+from shortrt.compiler.graph.operators.primitives import looked_up
+from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import number, pick
 
 
@@ -61,7 +62,7 @@ def sample(
         offset, weight, inside = corner[0]
         for other in corner[1:]:
             offset, weight, inside = map(add, ("Add", "Mul", "And"), (offset, weight, inside), other)
-        values = add("GatherElements", pixels, expand(graph, offset, [batch, channels, count]), axis=2)
+        values = looked_up(graph, pixels, [batch, channels, count], [0, 1, offset])
         terms.append(add("Where", inside, values, 0) * weight)  # a place that is NaN gives NaN
     return add("Sum", *terms)
 

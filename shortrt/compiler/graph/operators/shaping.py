@@ -1,8 +1,7 @@
 """The operators that make and rearrange shapes, with every size and position worked out and checked here.
 
-IREE guesses how the dynamic axes of a Reshape correspond, and takes the rest on trust. So none of these operators
-reaches it. They become four of shortrt's own: Reshape, Slice and Expand with explicit sizes, and Remap, which reads
-each element from a position that a formula gives.
+They become four of shortrt's own: Reshape, Slice and Expand with explicit sizes, and Remap, which reads each element
+from a position that a formula gives.
 """
 
 import itertools
@@ -57,7 +56,7 @@ def _may_grow(known: Array, shape: Sequence[Size]) -> bool:
 
 
 def expand(graph: Graph, x: Value, shape: Sequence[Size]) -> Value:
-    """Repeat the axes of `x` that have the fixed size 1. Each other one has its size in `shape` already."""
+    """Repeat the axes of `x` that have the size 1. Each other one must have its size in `shape` already."""
     shape = tuple(map(sizes.normal, shape))
     if sizes.product(shape) == sizes.product(dims(x)):
         return reshape(graph, x, shape)
@@ -90,7 +89,7 @@ def take_runs(graph: Graph, x: Value, runs: dict[int, tuple[Size, Size, Size]]) 
         return graph.constant(np.empty(shape, dtype(x)))
     if sizes.is_fixed(starts + shape + strides) and (known := known_elements(x)) is not None:
         return folded(graph, known[tuple(slice(a, None, c) for a, _, c in every.values())][*map(slice, shape)], x)
-    if all(stride == 1 for stride in strides):  # IREE fails to compile many slices with steps
+    if all(stride == 1 for stride in strides):
         return graph.own("Slice", [x], [*shape, *starts], dtype(x), shape)
     return remap(graph, x, shape, lambda axis, i: starts[axis] + i * strides[axis])
 
@@ -190,22 +189,7 @@ def _unsqueeze(graph: Graph, node: Node) -> Result:
 def _expand(graph: Graph, node: Node) -> Result:
     x, wanted = operands(node)
     given = _sizes_of(graph, wanted)
-    own = (1,) * (len(given) - rank(x)) + dims(x)
-    given = [1] * (len(own) - len(given)) + given
-    shape, stretched = [], set[int]()
-    for axis, (size, other) in enumerate(zip(own, given, strict=True)):
-        likely = sizes.substitute(sizes.equal(size, other), graph.namesakes) == 1
-        if isinstance(size, int) or likely or other == 1:
-            shape.append(other if size == 1 else broadcast(graph, (size,), (other,))[0])
-        else:  # either may prove to be 1
-            shape.append(other if isinstance(other, int) else sizes.select(sizes.equal(size, 1), other, size))
-            graph.require(sizes.either(sizes.equal(*pair) for pair in ((size, other), (size, 1), (other, 1))))
-            stretched.add(axis)
-    if stretched:
-        between = [shape[axis] if axis in stretched else size for axis, size in enumerate(own)]
-        x = reshape(graph, x, own)
-        x = remap(graph, x, between, lambda axis, i: sizes.least(i, own[axis] - 1) if axis in stretched else i)
-    return expand(graph, x, shape)
+    return expand(graph, x, broadcast(graph, dims(x), tuple(given)))
 
 
 def _constant_of_shape(graph: Graph, node: Node) -> Result:
@@ -256,7 +240,7 @@ def _run(graph: Graph, size: Size, start: Size, end: Size, step: Size) -> tuple[
 
     first = place(start, 0)
     length = sizes.steps(place(end, -backwards) - first, sizes.clamp(step, -_ENDLESS, _ENDLESS))
-    # x[-1:] has one element unless the input is empty, and only a fixed 1 broadcasts.
+    # x[-1:] has one element unless the input is empty, and a fixed size is worth much.
     if not isinstance(length, int) and sizes.substitute(length, {s: s + 1 for s in graph.namesakes}) == 1:
         graph.require(sizes.equal(length, 1), "an axis is empty")
         length = 1

@@ -9,12 +9,15 @@ from shortrt.compiler.graph.core import Graph, Result, attributes, operands
 from shortrt.compiler.graph.folding import fold_constant_node
 from shortrt.compiler.graph.operators.assorted import (
     OPERATORS,
+    batch_normalization,
     global_pool,
     layer_normalization,
     normalize_groups,
 )
 from shortrt.compiler.graph.operators.boxes import BOXES
-from shortrt.compiler.graph.operators.elementary import ELEMENTARY, LOGARITHMS, clip, gelu
+from shortrt.compiler.graph.operators.elementary import ELEMENTARY
+from shortrt.compiler.graph.operators.indices import INDEXING
+from shortrt.compiler.graph.operators.lowering import LOWERINGS
 from shortrt.compiler.graph.operators.microsoft.attention import ATTENTION
 from shortrt.compiler.graph.operators.microsoft.fused import FUSED, rms_normalization
 from shortrt.compiler.graph.operators.microsoft.quantized import QUANTIZED
@@ -23,8 +26,8 @@ from shortrt.compiler.graph.operators.ml.linear import LINEAR
 from shortrt.compiler.graph.operators.ml.trees import TREES
 from shortrt.compiler.graph.operators.ordering import ORDERING
 from shortrt.compiler.graph.operators.padding import pad_operator
-from shortrt.compiler.graph.operators.pools import pad_before_windows, round_pools_down
-from shortrt.compiler.graph.operators.products import PRODUCTS
+from shortrt.compiler.graph.operators.pools import pool, round_pools_down
+from shortrt.compiler.graph.operators.products import PRODUCTS, general_product
 from shortrt.compiler.graph.operators.quantization import (
     QUANTIZATION,
     dynamic_quantization,
@@ -34,13 +37,15 @@ from shortrt.compiler.graph.operators.quantization import (
 )
 from shortrt.compiler.graph.operators.randomness import RANDOMNESS
 from shortrt.compiler.graph.operators.recurrent import RECURRENT
-from shortrt.compiler.graph.operators.reductions import REDUCTIONS, fix_axes, plan_safe_softmax, safe_softmax
+from shortrt.compiler.graph.operators.reductions import REDUCTIONS, fix_axes, plan_safe_softmax
 from shortrt.compiler.graph.operators.resizing import plan_resize, resize
 from shortrt.compiler.graph.operators.sampling import grid_sample
 from shortrt.compiler.graph.operators.sequences import SEQUENCES
 from shortrt.compiler.graph.operators.shaping import SHAPING
 from shortrt.compiler.graph.operators.storage import STORAGE
-from shortrt.compiler.graph.operators.windows import WINDOWS, pool
+from shortrt.compiler.graph.operators.tables import TABLES
+from shortrt.compiler.graph.operators.windows import WINDOWS
+from shortrt.kernels import arithmetic
 
 Rewrite = Callable[[Graph, Node], Result]
 
@@ -57,7 +62,6 @@ def _assertion(graph: Graph, node: Node) -> Result:
 # These come first, and their results have whatever sizes they give them. One that gives None leaves its node.
 REPLACEMENTS: dict[str, Rewrite] = {
     **BOXES,
-    **LOGARITHMS,
     **ORDERING,
     **PRODUCTS,
     **QUANTIZATION,
@@ -83,35 +87,29 @@ REPLACEMENTS: dict[str, Rewrite] = {
 REPAIRS: dict[str, Rewrite] = {
     **OPERATORS,
     **ELEMENTARY,
+    **INDEXING,
+    **TABLES,
     "DynamicQuantizeLinear": dynamic_quantization,
     "QuantizeLinear": quantize,
 }
-# What a kernel may do by itself, and IREE does not.
+# What a layer's kernel may do by itself, and else becomes primitives.
 AFTER_SELECTION: dict[str, Rewrite] = {
-    "Clip": clip,
-    "Conv": pad_before_windows,
-    "Gelu": gelu,
+    **LOWERINGS,
+    "BatchNormalization": batch_normalization,
+    "Gemm": general_product,
     "LayerNormalization": layer_normalization,
     "MatMulInteger": integer_product,
     "shortrt.GroupNorm": normalize_groups,
     "shortrt.Resize": resize,
-    "shortrt.SafeSoftmax": safe_softmax,
     "shortrt.Widen": widen_levels,
-    "Transpose": SHAPING["Transpose"],
     **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), global_pool),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), pool),
 }
-# What IREE's importer takes as it is. Any other operator is expanded from its function, or refused.
-NATIVE = frozenset(
-    """Abs Acos Add And Asin Atan Atanh BatchNormalization BitwiseAnd BitwiseNot BitwiseOr
-    BitwiseXor Ceil Celu CenterCropPad Clip ConvInteger Div Elu Equal Erf Exp EyeLike Floor Gather
-    GatherElements GatherND Greater GreaterOrEqual HardSigmoid HardSwish Hardmax IsInf IsNaN LeakyRelu Less
-    LessOrEqual Log MelWeightMatrix Mish Mul Neg Not OneHot Optional Or PRelu Reciprocal Relu Round
-    ScatterElements ScatterND Selu
-    SequenceConstruct SequenceEmpty Shrink Sigmoid Softmax SplitToSequence Sqrt Sub Tanh TfIdfVectorizer ThresholdedRelu
-    Trilu Xor""".split()  # noqa: SIM905
-)
+
+# These stay until their users have taken them apart.
+CONTAINERS = ("Optional", "SequenceConstruct", "SequenceEmpty", "SplitToSequence")
 
 
 def is_handled(name: str) -> bool:
-    return any(name in table for table in (REPLACEMENTS, REPAIRS, AFTER_SELECTION, NATIVE))
+    """Any other operator is expanded from its function, or refused."""
+    return any(name in table for table in (REPLACEMENTS, REPAIRS, AFTER_SELECTION, CONTAINERS, arithmetic.OPERATORS))

@@ -8,6 +8,7 @@ from onnx_ir import Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Choice, Graph, constant, dims, dtype, label, rank
+from shortrt.compiler.graph.operators.primitives import looked_up, scattered
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import FROM_MLIR, TO_MLIR, DType
@@ -53,8 +54,29 @@ def take(graph: Graph, x: Value, indices: Value, axis: int = 0) -> Value:
     axis %= rank(x)
     if constant(indices) is not None and constant(x) is not None:
         return graph.add("Gather", x, indices, axis=axis)
-    shape = (*dims(x)[:axis], *dims(indices), *dims(x)[axis + 1 :])
-    return graph.own("Take", [x, indices], shape, dtype(x), shape, axis=axis)
+    return looked_up(graph, x, *spread(graph, x, indices, axis))
+
+
+def spread(graph: Graph, x: Value, indices: Value, axis: int) -> tuple[list[Size], list[int | Value]]:
+    """The shape and the places of a gather whose indices stand in for one axis."""
+    shape, after = [*dims(x)[:axis], *dims(indices), *dims(x)[axis + 1 :]], rank(x) - 1 - axis
+    table = reshape(graph, indices, [*[1] * axis, *dims(indices), *[1] * after])
+    return shape, [*range(axis), table, *range(len(shape) - after, len(shape))]
+
+
+def along(x: Value, indices: Value, axis: int) -> list[int | Value]:
+    """The places of a gather or a scatter that has an index along one axis for each element."""
+    return [indices if each == axis % rank(x) else each for each in range(rank(x))]
+
+
+def take_along(graph: Graph, x: Value, indices: Value, axis: int) -> Value:
+    """A GatherElements whose indices are known to lie on the axis."""
+    return looked_up(graph, x, dims(indices), along(x, indices, axis))
+
+
+def put_along(graph: Graph, x: Value, indices: Value, updates: Value, axis: int = 0) -> Value:
+    """A ScatterElements whose indices are known to lie on the axis. Of two that are equal, either may win."""
+    return scattered(graph, x, updates, along(x, indices, axis), is_unique=graph.is_gpu)
 
 
 def indexed(graph: Graph, x: Value, shape: Sequence[Size], places: Callable[..., Sequence[Size]]) -> Value:
@@ -63,15 +85,10 @@ def indexed(graph: Graph, x: Value, shape: Sequence[Size], places: Callable[...,
     return graph.own("Remap", [x], [*shape, *places(*indices)], dtype(x), shape, indices=indices)
 
 
-def computed_apart(graph: Graph, x: Value) -> Value:
-    """A tensor that IREE computes before its users. Fused with a dynamic size, it would put it on the stack."""
-    return graph.own("Barrier", [x], dims(x), dtype(x), dims(x))
-
-
 def bitcast(graph: Graph, x: Value, element: DType | type) -> Value:
     if (array := constant(x)) is not None:
         return graph.constant(array.view(element))
-    return graph.own("Convert", [x], (), np.dtype(element), dims(x), name="bitcast")
+    return graph.own("Bitcast", [x], (), np.dtype(element), dims(x))
 
 
 def as_operand(name: str, value: Value) -> Tensor:

@@ -1,65 +1,24 @@
-"""Pools and the relatives of a convolution, which IREE takes only with some attributes and sizes."""
+"""The relatives of a convolution and of a pool."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
-from onnx_ir import Node, Value
+from onnx_ir import Node
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands, rank
 from shortrt.compiler.graph.operators.padding import pad
-from shortrt.compiler.graph.operators.pools import pad_before_windows, padding
-from shortrt.compiler.graph.operators.reductions import reduce
+from shortrt.compiler.graph.operators.pools import per_axis
 from shortrt.compiler.graph.operators.sampling import sample
 from shortrt.compiler.graph.operators.shaping import reshape, take_runs
-from shortrt.compiler.graph.operators.tensors import arange, computed_apart, flip, full, indexed, move_axis, pick
+from shortrt.compiler.graph.operators.tensors import arange, flip, full, move_axis, pick
 from shortrt.compiler.graph.sizes import Size
-
-
-def _per_axis(options: dict[str, Any], count: int, *names: str) -> list[list[int]]:
-    return [list(options.get(name) or [1] * count) for name in names]
-
-
-def pool(graph: Graph, node: Node) -> Result:
-    """A reduction over each window's elements, which are gathered as it runs."""
-    add, (x,), options = graph.add, operands(node), attributes(node)
-    if kind(node) == "MaxPool" and len(node.outputs) == 1:
-        return pad_before_windows(graph, node)
-    (batch, channels, *image), (_, _, *positions), taps = dims(x), dims(node.outputs[0]), options["kernel_shape"]
-    (before, after), count = padding(options, taps, tuple(image)), len(taps)
-    strides, dilations = _per_axis(options, count, "strides", "dilations")
-
-    def windows(y: Value, filler: float) -> Value:
-        def places(n: Size, c: Size, *rest: Size) -> list[Size]:
-            own = [sizes.remainder(sizes.quotient(rest[-1], math.prod(taps[i + 1 :])), taps[i]) for i in range(count)]
-            return [n, c, *(rest[i] * strides[i] + own[i] * dilations[i] for i in range(count))]
-
-        padded = pad(graph, y, [0, 0, *before], [0, 0, *after], graph.constant(filler, dtype(y)))
-        return indexed(graph, padded, [*dims(y)[:2], *positions, math.prod(taps)], places)
-
-    def total(y: Value) -> Value:
-        return reduce(graph, "ReduceSum", windows(y, 0), (-1,), 0)
-
-    if kind(node) == "LpPool":
-        return add("Pow", total(add("Pow", add("Abs", x), options.get("p", 2))), 1 / options.get("p", 2))
-    if kind(node) == "AveragePool":
-        whole = options.get("count_include_pad") or all(width == 0 for width in before + after)
-        return add("Div", total(x), math.prod(taps) if whole else total(full(graph, [1, 1, *image], 1, dtype(x))))
-    values = windows(x, np.iinfo(dtype(x)).min if dtype(x).kind == "i" else -np.inf)
-    order = list(range(count))[:: -1 if options.get("storage_order") else 1]
-    numbers = reshape(graph, arange(graph, sizes.product(dims(x))), [batch, channels, *(image[axis] for axis in order)])
-    numbers = windows(add("Transpose", numbers, perm=[0, 1, *(2 + axis for axis in order)]), -1)
-    values, numbers = (computed_apart(graph, y) for y in (values, numbers))
-    chosen = add("GatherElements", numbers, add("ArgMax", values, axis=-1), axis=-1)
-    return reduce(graph, "ReduceMax", values, (-1,), 0), pick(graph, chosen, -1, 0)
 
 
 def _unpool(graph: Graph, node: Node) -> Result:
     (x, places, wanted), options = operands(node, 3), attributes(node)
     taps, count = options["kernel_shape"], rank(x) - 2
-    (strides,), pads = _per_axis(options, count, "strides"), options.get("pads", [0] * 2 * count)
+    (strides,), pads = per_axis(options, count, "strides"), options.get("pads", [0] * 2 * count)
     image = [(n - 1) * strides[i] + taps[i] - pads[i] - pads[count + i] for i, n in enumerate(dims(x)[2:])]
     shape = [*dims(x)[:2], *image] if wanted is None else graph.elements(wanted)
     flat = [reshape(graph, each, [sizes.product(dims(x))]) for each in (places, x)]
@@ -71,7 +30,7 @@ def transposed_convolution(graph: Graph, node: Node) -> Result:
     (x, w, bias), options = operands(node, 3), attributes(node)
     (batch, _, *image), (channels, columns, *taps), groups = dims(x), dims(w), options.get("group", 1)
     count, zero, mode = len(taps), graph.constant(0, dtype(x)), options.get("auto_pad", "NOTSET")
-    strides, dilations = _per_axis(options, count, "strides", "dilations")
+    strides, dilations = per_axis(options, count, "strides", "dilations")
     pads, extra = options.get("pads", [0] * 2 * count), options.get("output_padding", [0] * count)
     reaches, starts, lengths = [(n - 1) * step + 1 for n, step in zip(taps, dilations, strict=True)], [], []
     for axis, (size, stride) in enumerate(zip(image, strides, strict=True)):
@@ -126,7 +85,7 @@ def _columns_to_image(graph: Graph, node: Node) -> Result:
     (x, image, block), options = operands(node), attributes(node)
     image, block, (batch, depth, _) = graph.elements(image), graph.elements(block), dims(x)
     count, places = len(image), graph.constant(0)
-    (strides, dilations), pads = _per_axis(options, count, "strides", "dilations"), options.get("pads", [0] * 2 * count)
+    (strides, dilations), pads = per_axis(options, count, "strides", "dilations"), options.get("pads", [0] * 2 * count)
     padded = [size + pads[axis] + pads[count + axis] for axis, size in enumerate(image)]
     for axis, size in enumerate(padded):
         blocks = sizes.quotient(size - (block[axis] - 1) * dilations[axis] - 1, strides[axis]) + 1
@@ -144,7 +103,7 @@ def _deformable_convolution(graph: Graph, node: Node) -> Result:
     add, (x, w, offsets, bias, mask), options = graph.add, operands(node, 5), attributes(node)
     (batch, channels, *image), (columns, depth, *taps), (_, _, *positions) = dims(x), dims(w), dims(offsets)
     count, groups, shifts, real = len(image), options.get("group", 1), options.get("offset_group", 1), dtype(x)
-    (strides, dilations), pads = _per_axis(options, count, "strides", "dilations"), options.get("pads", [0] * 2 * count)
+    (strides, dilations), pads = per_axis(options, count, "strides", "dilations"), options.get("pads", [0] * 2 * count)
     offsets, places = reshape(graph, offsets, [batch * shifts, *taps, count, *positions]), []
     for axis in range(count):
         place = arange(graph, taps[axis], real, ones=2 * count - 1 - axis) * dilations[axis] - pads[axis]

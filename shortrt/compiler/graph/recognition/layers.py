@@ -12,7 +12,7 @@ from shortrt.kernels.layers.window import Window
 
 
 class Unsuited(Exception):
-    """Why a layer is left to IREE."""
+    """Why a layer becomes primitives."""
 
 
 class Dense(NamedTuple):
@@ -76,12 +76,6 @@ class GroupNorm(NamedTuple):
     epsilon: float
 
 
-class Join(NamedTuple):
-    parts: Sequence[Value]
-    result: Value
-    axis: int
-
-
 class Attention(NamedTuple):
     operands: Sequence[tuple[Value, Sequence[int]]]  # Q, the transpose of K, and V, each with the order of its axes
     result: Value
@@ -93,4 +87,4 @@ class Attention(NamedTuple):
     nodes: Sequence[Node]
 
 
-Layer = Filter | Dense | Matrices | Conv | Pool | Norm | GroupNorm | Join | Attention
+Layer = Filter | Dense | Matrices | Conv | Pool | Norm | GroupNorm | Attention

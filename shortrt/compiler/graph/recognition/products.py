@@ -1,15 +1,13 @@
-"""Recognising dense layers, convolutions, pools and concatenations."""
+"""Recognising dense layers, convolutions and pools."""
 
 import numpy as np
 from onnx_ir import Node
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import attributes, constant, dims, dtype, kind, operands, rank
+from shortrt.compiler.graph.core import attributes, constant, dims, kind, operands, rank
 from shortrt.compiler.graph.operators.pools import read_window
-from shortrt.compiler.graph.recognition.layers import Conv, Dense, Filter, Join, Matrices, Pool, Unsuited
+from shortrt.compiler.graph.recognition.layers import Conv, Dense, Filter, Matrices, Pool, Unsuited
 from shortrt.kernels.layers.window import Window
-
-_MOST_PARTS = 16  # each is a binding
 
 
 def dense(node: Node) -> Dense | Matrices:
@@ -56,11 +54,3 @@ def pool(node: Node) -> Pool:
     options = attributes(node)
     window, counts_padding = _window(node, tuple(options["kernel_shape"])), bool(options.get("count_include_pad"))
     return Pool(operands(node)[0], node.outputs[0], window, kind(node) == "AveragePool", counts_padding)
-
-
-def concatenation(node: Node) -> Join | None:
-    """One of tensors of floats along an inner axis, for which IREE copies an element at a time."""
-    (result,), axis = node.outputs, attributes(node)["axis"] % rank(node.outputs[0])
-    if dtype(result) != np.float32 or sizes.product(dims(result)[:axis]) == 1 or len(node.inputs) > _MOST_PARTS:
-        return None
-    return Join(operands(node), result, axis)

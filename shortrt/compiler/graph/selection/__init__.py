@@ -1,1 +1,1 @@
-"""Giving each layer that was recognised a kernel, or leaving it to IREE."""
+"""Giving each layer that was recognised a kernel, or leaving it to become primitives."""

@@ -8,7 +8,7 @@ import numpy as np
 from onnx_ir import Value
 
 from shortrt.compiler.graph.core import dims, dtype, rank, scalar
-from shortrt.compiler.graph.operators.integers import narrowed
+from shortrt.compiler.graph.operators.quantization import narrowed
 from shortrt.compiler.graph.operators.shaping import expand, reshape
 from shortrt.compiler.graph.recognition.levels import Levels, activation_levels, weight_levels
 from shortrt.compiler.graph.selection.fusion import Fuser

@@ -17,11 +17,12 @@ from shortrt.compiler.graph.core import (
     dtype,
     is_tensor,
     kind,
+    label,
     operands,
     rank,
     scalar,
 )
-from shortrt.compiler.graph.operators.shaping import reshape
+from shortrt.compiler.graph.operators.shaping import expand, reshape
 from shortrt.compiler.graph.operators.tensors import result_of
 from shortrt.compiler.graph.recognition.layers import Unsuited
 from shortrt.compiler.graph.recognition.levels import activation_levels
@@ -145,7 +146,10 @@ class Fuser:
                 self.provide(epilogue, each, shape, channel_axis, stored)
             epilogue.steps.append(self.step(node))
         else:
-            epilogue.tensors[name] = self.any_tensor(stored(reshape(self.graph, value, padded)))
+            # An axis of it that is spelled otherwise may prove to be 1, which the kernel would not repeat.
+            wanted = [1 if own == 1 else whole for own, whole in zip(padded, shape, strict=True)]
+            whole = reshape(self.graph, value, padded)
+            epilogue.tensors[name] = self.any_tensor(stored(expand(self.graph, whole, wanted)))
         return name
 
     def _users(self, value: Value) -> list[int]:
@@ -155,16 +159,9 @@ class Fuser:
     def _fits(self, node: Node, outside: list[Value], shape: Dims) -> bool:
         if not is_elementwise(node) or node in self._taken or node.graph is not self.graph.cursor.graph:
             return False
-        for value in outside:
-            if self.tensor(value) is None or rank(value) > len(shape):
-                return False
-            # The kernel checks that the dynamic sizes agree.
-            if any(
-                n not in (1, m)
-                for n, m in zip(sizes.where_fixed(dims(value))[::-1], sizes.where_fixed(shape)[::-1], strict=False)
-            ):
-                return False
-        return True
+        if self.graph.options.by_node and label(node) != label(self.graph.cursor):
+            return False
+        return dims(node.outputs[0]) == shape and all(self.tensor(x) and rank(x) <= len(shape) for x in outside)
 
 
 def with_bias(result: str, bias: Array | None) -> Epilogue:

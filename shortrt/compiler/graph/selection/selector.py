@@ -17,7 +17,6 @@ from shortrt.compiler.graph.recognition.layers import (
     Dense,
     Filter,
     GroupNorm,
-    Join,
     Layer,
     Matrices,
     Norm,
@@ -30,7 +29,6 @@ from shortrt.compiler.graph.selection.images import Images
 from shortrt.compiler.graph.selection.layouts import follow, is_computed_last
 from shortrt.kernels.layers import attention as attention_kernel
 from shortrt.kernels.layers.epilogue import Epilogue, Step
-from shortrt.kernels.layers.moving import concatenate
 from shortrt.kernels.layers.normalization import normalization as normalization_kernel
 from shortrt.kernels.layers.product import Part, dense, matrices, repacked_dense
 from shortrt.kernels.targets.machine import Machine
@@ -51,12 +49,14 @@ _ROUNDS: list[Recognisers] = [
         **dict.fromkeys(("Gemm", "MatMul"), products.dense),
         **dict.fromkeys(("AveragePool", "MaxPool"), products.pool),
     },
-    {"Concat": products.concatenation},
 ]
+_OF_SEVERAL_NODES = (attention.attention, normalization.spelled_normalization)
 
 
 def select_kernels(graph: Graph, machine: Machine) -> None:
     for recognisers in _ROUNDS:
+        if graph.options.by_node:
+            recognisers = {name: each for name, each in recognisers.items() if each not in _OF_SEVERAL_NODES}
         selector = _Selector(graph, machine)
         for node in selector.free_nodes():
             selector.select(node, recognisers)
@@ -73,7 +73,6 @@ class _Selector(Fuser):
             Dense: self._dense,
             Filter: self._images.filter,
             GroupNorm: self._group_norm,
-            Join: self._join,
             Matrices: self._matrices,
             Norm: self._norm,
             Pool: self._images.pool,
@@ -99,10 +98,6 @@ class _Selector(Fuser):
             self.graph.choices.setdefault(label(node), Choice(self.kernels, "it moves whole pixels"))
         else:
             follow(self.graph, node)
-
-    def _join(self, layer: Join) -> str:
-        self.define(self.name(layer.result), concatenate(self._machine, layer.axis, *map(self.operand, layer.parts)))
-        return "its parts are interleaved"
 
     def _dense(self, layer: Dense) -> str:
         self.operand(layer.source)

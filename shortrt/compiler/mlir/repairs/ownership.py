@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from iree.compiler import ir
 
 from shortrt.compiler import irtools
-from shortrt.compiler.abi.effects import Effects, Memory
+from shortrt.compiler.mlir.effects import Effects, Memory
 
 _TIMEPOINT = "!stream.timepoint"
 _RESOURCE = "!stream.resource<external>"

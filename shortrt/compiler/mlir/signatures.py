@@ -8,12 +8,12 @@ from typing import Any
 from iree.compiler import ir
 
 from shortrt.compiler import irtools
-from shortrt.compiler.abi import guards
-from shortrt.compiler.abi.axes import constraints
-from shortrt.compiler.abi.effects import STATE, Effects, Memory, overlap
-from shortrt.compiler.abi.interface import Interface, is_fenced
-from shortrt.compiler.abi.repairs import ownership as repairs
-from shortrt.compiler.abi.workload import is_small, small_up_to
+from shortrt.compiler.mlir import guards
+from shortrt.compiler.mlir.axes import constraints
+from shortrt.compiler.mlir.effects import STATE, Effects, Memory, overlap
+from shortrt.compiler.mlir.interface import Interface, is_fenced
+from shortrt.compiler.mlir.repairs import ownership as repairs
+from shortrt.compiler.mlir.workload import is_small, small_up_to
 
 VERSION = 1
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from iree.compiler import ir
 
 from shortrt.compiler import irtools
-from shortrt.compiler.abi.guards import Asserted, Equal, Formula, Known, Need, Within
-from shortrt.compiler.abi.interface import Interface
+from shortrt.compiler.mlir.guards import Asserted, Equal, Formula, Known, Need, Within
+from shortrt.compiler.mlir.interface import Interface
 
 _MAX_DEPTH = 8  # Of calls and loops.
 _SAME_AS_OPERAND = {

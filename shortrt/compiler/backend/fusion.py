@@ -1,0 +1,221 @@
+"""Deciding which values are stored. Every other one is computed within the kernels that read it.
+
+The graph is walked from its results, so that each node knows all the ways in which it would be read.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from onnx_ir import Node, Value
+
+from shortrt.compiler.backend import nodes
+from shortrt.compiler.graph import sizes
+from shortrt.compiler.graph.core import OWN, Graph, constant, dims, kind, label, rank
+from shortrt.compiler.graph.sizes import Dims
+from shortrt.kernels import arithmetic
+from shortrt.kernels.targets.machine import Machine
+
+Axes = tuple[int, ...]
+
+_MOST_READS = 20  # A dispatch takes 32 buffers.
+_MOST_NODES = 96  # in one kernel, whose time to compile grows faster than that
+_MOST_REDUCTIONS = 4
+_MOST_PARTS = 8  # of a kernel that each read their own places, such as the corners of an interpolation
+_CHEAP = 4  # instructions, which cost less to repeat than to store and load
+_EVERY_LOOP = (-1,)
+
+
+@dataclass(eq=False)
+class _Group:
+    """One kernel so far."""
+
+    root: Node
+    reads: set[Value] = field(default_factory=set)
+    size: int = 0
+    reductions: int = 0
+    rows: Axes | None = None  # the axes of its result that only repeat its reductions
+
+
+class _Read(NamedTuple):
+    """One way in which a kernel reads a value."""
+
+    group: _Group
+    path: tuple[object, ...] = ()  # The maps on the way. Two reads with the same path take the same element.
+    within: Node | None = None  # the reduction whose term it is part of
+    repeats: bool = False  # an element may be read many times
+    row: tuple[Dims, Axes] | None = None  # it is only broadcast, to this shape along these axes
+    is_moved: bool = False  # by a map other than a reshape
+    spent: int = 0  # instructions on the way that are repeated
+
+
+def stored_values(graph: Graph, machine: Machine, by_node: bool) -> set[Value]:
+    """With `by_node`, no kernel computes parts of two nodes of the source."""
+    return _Fusion(graph, machine, by_node).stored
+
+
+def _own_axes(x: Value, shape: Dims) -> Axes | None:
+    """The axes along which an operand is repeated, if it has the others as they are."""
+    if rank(x) != len(shape) or any(own not in (1, whole) for own, whole in zip(dims(x), shape, strict=True)):
+        return None
+    return tuple(axis for axis, whole in enumerate(shape) if dims(x)[axis] != whole)
+
+
+def _reduced_axes(node: Node) -> Axes | None:
+    return _own_axes(node.outputs[0], dims(nodes.data(node)[0])) if kind(node) == f"{OWN}.Reduce" else None
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, machine: Machine, by_node: bool) -> None:
+        self._machine, self._by_node = machine, by_node
+        self._reads: dict[Value, set[_Read]] = defaultdict(set)
+        self.stored: set[Value] = set()
+        order = list(graph.nodes())
+        self._after_reduction: set[Value] = set()
+        for node in order:
+            follows = kind(node) in nodes.ELEMENTWISE and any(
+                x in self._after_reduction and dims(x) == dims(node.outputs[0]) for x in nodes.data(node)
+            )
+            if follows or kind(node) == f"{OWN}.Reduce":
+                self._after_reduction.add(node.outputs[0])
+            self._store_what_is_needed_whole(node)
+        for node in reversed(order):
+            self._visit(node)
+
+    def _store_what_is_needed_whole(self, node: Node) -> None:
+        name, symbols = kind(node), node.meta.get("symbols", ())
+        origins = node.inputs[len(node.inputs) - len(symbols) :]
+        self.stored.update(x for x, (*_, is_element) in zip(origins, symbols, strict=True) if x and is_element)
+        for at, x in enumerate(nodes.data(node)):
+            source = x.producer()
+            is_apart = source is not None and source.graph is not node.graph
+            is_apart |= self._by_node and source is not None and label(source) != label(node)
+            is_fused = name in nodes.NESTS or name == f"{OWN}.Reshape"
+            if is_apart or not is_fused or (at == 0 and name in nodes.IN_PLACE):
+                self.stored.add(x)
+
+    def _visit(self, node: Node) -> None:
+        name = kind(node)
+        if name not in nodes.NESTS and name != f"{OWN}.Reshape":
+            self.stored.update(node.outputs)
+            return
+        result, given = node.outputs[0], nodes.data(node)
+        reads = self._reads.pop(result, set())
+        if result not in self.stored and self._can_join(node, reads):
+            for read in reads:
+                read.group.reads.discard(result)
+                read.group.size += 1
+        else:
+            self.stored.add(result)
+            if name == f"{OWN}.Reshape":
+                self.stored.add(given[0])
+                return
+            reads = {_Read(_Group(node), is_moved=name in nodes.IN_PLACE or name == nodes.SCAN)}
+        if name in nodes.REDUCTIONS:
+            self._count_reduction(node, reads)
+        is_repeated = len(reads) > 1 or any(read.repeats and not self._is_hoisted(result, read) for read in reads)
+        for read in reads:
+            read = read._replace(spent=read.spent + self._cost(node)) if is_repeated else read
+            for at, x in enumerate(given):
+                if (array := constant(x)) is None or array.size > 1:
+                    read.group.reads.add(x)
+                    self._reads[x].add(self._through(node, at, x, read))
+
+    def _can_join(self, node: Node, reads: set[_Read]) -> bool:
+        name, given = kind(node), nodes.data(node)
+        if name == f"{OWN}.Reshape":
+            return True
+        if name in nodes.IN_PLACE or name == nodes.SCAN:
+            return False
+        if any(len(r.group.reads) + len(given) > _MOST_READS or r.group.size > _MOST_NODES for r in reads):
+            return False
+        if name in nodes.REDUCTIONS:
+            return self._can_reduce_within(node, reads)
+        if len({(read.group, read.path) for read in reads}) == 1:
+            if all(not read.repeats or self._is_hoisted(node.outputs[0], read) for read in reads):
+                return True
+        if name in ("Concat", f"{OWN}.Pad", f"{OWN}.Take"):  # which would choose or look up again each time
+            return name == f"{OWN}.Pad" and len(reads) == 1 and self._machine.gpu
+        if len(reads) > _MOST_PARTS and name not in nodes.SOURCES:
+            return False
+        tensors = {x for x in given if sizes.product(dims(x)) != 1}
+        return len(tensors) <= 1 and all(read.spent + self._cost(node) <= _CHEAP for read in reads)
+
+    def _cost(self, node: Node) -> int:
+        if kind(node) in arithmetic.OPERATORS:
+            return arithmetic.cost(kind(node))
+        return int(kind(node) in nodes.ELEMENTWISE)
+
+    def _is_hoisted(self, value: Value, read: _Read) -> bool:
+        """Whether a value that is read many times would still be computed once, outside the loops that repeat it."""
+        if read.row is None or self._machine.gpu:
+            return False
+        shape, axes = read.row
+        if read.within is not None:
+            return axes == _reduced_axes(read.within)
+        is_last = all(axis in axes or size == 1 for axis, size in enumerate(shape) if axis > axes[0])
+        return is_last or value in self._after_reduction
+
+    def _can_reduce_within(self, node: Node, reads: set[_Read]) -> bool:
+        (group, *others), axes = {read.group for read in reads}, _reduced_axes(node)
+        if others or group.reductions >= _MOST_REDUCTIONS or any(read.is_moved for read in reads):
+            return False
+        row = dims(nodes.data(node)[0]), axes
+        for read in reads:
+            if read.within is not None:
+                fits = read.row == row and _reduced_axes(read.within) == axes
+            elif read.repeats:
+                fits = read.row == row and group.rows in (None, axes)
+            else:
+                fits = group.rows in (None, _EVERY_LOOP)
+            if not fits or (read.repeats and self._machine.gpu):
+                return False
+        return True
+
+    def _count_reduction(self, node: Node, reads: set[_Read]) -> None:
+        group = next(iter(reads)).group
+        group.reductions += 1
+        for read in reads:
+            if read.within is None:
+                group.rows = _reduced_axes(node) if read.repeats else _EVERY_LOOP
+
+    def _through(self, node: Node, at: int, x: Value, read: _Read) -> _Read:
+        """How an operand is read, given how its node's result is."""
+        name, shape = kind(node), dims(node.outputs[0])
+        if name == f"{OWN}.Reduce":
+            # A row is read again for each of its reductions and for the result, while it is in the cache.
+            return _Read(read.group, read.path[:-1] if read.repeats else (*read.path, x), node)
+        further = read._replace(path=(*read.path, (node, at)), row=None)
+        if name in nodes.ELEMENTWISE:
+            if sizes.product(dims(x)) == sizes.product(shape):
+                return read if rank(x) == len(shape) else further
+            axes = _own_axes(x, shape)
+            is_straight = not read.repeats and not read.is_moved and (read.within is not None or not read.path)
+            if axes and is_straight:
+                return read._replace(path=(*read.path, axes), repeats=True, row=(shape, axes))
+            return further._replace(repeats=True)
+        if name == f"{OWN}.Reshape":
+            return further
+        within = node if name == f"{OWN}.Window" else read.within
+        return further._replace(repeats=read.repeats or _repeats(node, at, x), within=within, is_moved=True)
+
+
+def _repeats(node: Node, at: int, x: Value) -> bool:
+    """Whether a map is likely to read an element of its operand more than once."""
+    name, count = kind(node), sizes.likely(sizes.product(dims(x)))
+    if name == f"{OWN}.Window":
+        return bool(node.meta["details"]["overlaps"])
+    if name == f"{OWN}.Scatter":
+        return at > 1 and not _is_per_row(dims(x), dims(nodes.data(node)[1]))
+    if name == f"{OWN}.Take" and at > 0:
+        return not _is_per_row(dims(x), dims(node.outputs[0]))
+    return name in (f"{OWN}.Expand", f"{OWN}.Remap", f"{OWN}.Take") and count < sizes.likely(
+        sizes.product(dims(node.outputs[0]))
+    )
+
+
+def _is_per_row(indices: Sequence[sizes.Size], whole: Sequence[sizes.Size]) -> bool:
+    """Whether indices are repeated only along the last axes, outside whose loops they are computed."""
+    count = max((axis + 1 for axis, size in enumerate(indices) if size != 1), default=0)
+    return tuple(indices[:count]) == tuple(whole[:count])

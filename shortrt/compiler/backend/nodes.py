@@ -1,0 +1,31 @@
+"""The kinds of node that reach the back end. docs/architecture.md says what each of shortrt's own computes."""
+
+from onnx_ir import Node, Value
+
+from shortrt.compiler.graph.core import OWN, kind, operands
+from shortrt.kernels.arithmetic import OPERATORS
+
+ELEMENTWISE = {*OPERATORS, "Cast", *(f"{OWN}.{name}" for name in ("Bitcast", "Convert", "Narrow"))}
+ALIASES = {f"{OWN}.Reshape", f"{OWN}.View"}
+MAPS = {"Concat", "Transpose", *(f"{OWN}.{name}" for name in ("Expand", "Pad", "Remap", "Slice", "Take"))}
+SOURCES = {f"{OWN}.Iota", f"{OWN}.Sizes"}
+REDUCTIONS = {f"{OWN}.Reduce", f"{OWN}.Window"}
+IN_PLACE = {f"{OWN}.Insert", f"{OWN}.Scatter"}  # they write into their first operand
+SCAN = f"{OWN}.Scan"
+NESTS = ELEMENTWISE | MAPS | SOURCES | REDUCTIONS | IN_PLACE | {SCAN}
+KERNEL, REQUIRE, EMPTY, END = (f"{OWN}.{name}" for name in ("Kernel", "Require", "Empty", "Results"))
+CONTROL = {"If", "Loop"}
+ALL = NESTS | ALIASES | CONTROL | {KERNEL, REQUIRE, EMPTY, END}
+
+
+def data(node: Node) -> list[Value]:
+    """The operands whose elements a node reads, without those that only tell the host a size or a condition."""
+    given = operands(node)[node.meta.get("on_host", 0) : len(node.inputs) - len(node.meta.get("symbols", ()))]
+    return [value for value in given if value is not None]
+
+
+def home(value: Value) -> Value:
+    """The value in whose memory one lies, if it lies anywhere."""
+    while (node := value.producer()) is not None and kind(node) in ALIASES:
+        value = operands(node)[0]
+    return value

@@ -1,0 +1,191 @@
+"""The host program of a model, in IREE's `vm` dialect. Its weights and its kernels are only named in it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shortrt.compiler.backend.commands import EXECUTABLE, Commands
+from shortrt.compiler.backend.contents import Segment, as_bytes
+from shortrt.compiler.backend.entry import COUNTERS, Entry
+from shortrt.compiler.backend.library import Batch
+from shortrt.compiler.backend.vm import BUFFER, FENCE, VIEW, Function, quoted
+from shortrt.compiler.contracts import Interface
+from shortrt.formats.vmfb.module import FAULTS, SEED
+
+_DEVICE = "!vm.ref<!hal.device>"
+_WORDS = {
+    **{
+        name.upper(): f"!vm.ref<!hal.{name}>"
+        for name in ("allocator", "buffer", "device", "executable", "fence", "file")
+    },
+    "COMMANDS": "!vm.ref<!hal.command_buffer>",
+    "VIEW": VIEW,
+    "DEVICE_MEMORY": 0x30,
+    "DEVICE_USAGE": 0xC03,  # transfers and dispatches
+    "CONSTANT_USAGE": 0x80C03,  # and it never changes
+    "HOST_MEMORY": 0x56,  # which the device sees too
+    "HOST_USAGE": 0x9000C03,  # and it can be mapped
+}
+_POOLED_FROM = 128 << 10  # bytes, from which malloc would ask the system for fresh pages
+_INCOMPATIBLE = 18  # IREE's code for a failure
+
+
+class Program(NamedTuple):
+    text: str
+    data: list[Segment]  # what takes the place of each `placeholder`
+
+
+def placeholder(number: int) -> bytes:
+    return f"shortrt data {number}".encode()
+
+
+def write_program(
+    entry: Entry, interface: Interface, reflection: Mapping[str, object], batches: Sequence[Batch], is_gpu: bool
+) -> Program:
+    words = _WORDS | {"POOLED_FROM": 0 if is_gpu else _POOLED_FROM}
+    support = re.sub(r"\b[A-Z_]{4,}\b", lambda word: str(words.get(word[0], word[0])), _support())
+    start = _Start(is_gpu)
+    start.open_device(batches)
+    start.load_kernels(batches, list(entry.contents.functions))
+    start.load_data(entry.contents.segments, interface)
+    functions = [start.text(), *_faults(entry.contents.faults), *_main(entry, interface, reflection)]
+    if interface.is_random:
+        functions += [f"vm.global.i64 private mutable @{name} : i64" for name in COUNTERS]
+        functions.append(f"""vm.export @{SEED}
+            vm.func @{SEED}(%key: i64) {{ vm.global.store.i64 %key, @{COUNTERS[0]} : i64 vm.return }}""")
+    return Program("\n".join(["vm.module public @module {", support, *functions, "}"]), start.data)
+
+
+def _support() -> str:
+    return Path(__file__).with_name("support.mlir").read_text(encoding="utf-8")
+
+
+class _Start:
+    """The module's globals, and the function that sets them when it is loaded."""
+
+    def __init__(self, is_gpu: bool) -> None:
+        self._f, self._globals = Function(), list[str]()
+        self._commands, self._is_gpu = Commands(self._f, is_gpu), is_gpu
+        self._device = self._f.call("hal.devices.get", (self._f.i32(0), "i32"), gives=_DEVICE)
+        self.data: list[Segment] = []
+
+    def text(self) -> str:
+        return "\n".join([*self._globals, "vm.initializer {", *self._f.lines, "vm.return", "}"])
+
+    def _set(self, name: str, value: str, kind: str, is_new: bool = True) -> None:
+        storage = "i64" if kind == "i64" else "ref"
+        self._globals += [f"vm.global.{storage} private mutable @{name} : {kind}"] * is_new
+        self._f.lines.append(f"vm.global.store.{storage} {value}, @{name} : {kind}")
+
+    def _data(self, segment: Segment) -> tuple[str, str]:
+        """Having a type of contents keeps it outside the module's FlatBuffer, where it can be replaced."""
+        marker, name = placeholder(len(self.data)), f"data{len(self.data)}"
+        self._globals.append(
+            f'vm.rodata private @{name} {{alignment = 64 : i64, mime_type = "application/octet-stream"}} '
+            f'dense<"0x{marker.hex()}"> : vector<{len(marker)}xi8>'
+        )
+        self.data.append(segment)
+        return self._f.op(f"const.ref.rodata @{name} : !vm.buffer"), "!vm.buffer"
+
+    def _query(self, category: str, key: str) -> tuple[str, str]:
+        """Whether the device knows, and its answer."""
+        f, given = self._f, ", ".join(self._commands.text(each)[0] for each in (category, key))
+        knows, answer, types = f.name(), f.name(), f"({_DEVICE}, !vm.buffer, !vm.buffer) -> (i32, i64)"
+        f.lines.append(f"{knows}, {answer} = vm.call @hal.device.query.i64({self._device}, {given}) : {types}")
+        return knows, answer
+
+    def open_device(self, batches: Sequence[Batch]) -> None:
+        f, allocator = self._f, "!vm.ref<!hal.allocator>"
+        self._set("device", self._device, _DEVICE, is_new=False)
+        self._set(
+            "allocator", f.call("hal.device.allocator", (self._device, _DEVICE), gives=allocator), allocator, False
+        )
+        knows, workers = self._query("hal.dispatch", "concurrency")
+        self._set("workers", f.op(f"select.i64 {knows}, {workers}, {f.i64(1)} : i64"), "i64", is_new=False)
+        if self._is_gpu:
+            self._set("spare", f.call("on_device", 4, gives=BUFFER), BUFFER)
+        for batch in batches[:1]:
+            # In IREE's own words, which are where shortrt reads the target of any .vmfb.
+            status = f.select(self._query("hal.executable.format", batch.format)[1], 0, _INCOMPATIBLE)
+            message = f"HAL device `__device_0` not found or unavailable: {batch.device}"
+            f.lines.append(f"vm.cond_fail {f.i32(status)}, {quoted(message)}")
+
+    def load_kernels(self, batches: Sequence[Batch], names: Sequence[str]) -> None:
+        f, text, homes = self._f, self._commands.text, {}
+        for batch in batches:
+            given = (
+                text(batch.format),
+                self._data(Segment.of(batch.code)),
+                (f.pure("const.ref.zero : !vm.buffer"), "!vm.buffer"),
+            )
+            executable = f.call("hal.executable.create", (self._device, _DEVICE), -1, *given, gives=EXECUTABLE)
+            homes |= dict.fromkeys(batch.names, executable)
+        for number, name in enumerate(names):
+            found = f.call("hal.executable.lookup.function", (homes[name], EXECUTABLE), text(name), gives="i64")
+            self._set(f"executable{number}", homes[name], EXECUTABLE)
+            self._set(f"function{number}", found, "i64")
+
+    def load_data(self, weights: Sequence[Segment], interface: Interface) -> None:
+        f = self._f
+        for at, segment in enumerate(weights):
+            self._set(f"weights{at}", f.call("mapped", self._data(segment), segment.nbytes, gives=BUFFER), BUFFER)
+        for at, array in enumerate(interface.state):
+            segment = Segment.of(as_bytes(array))
+            self._set(f"state{at}", f.call("uploaded", self._data(segment), segment.nbytes, gives=BUFFER), BUFFER)
+
+
+def _faults(messages: Sequence[str]) -> list[str]:
+    """Each call gets a status of its own, which the runtime may read when later calls have begun."""
+    reset, check = Function(), Function()
+    exported = ""
+    if messages:
+        status = reset.call("on_host", 4, gives=BUFFER)
+        reset.call("hal.buffer.store", (reset.i32(0), "i32"), (status, BUFFER), 0, (reset.i32(4), "i32"))
+        reset.lines.append(f"vm.global.store.ref {status}, @status : {BUFFER}")
+        status = check.call(FAULTS, gives=BUFFER)
+        word = check.call("hal.buffer.load", (status, BUFFER), 0, (check.i32(4), "i32"), gives="i32")
+        number = check.op(f"ext.i32.i64.u {word} : i32 -> i64")
+        for code, message in enumerate(messages, 1):
+            check.require(check.apply("ne", number, code), message)
+        exported = f"""vm.export @{FAULTS}
+            vm.func @{FAULTS}() -> {BUFFER} {{
+              %status = vm.global.load.ref @status : {BUFFER}
+              vm.return %status : {BUFFER}
+            }}"""
+    pairs = ("reset_status", reset), ("raise_fault", check)
+    return [exported, *("\n".join([f"vm.func private @{name}() {{", *f.lines, "vm.return }"]) for name, f in pairs)]
+
+
+def _main(entry: Entry, interface: Interface, reflection: Mapping[str, object]) -> list[str]:
+    """`main$async` returns once its work is queued. `main` waits for it, as IREE's tools expect."""
+    texts = {
+        key: each if isinstance(each, str) else json.dumps(each, separators=(",", ":"))
+        for key, each in reflection.items()
+    }
+    inputs = [f"%input{at}" for at in range(len(interface.input_names))]
+    results = [f"%output{at}" for at in range(len(interface.output_names))]
+    gives, takes = ", ".join([VIEW] * len(results)), [VIEW] * len(inputs)
+
+    def head(name: str, names: Sequence[str], types: Sequence[str], facts: Mapping[str, str]) -> str:
+        parameters = ", ".join(map("{}: {}".format, names, types))
+        attributes = ", ".join(f"{key} = {quoted(text)}" for key, text in facts.items())
+        return f"""vm.export @{name} as("{name}")
+            vm.func @{name}({parameters}) -> ({gives}) attributes {{noinline, iree.reflection = {{{attributes}}}}} {{"""
+
+    fenced = [*inputs, "%wait", "%signal"], [*takes, FENCE, FENCE]
+    call = f"vm.call @main$async({', '.join(fenced[0])}) : ({', '.join(fenced[1])}) -> ({gives})"
+    return [
+        head("main$async", *fenced, texts | {"iree.abi.model": "coarse-fences"}),
+        *entry.lines,
+        "}",
+        head("main", inputs, takes, {key: text for key, text in texts.items() if key != "shortrt.origins"}),
+        f"%wait = vm.const.ref.zero : {FENCE}",
+        f"%signal = vm.call @fence() : () -> {FENCE}",
+        f"{', '.join(results)} = {call}" if results else call,
+        f"vm.call @await(%signal) : ({FENCE}) -> ()",
+        "vm.call @raise_fault() : () -> ()",
+        f"vm.return {', '.join(results)} : {gives}" if results else "vm.return",
+        "}",
+    ]

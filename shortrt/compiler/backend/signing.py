@@ -1,0 +1,102 @@
+"""What a model's program tells the runtime about itself. docs/compiling.md has the formats."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from onnx_ir import Value
+
+from shortrt.compiler import contracts
+from shortrt.compiler.backend import nodes
+from shortrt.compiler.backend.dispatches import Launch
+from shortrt.compiler.backend.entry import Entry
+from shortrt.compiler.backend.formulas import Formulas, in_kernel
+from shortrt.compiler.backend.vm import Function
+from shortrt.compiler.graph import sizes
+from shortrt.compiler.graph.core import Graph, dims, dtype, kind, operands
+from shortrt.compiler.graph.operators.bodies import ending
+from shortrt.dtypes import TO_MLIR
+from shortrt.dtypes import kind as kind_of_type
+
+SIGNATURE_VERSION = ORIGINS_VERSION = 1
+_SMALL = 150_000  # in the units of a kernel's work: about as long as it takes to wake another thread and to hear back
+_DISPATCH = 1_000  # likewise, the least that one costs
+
+
+def reflection(graph: Graph, interface: contracts.Interface, entry: Entry, is_gpu: bool) -> dict[str, object]:
+    inputs = list(graph.model.graph.inputs)[: len(interface.input_names)]
+    outputs = operands(ending(graph.model.graph))
+    is_static = all(sizes.is_fixed(dims(value)) for value in inputs)
+    stateful = bool(interface.state) or interface.is_random
+    launches = None if stateful or is_gpu else entry.launches
+    bounds = takewhile(lambda bound: _is_small(launches, bound), (4**n for n in range(1, 8)))
+    signature = {
+        "version": SIGNATURE_VERSION,
+        "inputs": [
+            {"name": name, "type": _type(value), "effect": "write" if at in interface.written else "read"}
+            for at, (name, value) in enumerate(zip(interface.input_names, inputs, strict=True))
+        ],
+        "outputs": [
+            {"name": name, "type": _type(value), "aliases": None}
+            for name, value in zip(interface.output_names, outputs, strict=False)
+        ],
+        **_axes(graph, inputs),
+        "stateful": stateful,
+        "small": is_static and _is_small(launches, 0),
+        "small_up_to": 0 if is_static else max(bounds, default=0),
+        "parameters": [],
+        "unaligned": not is_gpu,
+        "faults": entry.contents.faults,
+    }
+    layers = [
+        {"node": node, **graph.choices[node]._asdict()} for node in graph.costs | graph.choices if node in graph.choices
+    ]
+    origins = {
+        "version": ORIGINS_VERSION,
+        "layers": layers,
+        "costs": graph.costs,
+        "dispatches": entry.contents.dispatches,
+    }
+    facts: dict[str, object] = {"shortrt.signature": signature, "shortrt.origins": origins}
+    if interface.structure:
+        facts[contracts.STRUCTURE] = interface.structure
+    if is_gpu:
+        facts["shortrt.skips_empty_launches"] = "1"
+    return facts
+
+
+def _type(value: Value) -> str:
+    shape = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in dims(value))
+    return f"tensor<{shape}{'s' * (kind_of_type(dtype(value)) == 'i')}{TO_MLIR[dtype(value)]}>"
+
+
+def _axes(graph: Graph, inputs: Sequence[Value]) -> dict[str, Any]:
+    """The plainest of the checks, which the runtime can make by itself and word better."""
+    places = {
+        size: (at, axis)
+        for at, x in enumerate(inputs)
+        for axis, size in enumerate(dims(x))
+        if not isinstance(size, int)
+    }
+    groups, fixed = {size: [size] for size in places}, {}
+    for node in graph.model.graph:
+        if kind(node) == nodes.REQUIRE and isinstance(condition := node.meta["formulas"][0], sizes.Equal):
+            a, b = sorted(map(sizes.normal, condition.args), key=lambda size: isinstance(size, int))
+            if a in places and isinstance(b, int):
+                fixed[a] = b
+            elif a in places and b in places and groups[a] is not groups[b]:
+                groups |= dict.fromkeys(joined := groups[a] + groups[b], joined)
+    distinct = {id(group): sorted(places[size] for size in group) for group in groups.values() if len(group) > 1}
+    return {"equal_axes": list(distinct.values()), "fixed_axes": [(*places[size], n) for size, n in fixed.items()]}
+
+
+def _is_small(launches: Sequence[Launch] | None, bound: int) -> bool:
+    """With every dynamic axis as long as `bound`."""
+    if launches is None or len(launches) * _DISPATCH > _SMALL:
+        return False
+    f, work = Function(), 0
+    size = Formulas(f, lambda _: bound)
+    for kernel, numbers in launches:
+        given = {name: size(formula) for name, formula in numbers.items()}
+        work += int(in_kernel(f, given | {kernel.workers.name: 1})(kernel.work)) + _DISPATCH
+    return 0 <= work <= _SMALL

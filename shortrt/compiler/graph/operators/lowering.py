@@ -1,0 +1,114 @@
+"""The layers that got no kernel of their own, and the reductions, as primitives."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from shortrt.compiler.graph import sizes
+from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank
+from shortrt.compiler.graph.operators.padding import pad
+from shortrt.compiler.graph.operators.pools import padding, per_axis
+from shortrt.compiler.graph.operators.primitives import combined
+from shortrt.compiler.graph.operators.reductions import AROUND, REDUCTIONS, is_narrow, reduced_axes
+from shortrt.compiler.graph.operators.shaping import SHAPING, reshape
+from shortrt.compiler.graph.operators.tensors import indexed, new_axis, number
+from shortrt.compiler.graph.sizes import Size
+
+_COMBINERS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul"}
+_MOST_PARTS = 4  # of a concatenation, among which a kernel chooses for each vector
+
+
+def _in_float32(graph: Graph, x: Value) -> Value:
+    return graph.cast(x, np.float32) if is_narrow(x) else x
+
+
+def _reduction(graph: Graph, node: Node) -> Result:
+    given, name, axes = operands(node)[0], kind(node), reduced_axes(node)
+    before, after = AROUND.get(name, (None, None))
+    x = _in_float32(graph, given)
+    if dtype(x).kind != "f" and (after or name == "ReduceLogSumExp"):
+        x = graph.cast(x, np.float64)
+    elif dtype(x).kind in "iu" and name == "ReduceMean":
+        x = graph.cast(x, np.uint64 if dtype(x).kind == "u" else np.int64)
+    if name == "ReduceLogSumExp":
+        top = combined(graph, "Max", x, axes)
+        top = graph.add("Where", graph.add("IsInf", top), 0, top)
+        y = graph.add("Log", combined(graph, "Add", graph.add("Exp", x - top), axes)) + top
+    else:
+        x = x * x if before == "Square" else graph.add(before, x) if before else x
+        y = combined(graph, _COMBINERS.get(name, "Add"), x, axes)
+    if name == "ReduceMean":
+        count = sizes.product(dims(x)[axis] for axis in axes)
+        y = y / number(graph, count if dtype(x).kind == "f" else sizes.greatest(count, 1), dtype(x))
+    y = graph.add(after, y) if after else y
+    return reshape(graph, graph.cast(y, dtype(given)), dims(node.outputs[0]))
+
+
+def _softmax(graph: Graph, node: Node) -> Result:
+    """A SafeSoftmax gives zeros where every element is -inf."""
+    add, (x,), axes = graph.add, operands(node), [attributes(node).get("axis", -1)]
+    top, is_safe = combined(graph, "Max", x, axes), node.op_type == "SafeSoftmax"
+    shifted = x - (add("Where", add("Equal", top, -np.inf), 0, top) if is_safe else top)
+    total = combined(graph, "Add", weights := add("Exp", shifted), axes)
+    if node.op_type == "LogSoftmax":
+        return add("Sub", shifted, add("Log", total))
+    return add("Mul", weights, add("Reciprocal", add("Where", add("Equal", total, 0), 1, total) if is_safe else total))
+
+
+def _product(graph: Graph, node: Node) -> Result:
+    a, b = (_in_float32(graph, x) for x in operands(node))
+    a = new_axis(graph, a, 0) if rank(a) == 1 else a
+    b = reshape(graph, b, [*dims(b)[:-2], 1, dims(a)[-1], dims(b)[-1]])
+    sums = combined(graph, "Add", new_axis(graph, a, rank(a)) * b, [-2])
+    return graph.cast(reshape(graph, sums, dims(node.outputs[0])), dtype(node.outputs[0]))
+
+
+def _convolution(graph: Graph, node: Node) -> Result:
+    """Of [batch, group, column, *positions, channel, *taps], summed over the channels and the taps."""
+    (x, w, *others), options, (batch, columns, *positions) = operands(node, 4), attributes(node), dims(node.outputs[0])
+    if kind(node) == "ConvInteger":
+        x, w, *zeros = (each and graph.cast(each, np.int32) for each in (x, w, *others))
+        x = x - reshape(graph, zeros[0], ()) if zeros[0] else x
+        w = w - reshape(graph, zeros[1], [sizes.product(dims(zeros[1])), *[1] * (rank(w) - 1)]) if zeros[1] else w
+        others = [None]
+    (_, depth, *taps), groups, count = dims(w), options.get("group", 1), len(positions)
+    before, after = padding(options, tuple(taps), dims(x)[2:])
+    strides, dilations = per_axis(options, count, "strides", "dilations")
+
+    def places(image: Size, group: Size, _: Size, *rest: Size) -> list[Size]:
+        under = zip(rest[:count], strides, rest[count + 1 :], dilations, strict=True)
+        return [image, group * depth + rest[count], *(at * stride + tap * step for at, stride, tap, step in under)]
+
+    padded = pad(graph, x, [0, 0, *before], [0, 0, *after], graph.constant(0, dtype(x)))
+    seen = indexed(graph, padded, [batch, groups, 1, *positions, depth, *taps], places)
+    factors = reshape(graph, w, [1, groups, sizes.quotient(dims(w)[0], groups), *[1] * count, depth, *taps])
+    sums = combined(graph, "Add", _in_float32(graph, seen) * _in_float32(graph, factors), range(-count - 1, 0))
+    y = reshape(graph, sums, [batch, columns, *positions])
+    if others[0] is not None:
+        y += reshape(graph, _in_float32(graph, others[0]), [columns, *[1] * count])
+    return graph.cast(y, dtype(node.outputs[0]))
+
+
+def _concatenation(graph: Graph, node: Node) -> Result:
+    """Each of many parts is written into its place by a dispatch of its own."""
+    if len(node.inputs) <= _MOST_PARTS:
+        return None
+    shape, element = dims(node.outputs[0]), dtype(node.outputs[0])
+    axis, whole = attributes(node)["axis"] % len(shape), graph.own("Empty", [], shape, element, shape)
+    starts = itertools.accumulate((dims(x)[axis] for x in operands(node)), initial=0)
+    for part, start in zip(operands(node), starts, strict=False):
+        corner = [start if each == axis else 0 for each in range(len(shape))]
+        whole = graph.own("Insert", [whole, part], corner, element, shape)
+    return whole
+
+
+LOWERINGS: dict[str, Callable[[Graph, Node], Result]] = {
+    "Concat": _concatenation,
+    "MatMul": _product,
+    "Transpose": SHAPING["Transpose"],
+    **dict.fromkeys(("Conv", "ConvInteger"), _convolution),
+    **dict.fromkeys(("LogSoftmax", "Softmax", "shortrt.SafeSoftmax"), _softmax),
+    **dict.fromkeys(REDUCTIONS, _reduction),
+}
