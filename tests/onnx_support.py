@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 import shortrt as srt
 from shortrt.compiler.driver import provenance
+from shortrt.compiler.graph.core import Options
 from shortrt.compiler.graph.passes import prepare
 
 MS = "com.microsoft"
@@ -84,7 +85,9 @@ def made(vmfb):
 
 def prepared(model, recipe):
     """The names of the kernels that a model gets, and of the other operators that compute something."""
-    nodes = list(prepare(onnx_ir.from_proto(model), recipe.simplify, recipe.machine, trusts_stated=False).nodes())
+    nodes = list(
+        prepare(onnx_ir.from_proto(model), Options(recipe.simplify, recipe.machine), trusts_stated=False).nodes()
+    )
     kernels = [node.meta["details"]["kernel"].name for node in nodes if node.op_type == "Kernel"]
     return kernels, [node.op_type for node in nodes if node.op_type not in ("Kernel", "Require", "Results")]
 

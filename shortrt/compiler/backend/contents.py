@@ -1,4 +1,4 @@
-"""What a program holds besides its code, gathered while that is written: kernels, weights and the faults it can have."""
+"""What a program holds besides its code, gathered while that is written: kernels, weights and possible faults."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -132,9 +132,9 @@ class _Fusion:
             return False
         if name in nodes.REDUCTIONS:
             return self._can_reduce_within(node, reads)
-        if len({(read.group, read.path) for read in reads}) == 1:
-            if all(not read.repeats or self._is_hoisted(node.outputs[0], read) for read in reads):
-                return True
+        is_one = len({(read.group, read.path) for read in reads}) == 1
+        if is_one and all(not read.repeats or self._is_hoisted(node.outputs[0], read) for read in reads):
+            return True
         if name in ("Concat", f"{OWN}.Pad", f"{OWN}.Take"):  # which would choose or look up again each time
             return name == f"{OWN}.Pad" and len(reads) == 1 and self._machine.gpu
         if len(reads) > _MOST_PARTS and name not in nodes.SOURCES:

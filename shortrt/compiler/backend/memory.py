@@ -83,7 +83,7 @@ class Memory:
         self.later(lambda: self._commands.copy(source, target))
 
     def take(self, values: Sequence[Value], shared: set[Value]) -> list[Storage]:
-        """Memory with these values in it that this step may write: their own if nothing else needs it, or else copies."""
+        """Memory with these values that this step may write: their own if nothing else needs it, or else copies."""
         taken: list[Storage] = []
         for value in values:
             storage = self.of(value)

@@ -134,9 +134,9 @@ def divide(position: Expr, divisor: Size) -> tuple[Expr, Expr]:
 
 def _ask_for_split(position: Expr, divisor: Size) -> None:
     for term, factor in terms(position):
-        if term.op == "loop" and term.detail.is_whole and (inner := sizes.exactly(divisor, factor)) is not None:
-            if sizes.exactly(extent(term), inner) not in (None, 0, 1):
-                raise Split(term, inner)
+        inner = sizes.exactly(divisor, factor) if term.op == "loop" and term.detail.is_whole else None
+        if inner is not None and sizes.exactly(extent(term), inner) not in (None, 0, 1):
+            raise Split(term, inner)
 
 
 def less(a: Expr, b: Expr) -> Expr:

@@ -83,7 +83,7 @@ class _Start:
         """Having a type of contents keeps it outside the module's FlatBuffer, where it can be replaced."""
         marker, name = placeholder(len(self.data)), f"data{len(self.data)}"
         self._globals.append(
-            f'vm.rodata private @{name} {{alignment = 64 : i64, mime_type = "application/octet-stream"}} '
+            f'vm.rodata private @{name} <alignment = 64, mime_type = "application/octet-stream"> '
             f'dense<"0x{marker.hex()}"> : vector<{len(marker)}xi8>'
         )
         self.data.append(segment)

@@ -172,7 +172,8 @@ class _Tracer:
         if name in ("Bitcast", "Cast", "Convert", "Narrow"):
             return make("bitcast" if name == "Bitcast" else "convert", result, found)
         if name in ("Div", "Mod") and dtypes.kind(result) in "iu":
-            if (divisor := constant(operands(node)[1])) is None or not divisor.all():
+            divisor = constant(operands(node)[1])
+            if divisor is None or not divisor.all():
                 is_zero = elements.apply("Equal", found[1], elements.constant(0, result))
                 found[1] = self._checked(
                     node, elements.apply("Not", is_zero), found[1], "an integer is divided by zero"
@@ -228,7 +229,7 @@ class _Tracer:
         return self.element(x, self._looked_up(node, place, indices, dims(x))[0])
 
     def _looked_up(self, node: Node, place: Place, indices: Sequence[Value], shape: Dims) -> tuple[Place, list[Expr]]:
-        """The place that a Take reads or a Scatter writes, and whether each index was in range. One that is not is 0."""
+        """Where a Take reads or a Scatter writes, and whether each index was in range. One that is not is 0."""
         details, given, axes, holds = node.meta["details"], iter(indices), [], []
         for size, axis in zip(shape, details["axes"], strict=True):
             if axis is not None:

@@ -10,7 +10,7 @@ from shortrt.compiler.backend.library import Batch
 from shortrt.compiler.driver import cache
 from shortrt.compiler.driver.building import compiler_version, flag_digests
 from shortrt.compiler.driver.fingerprints import digest
-from shortrt.compiler.driver.recipes import flag_name
+from shortrt.compiler.driver.recipes import flag_name, merge_flags
 from shortrt.compiler.driver.targets import Target
 from shortrt.kernels.language.executables import Function, as_executable
 
@@ -18,10 +18,19 @@ if TYPE_CHECKING:
     from shortrt.compiler.driver.pipeline import Pipeline
 
 _SUFFIX = ".bin"
-_OWN_FLAGS = ("--iree-hal-link-executables=false", "--iree-vm-bytecode-module-optimize=false")
+_OWN_FLAGS = (
+    "--iree-hal-link-executables=false",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-llvmcpu-link-ukernel-bitcode=false",
+    "--iree-vm-bytecode-module-strip-source-map",
+)
 # A CPU's kernels are already vectors and loops, and IREE's own passes would take as long again to find that out.
 _TO_LLVM = "func.func(cse,convert-scf-to-cf),iree-convert-to-llvm,reconcile-unrealized-casts"
-_TO_BYTECODE = "vm.module(iree-vm-hoist-inlined-rodata,iree-vm-global-initialization,canonicalize,symbol-dce)"
+# The host program is already as short as it gets, so it takes only the passes without which it cannot be written out.
+_TO_BYTECODE = (
+    "vm.module(iree-vm-hoist-inlined-rodata,iree-vm-global-initialization,iree-vm-annotate-functions,"
+    "iree-vm-convert-to-yieldable-calls,iree-vm-materialize-ref-discards)"
+)
 
 
 class Toolchain:
@@ -53,7 +62,7 @@ class Toolchain:
         from shortrt.compiler.driver.pipeline import Pipeline, set_flags
 
         self._announce("reading flags")
-        set_flags((*_OWN_FLAGS, *self._flags))
+        set_flags(merge_flags(_OWN_FLAGS, self._flags))
         return Pipeline
 
     def compile_kernels(self, groups: Sequence[Sequence[Function]]) -> list[Batch]:
@@ -80,7 +89,7 @@ class Toolchain:
             pipeline.advance("hal")
             batches = []
             for at, group in enumerate(groups):
-                (binary,) = irtools.children(ir.SymbolTable(module)[f"kernels{at}"].operation)
+                binary, *_ = irtools.children(ir.SymbolTable(module)[f"kernels{at}"].operation)
                 code, kind = bytes(memoryview(binary.attributes["data"])), binary.attributes["format"].value
                 batches.append(Batch([function.name for function in group], kind, str(device), code))
         return batches

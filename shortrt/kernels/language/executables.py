@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from shortrt.kernels.language.kernel import THREADS, Kernel
+from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.values import Value, listed
 
 _NAME = "\0"  # stands for a function's name until that is known
@@ -52,8 +52,7 @@ def as_function(k: Kernel) -> Function:
     lines.append(k.body(subspan, "hal.interface.workgroup.id"))
     definition = "\n".join([f"func.func @{_NAME}() attributes {{{k.translation}}} {{", *lines, "}"])
     name = f"{k.name}_{xxh3_64_hexdigest(definition.encode())}"
-    size = f"workgroup_size = [{THREADS if k.machine.gpu else 1} : index, 1 : index, 1 : index]"
-    export = f"layout(#hal.pipeline.layout{layout}) attributes {{{size}}}"
+    export = f"layout(#hal.pipeline.layout{layout})"
     return Function(name, export, definition.replace(_NAME, name), tuple(words), reads_table)
 
 

@@ -1,4 +1,4 @@
-"""The operators that read and write at indices. One out of range is a fault of the call, and touches nothing outside."""
+"""The operators that read and write at indices. One out of range is a fault of the call, and touches nothing."""
 
 from collections.abc import Callable
 

@@ -52,9 +52,17 @@ def _softmax(graph: Graph, node: Node) -> Result:
     top, is_safe = combined(graph, "Max", x, axes), node.op_type == "SafeSoftmax"
     shifted = x - (add("Where", add("Equal", top, -np.inf), 0, top) if is_safe else top)
     total = combined(graph, "Add", weights := add("Exp", shifted), axes)
-    if node.op_type == "LogSoftmax":
-        return add("Sub", shifted, add("Log", total))
     return add("Mul", weights, add("Reciprocal", add("Where", add("Equal", total, 0), 1, total) if is_safe else total))
+
+
+def _log_softmax(graph: Graph, node: Node) -> Result:
+    """The largest term is 1, and is kept out of the sum so that a small loss keeps its digits."""
+    add, (x,), axes = graph.add, operands(node), [attributes(node).get("axis", -1)]
+    shifted = x - combined(graph, "Max", x, axes)
+    is_top = add("Equal", shifted, 0)
+    ties = combined(graph, "Add", add("Where", is_top, graph.constant(1, dtype(x)), 0), axes) - 1
+    others = combined(graph, "Add", add("Where", is_top, 0, add("Exp", shifted)), axes)
+    return add("Sub", shifted, add("Log1p", others + ties))
 
 
 def _product(graph: Graph, node: Node) -> Result:
@@ -106,9 +114,10 @@ def _concatenation(graph: Graph, node: Node) -> Result:
 
 LOWERINGS: dict[str, Callable[[Graph, Node], Result]] = {
     "Concat": _concatenation,
+    "LogSoftmax": _log_softmax,
     "MatMul": _product,
     "Transpose": SHAPING["Transpose"],
     **dict.fromkeys(("Conv", "ConvInteger"), _convolution),
-    **dict.fromkeys(("LogSoftmax", "Softmax", "shortrt.SafeSoftmax"), _softmax),
+    **dict.fromkeys(("Softmax", "shortrt.SafeSoftmax"), _softmax),
     **dict.fromkeys(REDUCTIONS, _reduction),
 }

@@ -88,6 +88,8 @@ def indexed(graph: Graph, x: Value, shape: Sequence[Size], places: Callable[...,
 def bitcast(graph: Graph, x: Value, element: DType | type) -> Value:
     if (array := constant(x)) is not None:
         return graph.constant(array.view(element))
+    if np.bool_ in (dtype(x), element):
+        return graph.cast(graph.cast(x, np.uint8), element)
     return graph.own("Bitcast", [x], (), np.dtype(element), dims(x))
 
 
