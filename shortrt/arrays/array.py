@@ -260,10 +260,10 @@ class DeviceArray(Derived):
             # A result that nothing else can reach is as good as a copy. Only `self` and this frame refer to its memory.
             is_alone = sys.getrefcount(self) == OF_A_TEMPORARY and sys.getrefcount(allocation) == OF_A_TEMPORARY + 1
             if is_alone and allocation.is_own and 0 < nbytes == allocation.nbytes and not allocation.shared:
-                return _ndarray(layout._shape, self._dtype, allocation.host_bytes())
+                return _ndarray(layout._shape, self._dtype, allocation.host_view())
+            at = self._start + layout._offset * self._dtype.itemsize
             if nbytes:
-                at = self._start + layout._offset * self._dtype.itemsize
-                return _ndarray(layout._shape, self._dtype, copies.download(span(allocation, at, nbytes)))
+                return _ndarray(layout._shape, self._dtype, copies.read_mapped(allocation, at, nbytes))
         recording.refuse_reading()
         if 0 in layout._shape:
             self.wait()

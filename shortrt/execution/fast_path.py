@@ -21,9 +21,8 @@ from shortrt.execution.arguments import Input, array_type
 from shortrt.execution.caller import Caller
 from shortrt.execution.direct import bare_upload, can_be_lent
 from shortrt.execution.handles import exact_storage
-from shortrt.execution.lending import LEND_FROM
 from shortrt.execution.signature import Signature, Value
-from shortrt.hal.allocation import ALIGNMENT, Allocation
+from shortrt.hal.allocation import Allocation
 from shortrt.hal.lent_arrays import lend_array
 from shortrt.hal.modules import call_error
 from shortrt.hal.recording import recorders
@@ -33,6 +32,7 @@ from shortrt.layout import Layout
 
 # Argument buffers and the last result are kept from one call to the next, if they are small.
 _KEEP_UP_TO = 64 << 10
+_TAKEN_FROM = 8 << 10  # bytes of a result from which it pays to let `numpy` take its memory
 _KEPT_SHAPES = 32
 _SHAPE = attrgetter("shape")
 
@@ -45,7 +45,7 @@ class _Slot:
     def __init__(self, input: Input, value: Value) -> None:
         self.dtype, self.shape, self.type = input.host_dtype, value.shape, input.type
         self.input = input
-        self.lends = _nbytes(value) > (LEND_FROM if input.alignment < ALIGNMENT else _KEEP_UP_TO)
+        self.lends = _nbytes(value) > _KEEP_UP_TO
         self.host: Any = None  # the memory of the buffer view `ref`
         self.ref: Any = None
 
@@ -135,7 +135,7 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
     layout, nbytes, outputs = Layout([size or 0 for size in result.shape or ()]), _nbytes(result), ValueList(1)
     faults, is_foreseen = caller.entry.faults, len(signature.outputs) == 1 and nbytes > 0
     is_kept = is_foreseen and nbytes <= _KEEP_UP_TO  # by the list of outputs, until the next call
-    may_be_taken = nbytes > LEND_FROM and not foreign  # by `numpy`. That costs a smaller one more than it saves.
+    may_be_taken = nbytes > _TAKEN_FROM and not foreign
     # The shape of a model's result may follow the values of its arguments, as that of NonZero does.
     sizes = list(layout.shape)
     may_vary = signature.unaligned and None in (caller.signature.outputs[0].shape or ())

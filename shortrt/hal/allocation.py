@@ -64,12 +64,17 @@ class Allocation(Guarded):
     def host_bytes(self) -> Array:
         """The memory itself, as uint8. It stays valid for as long as the array lives."""
         if self._bytes is None:
-            try:
-                memory = self.buffer if self.view is None else self.view.deref(BufferView)
-                self._bytes = np.frombuffer(memory.map(), np.uint8) if self.nbytes else np.empty(0, np.uint8)
-            except FAILURES as error:
-                raise DeviceError(f"Cannot map the memory of {self.origin}: {reason(error)}.") from None
+            self._bytes = np.frombuffer(self.host_view(), np.uint8) if self.nbytes else np.empty(0, np.uint8)
         return self._bytes
+
+    def host_view(self) -> memoryview:
+        """The same as a memoryview, which is quicker to make. The allocation must not be empty."""
+        if self._bytes is not None:
+            return self._bytes.data
+        try:
+            return memoryview((self.buffer if self.view is None else self.view.deref(BufferView)).map())
+        except FAILURES as error:
+            raise DeviceError(f"Cannot map the memory of {self.origin}: {reason(error)}.") from None
 
     def address(self) -> int:
         return int(self.host_bytes().__array_interface__["data"][0])

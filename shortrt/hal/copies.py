@@ -21,6 +21,7 @@ from shortrt.hal.spans import Span, span
 _CHUNK = 8 << 20  # the most that one staging buffer carries
 _POOLED = 8  # staging buffers kept for reuse: pinned memory is slow to allocate
 _TILE = 1 << 20  # a long fill pattern is repeated this far, then copied
+_BRIEF_READ = 512 << 10  # a copy that may keep other threads waiting
 _SHARED_READ = 8 << 20  # from here, the workers of a CPU device copy to the host sooner than one thread does
 
 
@@ -184,6 +185,16 @@ def stored(device: Backend, data: Array, origin: str, host: bool = False) -> Spa
     else:
         upload(storage, data)
     return storage
+
+
+def read_mapped(allocation: Allocation, at: int, nbytes: int) -> Array | bytearray:
+    """`download` for a CPU device, with a short cut for a little memory that nothing writes."""
+    if nbytes <= _BRIEF_READ and allocation.writer is None:
+        memory = allocation.host_view()[at : at + nbytes]
+        # Unlike NumPy, a bytearray copies without letting another thread run, so this needs no lock.
+        if not allocation.device.locks.held and allocation.writer is None:
+            return bytearray(memory)
+    return download(span(allocation, at, nbytes))
 
 
 def download(source: Span) -> Array:
