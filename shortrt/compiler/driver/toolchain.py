@@ -74,6 +74,8 @@ class Toolchain:
 
         pipeline = self._new_pipeline()
         self._announce("generating code")
+        if self._target.backend == "vulkan":  # IREE gives all functions of a shader one block of constants.
+            groups = [[function] for group in groups for function in group]
         text = "\n".join(as_executable(f"kernels{at}", group) for at, group in enumerate(groups))
         with pipeline.context, ir.Location.unknown():
             module = pipeline.parse(text.encode(), "kernels", text=True, reached="stream")

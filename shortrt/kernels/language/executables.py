@@ -12,6 +12,9 @@ from shortrt.kernels.language.values import Value, listed
 _NAME = "\0"  # stands for a function's name until that is known
 _MOST_ON_CPU, _MOST_ON_GPU = 64, 24  # constants of a dispatch. Vulkan promises 32, of which IREE takes some.
 _TABLE = "memref<?xi32, #hal.descriptor_type<storage_buffer>>"
+# The host program chooses the grid. Without this, IREE would take it for one workgroup, and each one's place for 0.
+_ANY_GRID = """ count(%device: !hal.device, %x: index, %y: index, %z: index) -> (index, index, index) {
+    hal.return %x, %y, %z : index, index, index }"""
 
 
 class Function(NamedTuple):
@@ -52,7 +55,7 @@ def as_function(k: Kernel) -> Function:
     lines.append(k.body(subspan, "hal.interface.workgroup.id"))
     definition = "\n".join([f"func.func @{_NAME}() attributes {{{k.translation}}} {{", *lines, "}"])
     name = f"{k.name}_{xxh3_64_hexdigest(definition.encode())}"
-    export = f"layout(#hal.pipeline.layout{layout})"
+    export = f"layout(#hal.pipeline.layout{layout})" + _ANY_GRID * k.machine.gpu
     return Function(name, export, definition.replace(_NAME, name), tuple(words), reads_table)
 
 
