@@ -15,7 +15,7 @@ from shortrt.compiler.backend.lasting import SOURCE, guarded_copy
 from shortrt.compiler.backend.memory import LASTING, Memory, byte_count
 from shortrt.compiler.backend.steps import Step
 from shortrt.compiler.backend.tracing import Traced
-from shortrt.compiler.backend.vm import BUFFER
+from shortrt.compiler.backend.vm import BUFFER, Number
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, dims, dtype, kind, label
 from shortrt.compiler.graph.sizes import Size
@@ -84,7 +84,7 @@ class Dispatcher:
             pairs = zip(buffer.shape, dims(x), strict=False)
             numbers |= {size.name: formula for size, formula in pairs if isinstance(size, language.Value)}
         self._compute_sizes(list(numbers.values()))
-        compute = in_kernel(self._f, {name: memory.size(size) for name, size in numbers.items()})
+        compute = in_kernel(self._f, self._given(Launch(kernel, numbers)))
         for condition, message in kernel.checks:
             self._f.require(compute(condition), f"{message} in {label(node)}")
         taken = iter(memory.take(step.takes, step.shares))
@@ -101,6 +101,10 @@ class Dispatcher:
         self._contents.layers.append(kernel.name)
         bindings = [storages[buffer] for buffer in kernel.buffers()]
         self._compute(node, Launch(kernel, numbers), [node], given, bindings, storages[kernel.outputs[0]])
+
+    def _given(self, launch: Launch) -> dict[str, Number]:
+        given = {name: self._memory.size(size) for name, size in launch.numbers.items()}
+        return given | {launch.kernel.workers.name: self._f.pure("global.load.i64 @workers : i64")}
 
     def _compute_sizes(self, needed: Sequence[Size]) -> None:
         """Before any memory is taken for the step, since a size may make the host wait for the device."""
@@ -132,8 +136,7 @@ class Dispatcher:
         """Gives the name of the dispatch."""
         f, memory, kernel = self._f, self._memory, launch.kernel
         number, function = self._contents.function(kernel)
-        given = {name: memory.size(size) for name, size in launch.numbers.items()}
-        given[kernel.workers.name] = f.pure("global.load.i64 @workers : i64")
+        given = self._given(launch)
         indices, grid = kernel.indices(), in_kernel(f, given)(kernel.grid)
         words = [f.i32(given[indices[at].name], shift) for at, shift in function.words]
         self._contents.dispatches.append({"name": function.name, "nodes": sources})

@@ -11,7 +11,7 @@ from shortrt.compiler.backend.commands import ROW_MAJOR, Commands
 from shortrt.compiler.backend.contents import Contents
 from shortrt.compiler.backend.control import Control, known_to_host, move_to_host
 from shortrt.compiler.backend.dispatches import Dispatcher, Launch
-from shortrt.compiler.backend.fusion import stored_values
+from shortrt.compiler.backend.fusion import fuse
 from shortrt.compiler.backend.lasting import updates_in_place
 from shortrt.compiler.backend.memory import LASTING, Memory, byte_count
 from shortrt.compiler.backend.steps import Body, plan_body
@@ -49,10 +49,10 @@ def write_entry(graph: Graph, interface: Interface, machine: Machine, traces: bo
         for value in (*nodes.data(node), *node.outputs[: kind(node) != nodes.END]):
             if dtype(value) not in TO_HAL:
                 raise refusal(node, f"of {dtype(value).name}, which a device cannot hold")
-    stored = stored_values(graph, machine, by_node=traces)
-    body = plan_body(graph.model.graph, stored, set())
+    fused = fuse(graph, machine, by_node=traces)
+    body = plan_body(graph.model.graph, fused, set())
     if updates and _has_faults(body):
-        body = plan_body(graph.model.graph, stored, set(updates))
+        body = plan_body(graph.model.graph, fused, set(updates))
 
     commands = Commands(f, machine.gpu)
     memory = Memory(graph, commands, contents)

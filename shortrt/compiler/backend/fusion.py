@@ -12,7 +12,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.backend import nodes
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import OWN, Graph, constant, dims, kind, label, rank
+from shortrt.compiler.graph.core import OWN, Graph, constant, dims, dtype, kind, label, rank
 from shortrt.compiler.graph.sizes import Dims
 from shortrt.kernels import arithmetic
 from shortrt.kernels.targets.machine import Machine
@@ -24,6 +24,7 @@ _MOST_NODES = 96  # in one kernel, whose time to compile grows faster than that
 _MOST_REDUCTIONS = 4
 _MOST_PARTS = 8  # of a kernel that each read their own places, such as the corners of an interpolation
 _CHEAP = 4  # instructions, which cost less to repeat than to store and load
+_COSTLY = 12  # likewise, which cost more
 _EVERY_LOOP = (-1,)
 
 
@@ -50,9 +51,16 @@ class _Read(NamedTuple):
     spent: int = 0  # instructions on the way that are repeated
 
 
-def stored_values(graph: Graph, machine: Machine, by_node: bool) -> set[Value]:
+class Fused(NamedTuple):
+    stored: set[Value]
+    # By a kernel's last node, a costly value that one of its reductions leaves in the result's memory for the last pass
+    parked: dict[Node, Value]
+
+
+def fuse(graph: Graph, machine: Machine, by_node: bool) -> Fused:
     """With `by_node`, no kernel computes parts of two nodes of the source."""
-    return _Fusion(graph, machine, by_node).stored
+    fusion = _Fusion(graph, machine, by_node)
+    return Fused(fusion.stored, fusion.parked)
 
 
 def _own_axes(x: Value, shape: Dims) -> Axes | None:
@@ -71,6 +79,7 @@ class _Fusion:
         self._machine, self._by_node = machine, by_node
         self._reads: dict[Value, set[_Read]] = defaultdict(set)
         self.stored: set[Value] = set()
+        self.parked: dict[Node, Value] = {}
         order = list(graph.nodes())
         self._after_reduction: set[Value] = set()
         for node in order:
@@ -106,6 +115,7 @@ class _Fusion:
             for read in reads:
                 read.group.reads.discard(result)
                 read.group.size += 1
+            self._park(node, reads)
         else:
             self.stored.add(result)
             if name == f"{OWN}.Reshape":
@@ -141,6 +151,14 @@ class _Fusion:
             return False
         tensors = {x for x in given if sizes.product(dims(x)) != 1}
         return len(tensors) <= 1 and all(read.spent + self._cost(node) <= _CHEAP for read in reads)
+
+    def _park(self, node: Node, reads: set[_Read]) -> None:
+        """Such as the exponentials of a softmax."""
+        value, root = node.outputs[0], next(iter(reads)).group.root if reads else node
+        is_of_rows = {(read.group.root, read.path, read.is_moved) for read in reads} == {(root, (), False)}
+        is_read_twice = {read.within is None for read in reads} == {True, False}
+        if is_of_rows and is_read_twice and self._cost(node) >= _COSTLY and dtype(value) == dtype(root.outputs[0]):
+            self.parked.setdefault(root, value)
 
     def _cost(self, node: Node) -> int:
         if kind(node) in arithmetic.OPERATORS:
@@ -190,6 +208,8 @@ class _Fusion:
         if name in nodes.ELEMENTWISE:
             if sizes.product(dims(x)) == sizes.product(shape):
                 return read if rank(x) == len(shape) else further
+            if [size == 1 for size in (1,) * (len(shape) - rank(x)) + dims(x)] == [size == 1 for size in shape]:
+                return further  # A dynamic axis may prove to be 1, but is unlikely to.
             axes = _own_axes(x, shape)
             is_straight = not read.repeats and not read.is_moved and (read.within is not None or not read.path)
             if axes and is_straight:

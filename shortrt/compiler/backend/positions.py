@@ -169,7 +169,8 @@ def of_formula(formula: Size, known: Mapping[Size, Expr]) -> Expr:
 
 
 def _select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    return alone(make("select", None, [condition, then, otherwise]))
+    """A choice that the whole kernel shares is a branch, which saves it the other's work."""
+    return alone(make("select" if condition.loops else "choose", None, [condition, then, otherwise]))
 
 
 def _division(formula: Size, dividend: Expr, known: Mapping[Size, Expr]) -> Expr:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from shortrt.compiler.backend import nodes
+from shortrt.compiler.backend.fusion import Fused
 from shortrt.compiler.backend.tracing import Traced, trace
 from shortrt.compiler.graph.core import bodies, kind
 
@@ -24,15 +25,15 @@ class Body(NamedTuple):
     last: dict[Value, int]  # by home
 
 
-def plan_body(graph: ir.Graph, stored: set[Value], lasting: set[Node]) -> Body:
+def plan_body(graph: ir.Graph, fused: Fused, lasting: set[Node]) -> Body:
     """`lasting` has the nodes that write memory which outlives the call."""
     steps = []
     for node in graph:
         name = kind(node)
-        if name in nodes.ALIASES or (name in nodes.NESTS and node.outputs[0] not in stored):
+        if name in nodes.ALIASES or (name in nodes.NESTS and node.outputs[0] not in fused.stored):
             continue
-        inner = [plan_body(body, stored, lasting) for body in _in_order(node)]
-        traced = trace(node, stored, node in lasting) if name in nodes.NESTS else None
+        inner = [plan_body(body, fused, lasting) for body in _in_order(node)]
+        traced = trace(node, fused, node in lasting) if name in nodes.NESTS else None
         takes, shares = nodes.data(node), list(traced.buffers.values()) if traced else []
         if traced:
             takes = takes[: name in nodes.IN_PLACE]

@@ -9,6 +9,7 @@ from onnx_ir import Node, Value
 
 from shortrt import dtypes
 from shortrt.compiler.backend import elements, nodes, positions
+from shortrt.compiler.backend.fusion import Fused
 from shortrt.compiler.backend.merging import merge_loops
 from shortrt.compiler.backend.places import Place
 from shortrt.compiler.graph import sizes
@@ -28,11 +29,11 @@ class Traced(NamedTuple):
     nodes: list[Node]  # all that it computes
 
 
-def trace(root: Node, stored: set[Value], only_if_sound: bool = False) -> Traced:
+def trace(root: Node, fused: Fused, only_if_sound: bool = False) -> Traced:
     """With `only_if_sound`, the target keeps its elements once the call has a fault."""
     factors: dict[Hashable, list[Size]] = {}
     while True:
-        tracer = _Tracer(stored, factors)
+        tracer = _Tracer(fused.stored, fused.parked.get(root), factors)
         try:
             nest = tracer.nest(root, only_if_sound)
         except positions.Split as split:
@@ -44,7 +45,8 @@ def trace(root: Node, stored: set[Value], only_if_sound: bool = False) -> Traced
 
 
 class _Tracer:
-    def __init__(self, stored: set[Value], factors: dict[Hashable, list[Size]]) -> None:
+    def __init__(self, stored: set[Value], parked: Value | None, factors: dict[Hashable, list[Size]]) -> None:
+        self._parked, self._own_place = parked, positions.fixed(0)
         self._stored, self._factors = stored, factors  # the extents of the loops that run along each axis
         self._known: dict[tuple[Value, Expr], Expr] = {}
         self.owners: dict[Expr, tuple[Hashable, int]] = {}  # of each loop, its axis and its place among those
@@ -61,6 +63,7 @@ class _Tracer:
         walks = [self._walk(axis, size) for axis, size in enumerate(dims(source))]
         loops = tuple(loop for _, own in walks for loop in own)
         place = Place(dims(source), [position for position, _ in walks])
+        self._own_place = place.flat
         if source is result:
             return Nest(loops, place.flat, self._computed(root, place))
         self.nodes[root] = None
@@ -139,7 +142,15 @@ class _Tracer:
         if (key := (value, place.flat)) not in self._known:
             node = value.producer()
             is_stored = node is None or (value in self._stored and kind(node) not in nodes.SOURCES)
-            self._known[key] = self._load(value, place.flat) if is_stored else self._computed(node, place)
+            if is_stored:
+                found = self._load(value, place.flat)
+            elif value is not self._parked:
+                found = self._computed(node, place)
+            elif place.flat is self._own_place:
+                found = make("load", dtype(value), [place.flat], TARGET)
+            else:
+                found = make("park", dtype(value), [self._computed(node, place), place.flat])
+            self._known[key] = found
         return self._known[key]
 
     def _load(self, value: Value, address: Expr) -> Expr:

@@ -100,6 +100,8 @@ class Output:
     ) -> None:
         """Finish and store one vector, or no more than `count` lanes of it. `others` are more inputs of the steps."""
         offset = row * self._width + column
+        if not x.is_float and x.element != self._epilogue.element:  # whole sums, unless they are the result as they are
+            x, others = x.cast("sitofp", "f32"), {name: y.cast("sitofp", "f32") for name, y in others.items()}
         loaded = {name: weight.vector(pointer, column, count) for name, (weight, pointer) in self._channels.items()}
         loaded |= {name: self._load(buffer, row, column, count) for name, buffer in self._tensors.items()}
         (self._pointer + offset).store(self._epilogue.evaluate(self._k, x, {**loaded, **others}), count)

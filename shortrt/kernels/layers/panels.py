@@ -127,11 +127,11 @@ def _vacate_registers(k: Code) -> None:
 
 
 def on_stack(k: Kernel, sums: Sequence[Value], width: int) -> Sums:
-    finished = k.stack(len(sums) * k.lanes).view(sums[0].element)
+    finished = k.stack(len(sums) * k.lanes * WIDTHS[sums[0].element] // 4).view(sums[0].element)
     for i, total in enumerate(sums):
         (finished + i * k.lanes).store(total)
     _vacate_registers(k)
-    return lambda r, column: (finished + (r * width + column)).floats()
+    return lambda r, column: (finished + (r * width + column)).load()
 
 
 class Repacked(NamedTuple):

@@ -17,6 +17,7 @@
 | apply | operands | operator, attributes | An element-wise operator |
 | convert, bitcast | operand | | |
 | check | condition, operand | name | The operand. Unless the condition holds, the call has the fault of that name |
+| park | operand, position | | The operand, which is also stored there in the target for a later load |
 | reduce | operand, then each loop's start and stop | operator, loops | |
 """
 

@@ -105,6 +105,9 @@ class Scope:
             return k.compare("ne", stored, 0) if expr.dtype == np.bool_ else stored
         if op == "choose":
             return self._choose(expr)
+        if op == "park":
+            self.store(expr.args[1], parked := self.value(expr.args[0]))
+            return parked
         if op == "reduce":
             return self.reducer(self, expr)
         return self._apply(expr, *map(self.value, expr.args))
@@ -170,7 +173,7 @@ class Scope:
 
     def _choose(self, expr: Expr) -> Value:
         k, (test, *arms) = self.k, expr.args
-        condition, element = self.value(test), arithmetic.register_type(expr.dtype)
+        condition, element = self.value(test), "index" if expr.dtype is None else arithmetic.register_type(expr.dtype)
         lanes = self.lanes if self.along in expr.loops else 1
 
         def computed(scope: Scope, arm: Expr) -> Callable[[], list[Value]]:

@@ -65,6 +65,8 @@ def as_groups(graph: Graph, x: Value, groups: Size) -> Value:
 
 def normalize_groups(graph: Graph, node: Node) -> Result:
     (x,), details = operands(node), node.meta["details"]
+    if details["groups"] == dims(x)[1]:
+        return _normalized(graph, x, tuple(range(2, rank(x))), details["epsilon"])[0]
     return reshape(
         graph, _normalized(graph, as_groups(graph, x, details["groups"]), (2,), details["epsilon"])[0], dims(x)
     )

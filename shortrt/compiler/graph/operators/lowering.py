@@ -13,10 +13,14 @@ from shortrt.compiler.graph.operators.pools import padding, per_axis
 from shortrt.compiler.graph.operators.primitives import combined
 from shortrt.compiler.graph.operators.reductions import AROUND, REDUCTIONS, is_narrow, reduced_axes
 from shortrt.compiler.graph.operators.shaping import SHAPING, reshape
-from shortrt.compiler.graph.operators.tensors import indexed, new_axis, number
+from shortrt.compiler.graph.operators.tensors import indexed, new_axis, number, run_kernel
 from shortrt.compiler.graph.sizes import Size
+from shortrt.dtypes import TO_MLIR
+from shortrt.kernels.layers.epilogue import Epilogue
+from shortrt.kernels.layers.product import matrices
 
 _COMBINERS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul"}
+_WORTH_TILES = 4  # rows, columns and terms
 _MOST_PARTS = 4  # of a concatenation, among which a kernel chooses for each vector
 
 
@@ -68,6 +72,13 @@ def _log_softmax(graph: Graph, node: Node) -> Result:
 def _product(graph: Graph, node: Node) -> Result:
     a, b = (_in_float32(graph, x) for x in operands(node))
     a = new_axis(graph, a, 0) if rank(a) == 1 else a
+    shape = dims(node.outputs[0])
+    is_tiled = rank(a) <= len(shape) > 1 and min(map(sizes.likely, (*shape[-2:], dims(a)[-1]))) >= _WORTH_TILES
+    if graph.machine and dtype(a) in (np.float64, np.int32, np.int64) and is_tiled:
+        factors = (reshape(graph, x, (1,) * (len(shape) - rank(x)) + dims(x)) for x in (a, b))
+        return run_kernel(
+            graph, matrices, shape, *factors, Epilogue("", element=TO_MLIR[dtype(a)]), why="it multiplies two tensors"
+        )
     b = reshape(graph, b, [*dims(b)[:-2], 1, dims(a)[-1], dims(b)[-1]])
     sums = combined(graph, "Add", new_axis(graph, a, rank(a)) * b, [-2])
     return graph.cast(reshape(graph, sums, dims(node.outputs[0])), dtype(node.outputs[0]))

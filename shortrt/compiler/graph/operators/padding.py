@@ -54,7 +54,9 @@ def pad(graph: Graph, x: Value, before: Sequence[Size], after: Sequence[Size], f
         if filler == "wrap":
             return sizes.modulo(place, size)
         period = sizes.greatest(2 * size - 2, 1)
-        place = sizes.modulo(place, period)
+        # It takes a division only where the padding is as wide as the axis, and so is reflected more than once.
+        is_once = sizes.less(sizes.greatest(before[axis], after[axis]), size)
+        place = sizes.select(is_once, sizes.greatest(place, -place), sizes.modulo(place, period))
         return sizes.least(place, period - place)
 
     return remap(graph, x, shape, position)

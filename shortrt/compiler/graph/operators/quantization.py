@@ -15,6 +15,9 @@ from shortrt.compiler.graph.operators.tensors import pick, run_kernel
 from shortrt.dtypes import DType
 from shortrt.kernels.layers.dots import has_byte_products
 from shortrt.kernels.layers.elements import quantization_range
+from shortrt.kernels.layers.epilogue import Epilogue
+from shortrt.kernels.layers.product import Part, dense
+from shortrt.kernels.weights.types import Weight
 
 _BYTES = (np.int8, np.uint8)
 
@@ -113,13 +116,25 @@ def dynamic_quantization(graph: Graph, node: Node) -> Result:
 
 
 def integer_product(graph: Graph, node: Node) -> Result:
-    a, b, *zeros = (x and graph.cast(x, np.int32) for x in operands(node, 4))
-    a = (
-        a
-        if zeros[0] is None
-        else a - (reshape(graph, zeros[0], [*dims(zeros[0]), 1]) if rank(zeros[0]) == 1 else zeros[0])
-    )
-    return graph.add("MatMul", a, b if zeros[1] is None else b - zeros[1])
+    a, b, *given = operands(node, 4)
+    a_zero, b_zero = (graph.cast(each or graph.constant(0), np.int32) for each in given)
+    a_zero = reshape(graph, a_zero, [*dims(a_zero), 1]) if rank(a_zero) == 1 and rank(a) > 1 else a_zero
+    weights = constant(b)
+    if not graph.machine or weights is None or weights.ndim != 2 or not weights.size or rank(a) < 2:
+        return graph.add("MatMul", graph.cast(a, np.int32) - a_zero, graph.cast(b, np.int32) - b_zero)
+
+    # The kernel multiplies unsigned rows by signed weights, and the zero points move with the numbers.
+    a_shift, b_shift, depth = 128 * int(dtype(a) == np.int8), 128 * int(dtype(b) == np.uint8), len(weights)
+    rows, a_zero, b_zero = graph.cast(a, np.int32) + a_shift, a_zero + a_shift, b_zero - b_shift
+    weights = np.pad(weights.astype(np.int16) - b_shift, [(0, -depth % 4), (0, 0)]).astype(np.int8)
+    stored = np.uint8 if has_byte_products(graph.machine) else np.int16
+    x = graph.add("Pad", graph.cast(rows if a_shift else a, stored), [0] * (2 * rank(a) - 1) + [-depth % 4])
+    part = Part(Weight(weights.T), Epilogue("", element="i32"))
+    sums = run_kernel(graph, dense, dims(node.outputs[0]), x, part, why="both factors are integers")
+    sums -= a_zero * weights.sum(0, np.int32)
+    if (known := constant(b_zero)) is not None and not known.any():
+        return sums
+    return graph.add("Sub", sums, b_zero * (reduce(graph, "ReduceSum", rows, (-1,)) - a_zero * depth))
 
 
 def scaled_sums(graph: Graph, sums: Value, first: Value, second: Value, ones: int = 0) -> Value:

@@ -94,7 +94,7 @@ def bitcast(graph: Graph, x: Value, element: DType | type) -> Value:
 
 
 def as_operand(name: str, value: Value) -> Tensor:
-    return Tensor(name, sizes.where_fixed(dims(value)), TO_MLIR[dtype(value)])
+    return Tensor(name, sizes.where_fixed(dims(value)), "u8" if dtype(value) == np.uint8 else TO_MLIR[dtype(value)])
 
 
 def result_of(graph: Graph, kernel: Kernel, values: dict[str, Value], shape: Sequence[Size]) -> Value:
@@ -106,10 +106,16 @@ def result_of(graph: Graph, kernel: Kernel, values: dict[str, Value], shape: Seq
     )
 
 
-def run_kernel(graph: Graph, write: Callable[..., Kernel], shape: Sequence[Size], *given: Any) -> Value:
+def run_kernel(
+    graph: Graph,
+    write: Callable[..., Kernel],
+    shape: Sequence[Size],
+    *given: Any,
+    why: str = "it takes steps that depend on one another",
+) -> Value:
     """The first result of the kernel `write(machine, *given)`, with each value among those as a tensor."""
     values = {str(at): x for at, x in enumerate(given) if isinstance(x, Value)}
     arguments = [as_operand(str(at), x) if isinstance(x, Value) else x for at, x in enumerate(given)]
     kernel = write(graph.machine, *arguments)
-    graph.choices[label(graph.cursor)] = Choice([kernel.name], "it takes steps that depend on one another")
+    graph.choices[label(graph.cursor)] = Choice([kernel.name], why)
     return result_of(graph, kernel, values, shape)

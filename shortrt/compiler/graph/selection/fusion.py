@@ -7,7 +7,6 @@ from itertools import permutations
 import numpy as np
 from onnx_ir import Node, Value
 
-from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import (
     OWN,
     Graph,
@@ -23,11 +22,11 @@ from shortrt.compiler.graph.core import (
     scalar,
 )
 from shortrt.compiler.graph.operators.shaping import expand, reshape
-from shortrt.compiler.graph.operators.tensors import result_of
+from shortrt.compiler.graph.operators.tensors import as_operand, result_of
 from shortrt.compiler.graph.recognition.layers import Unsuited
 from shortrt.compiler.graph.recognition.levels import activation_levels
 from shortrt.compiler.graph.sizes import Dims
-from shortrt.dtypes import TO_MLIR, Array
+from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.layers.epilogue import OPERATORS, Epilogue, Step
 
@@ -76,11 +75,7 @@ class Fuser:
         return self.any_tensor(value)
 
     def any_tensor(self, value: Value) -> Tensor:
-        return Tensor(
-            self.name(value),
-            sizes.where_fixed(dims(value)),
-            "u8" if dtype(value) == np.uint8 else TO_MLIR[dtype(value)],
-        )
+        return as_operand(self.name(value), value)
 
     def operand(self, value: Value) -> Tensor:
         if (tensor := self.tensor(value)) is None:

@@ -13,7 +13,7 @@ from shortrt.compiler.graph.operators.tensors import arange, indexed, pick
 from shortrt.compiler.graph.recognition.layers import Conv, Filter, GroupNorm, Pool, Unsuited
 from shortrt.compiler.graph.selection.factors import Operands, choose_operands, repacked, rounded
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
-from shortrt.compiler.graph.selection.layouts import channels_last, replace_by_last
+from shortrt.compiler.graph.selection.layouts import channels_last, is_computed_last, replace_by_last
 from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.layers import normalization, winograd
@@ -143,6 +143,8 @@ class Images:
 
     def pool(self, layer: Pool) -> str:
         window, taps = layer.window, math.prod(layer.window.sizes)
+        if not is_computed_last(layer.source):
+            raise Unsuited("its channels are not last, and to move them would cost more than the pool")
         if taps > _MOST_TAPS:
             raise Unsuited(f"its window has more than {_MOST_TAPS} elements")
         if layer.average and any(window.before + window.after) and not layer.counts_padding:

@@ -8,7 +8,6 @@ from onnx_ir import Node
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import OWN, Choice, Graph, dims, dtype, kind, label, operands, rank, scalar
-from shortrt.compiler.graph.operators.assorted import as_groups
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.recognition import attention, normalization, products
 from shortrt.compiler.graph.recognition.layers import (
@@ -134,10 +133,7 @@ class _Selector(Fuser):
         self.operand(layer.source)
         if is_computed_last(layer.source) and sizes.is_fixed([dims(layer.source)[1], layer.groups]):
             return self._images.group_norm(layer)
-        rows = as_groups(self.graph, layer.source, layer.groups)
-        kernel = normalization_kernel(self._machine, self.operand(rows), layer.epsilon, True, Epilogue(""))
-        self.graph.replace(layer.result, reshape(self.graph, self.add(kernel, dims(rows)), dims(layer.result)))
-        return "each group is one run of memory"
+        raise Unsuited("its channels are not last")
 
     def _norm(self, layer: Norm) -> str:
         x, names = self.operand(layer.source), ["\0normalized", "\0scaled"][: len(layer.affine)]
