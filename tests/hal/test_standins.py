@@ -127,6 +127,25 @@ def test_a_call_returns_while_it_runs_and_a_write_waits_for_it(run):
     """)
 
 
+def test_a_fault_reaches_what_is_computed_from_it(run):
+    """No kernel runs, so the test writes the status."""
+    run("""
+        from call_models import divider, operands
+        divide, (a, b, _) = divider(device), (srt.asarray(x, device=device).wait() for x in operands(16))
+        divide(a, b).wait()
+        knob("paused").value = 1
+        y = divide(a, b)
+        status = y._allocation.writer.statuses[0].buffers.get_as_ref(0)
+        backend_of(device).call_hal("buffer.store", 1, status, 0, 4)
+        knob("paused").value = 0
+        for heir in (divide(y, b).copy(), y):
+            with pytest.raises(srt.ArgumentError, match="Div ratio"):
+                heir.numpy()
+        divide(a, b).wait()
+        device.synchronize()
+    """)
+
+
 def test_stateful_calls_behind_unfinished_ones_from_many_threads(run):
     run(f"""
         from concurrent.futures import ThreadPoolExecutor
