@@ -41,7 +41,7 @@ def at_offset(values, offset):
     return copy
 
 
-@pytest.mark.parametrize("count", [4099, MANY + 3])
+@pytest.mark.parametrize("count", [20_003, MANY + 3])
 def test_an_argument_is_read_in_place_and_may_change_once_the_call_returns(divide, lent, count):
     expected, ones, _ = operands(count)
     ones.flags.writeable = False
@@ -52,6 +52,16 @@ def test_an_argument_is_read_in_place_and_may_change_once_the_call_returns(divid
         a[:] = -1
         np.testing.assert_array_equal(y.numpy(), expected)
     assert lent == [count] * 8
+
+
+def test_a_small_call_reads_a_large_argument_in_place(divide, device, lent):
+    embed = load_model("(float[9000, 4] table, int64[2] at) => (float[2, 4] rows) { rows = Gather(table, at) }", device)
+    table, at = floats(36_000).reshape(-1, 4), np.array([8999, 1])
+    for given in (at_offset(table, 4), at_offset(table, 16), np.asfortranarray(table)):
+        rows = embed(given, at)
+        given[:] = 0
+        np.testing.assert_array_equal(rows.numpy(), table[at])
+    assert lent == [9000, 9000]
 
 
 def test_what_kernels_cannot_read_is_copied(divide, lent):
