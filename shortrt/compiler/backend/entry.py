@@ -29,7 +29,8 @@ _DEVICE_VISIBLE, _STORAGE = 16, 3075  # the HAL's kind of memory and its uses, a
 class Entry(NamedTuple):
     lines: list[str]  # of a function whose arguments are %input0 and so on, %wait and %signal
     contents: Contents
-    launches: list[Launch] | None  # unless their number or their sizes depend on the values of the inputs
+    launches: list[Launch]
+    waits: int  # the places at which the host waits for the device
 
 
 def write_entry(graph: Graph, interface: Interface, machine: Machine, traces: bool) -> Entry:
@@ -73,8 +74,7 @@ def write_entry(graph: Graph, interface: Interface, machine: Machine, traces: bo
     dispatcher = Dispatcher(graph, machine, commands, contents, memory, traces)
     Control(f, graph, memory, dispatcher).run(body)
     _finish(commands, memory, dispatcher, results, list(zip(lasting, news, strict=True)))
-    is_plain = not memory.has_waited and not any(step.inner for step in body.steps)
-    return Entry(f.lines, contents, dispatcher.launches if is_plain else None)
+    return Entry(f.lines, contents, dispatcher.launches, memory.waits)
 
 
 def _has_faults(body: Body) -> bool:

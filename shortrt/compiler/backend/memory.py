@@ -37,7 +37,7 @@ class Memory:
         self.storages: dict[Value, Storage] = {}  # by home
         self.body: Body
         self.step = 0
-        self.has_waited = False
+        self.waits = 0
         self.writable: dict[Node, Storage] = {}  # memory that outlives the call, by the nodes that may update it
         self._held: list[Callable[[], None]] = []
         self._unplaced: list[Storage] = []
@@ -112,7 +112,7 @@ class Memory:
         """Flush. If the host needs elements that it has not read yet, wait for all of them at once."""
         self.flush()
         if self._unread:
-            self.has_waited = True
+            self.waits += 1
             self._f.call("catch_up")
         for value, copy in self._unread:
             for symbol, position in sorted(self._elements[value], key=lambda each: each[1]):

@@ -8,7 +8,6 @@ from onnx_ir import Value
 
 from shortrt.compiler import contracts
 from shortrt.compiler.backend import nodes
-from shortrt.compiler.backend.dispatches import Launch
 from shortrt.compiler.backend.entry import Entry
 from shortrt.compiler.backend.formulas import Formulas, in_kernel
 from shortrt.compiler.backend.vm import Function
@@ -19,8 +18,9 @@ from shortrt.dtypes import TO_MLIR
 from shortrt.dtypes import kind as kind_of_type
 
 SIGNATURE_VERSION = ORIGINS_VERSION = 1
-_SMALL = 150_000  # in the units of a kernel's work: about as long as it takes to wake another thread and to hear back
-_DISPATCH = 1_000  # likewise, the least that one costs
+_READ_SIZE = 1024  # a guess at a size that depends on the values of the inputs
+# In the units of a kernel's work, about twice what other threads cost: to wake them and hear back, and for a dispatch.
+_HANDING_OVER, _DISPATCH = 400_000, 20_000
 
 
 def reflection(graph: Graph, interface: contracts.Interface, entry: Entry, is_gpu: bool) -> dict[str, object]:
@@ -28,8 +28,8 @@ def reflection(graph: Graph, interface: contracts.Interface, entry: Entry, is_gp
     outputs = operands(ending(graph.model.graph))
     is_static = all(sizes.is_fixed(dims(value)) for value in inputs)
     stateful = bool(interface.state) or interface.is_random
-    launches = None if stateful or is_gpu else entry.launches
-    bounds = takewhile(lambda bound: _is_small(launches, bound), (4**n for n in range(1, 8)))
+    may_be_small = not stateful and not is_gpu
+    bounds = takewhile(lambda bound: may_be_small and _is_small(entry, bound), (4**n for n in range(1, 8)))
     signature = {
         "version": SIGNATURE_VERSION,
         "inputs": [
@@ -42,7 +42,7 @@ def reflection(graph: Graph, interface: contracts.Interface, entry: Entry, is_gp
         ],
         **_axes(graph, inputs),
         "stateful": stateful,
-        "small": is_static and _is_small(launches, 0),
+        "small": is_static and may_be_small and _is_small(entry, _READ_SIZE),
         "small_up_to": 0 if is_static else max(bounds, default=0),
         "parameters": [],
         "unaligned": not is_gpu,
@@ -90,13 +90,13 @@ def _axes(graph: Graph, inputs: Sequence[Value]) -> dict[str, Any]:
     return {"equal_axes": list(distinct.values()), "fixed_axes": [(*places[size], n) for size, n in fixed.items()]}
 
 
-def _is_small(launches: Sequence[Launch] | None, bound: int) -> bool:
-    """With every dynamic axis as long as `bound`."""
-    if launches is None or len(launches) * _DISPATCH > _SMALL:
-        return False
-    f, work = Function(), 0
+def _is_small(entry: Entry, bound: int) -> bool:
+    """Whether one thread is done as soon as several, with every dynamic size as large as `bound`."""
+    f, left = Function(), _HANDING_OVER * (1 + entry.waits) + _DISPATCH * len(entry.launches)
     size = Formulas(f, lambda _: bound)
-    for kernel, numbers in launches:
+    for kernel, numbers in entry.launches:
         given = {name: size(formula) for name, formula in numbers.items()}
-        work += int(in_kernel(f, given | {kernel.workers.name: 1})(kernel.work)) + _DISPATCH
-    return 0 <= work <= _SMALL
+        left -= abs(int(in_kernel(f, given | {kernel.workers.name: 1})(kernel.work)))
+        if left < 0:
+            return False
+    return True

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
-from shortrt.kernels.language.pointers import Address
-from shortrt.kernels.language.values import Code, Value
+from shortrt.kernels.language.pointers import WIDTHS, Address
+from shortrt.kernels.language.values import Code, Index, Value
 
 WIDEST_STRIDE = 8  # up to which it is faster to load all that lies between the lanes
+_LINE, _FAR = 64, 1024  # bytes
+_ROWS_AHEAD = 8
 
 
 def all_lanes(k: Code, lanes: int) -> Value:
@@ -16,7 +18,7 @@ def _reversed(x: Value) -> Value:
     return x.code.shuffle(x, x, range(x.lanes - 1, -1, -1))
 
 
-def read_spaced(first: Address, stride: int, lanes: int, mask: Value | None) -> Value:
+def read_spaced(first: Address, stride: int, lanes: int, mask: Value | None, count: "Index | None") -> Value:
     """For a stride from -1 to `WIDEST_STRIDE`. Nothing is read beyond the last lane that the mask has."""
     k = first.code
     if stride == 1:
@@ -28,10 +30,20 @@ def read_spaced(first: Address, stride: int, lanes: int, mask: Value | None) -> 
         half = lanes * stride // 2
         front, back = first.get(half), (first + (half - stride + 1)).get(half)
         return k.shuffle(front, back, [at if at < half else at + stride - 1 for at in places])
-    none = k.lift(k.lift(0, "i1"), "i1", lanes)
-    spaced = k.shuffle(mask, none, [lanes if at % stride else at // stride for at in range(lanes * stride)])
+    if count is not None:
+        spaced = k.first_lanes((k.at_most(count, lanes) - 1) * stride + 1, lanes * stride)
+    else:
+        none = k.lift(k.lift(0, "i1"), "i1", lanes)
+        spaced = k.shuffle(mask, none, [lanes if at % stride else at // stride for at in range(lanes * stride)])
     whole = first.get(lanes * stride, spaced)
     return k.shuffle(whole, whole, places)
+
+
+def fetch_ahead(first: Address, pitch: Index, lanes: int) -> None:
+    """Ask for the same columns of a later row. The hardware does not look beyond a page."""
+    if not isinstance(pitch, int) or pitch * WIDTHS[first.element] >= _FAR:
+        for line in range(0, lanes, _LINE // WIDTHS[first.element]):
+            (first + pitch * _ROWS_AHEAD + line).prefetch()
 
 
 def read_scattered(buffer: Address, offsets: Value, mask: Value | None, may_follow: bool) -> Value:

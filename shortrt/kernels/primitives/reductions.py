@@ -59,9 +59,11 @@ class _Reduction:
         self._bounds = dict(zip(loops, zip(bounds[::2], bounds[1::2], strict=True), strict=True))
         self._along, self._lanes = None, scope.lanes
         if scope.along not in expr.loops:
-            scope = scope.inner(along=None, lanes=1, mask=None)
+            scope = scope.inner(along=None, lanes=1, mask=None, count=None, down=None)
             self._along = None if k.machine.gpu else costs.reduction_loop(k.machine, expr)[0]
             self._lanes = costs.lanes_for(k.machine, self._along, [self._term], _TOGETHER)
+        else:
+            scope = scope.inner(down=loops[-1])
         self._outer_mask = scope.mask
         self._in_blocks = self._operator == "Add" and dtypes.kind(expr.dtype) == "f" and not self._is_short(loops)
         self._wide = total_type(k, self._operator, expr.dtype) if self._in_blocks else expr.dtype

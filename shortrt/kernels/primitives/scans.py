@@ -14,6 +14,7 @@ def scan(scope: Scope, nest: Nest, lanes: int = 1) -> None:
     wide = total_type(k, nest.running, dtype)
     pair = partial(combine, nest.running, wide)
     scope.prepare(nest.value)
+    scope = scope.inner(down=loop if lanes == 1 else None)
     total = [identity(k, nest.running, wide, scope.lanes)]
     for inner in scope.rounds(loop, 0, scope.extent(loop), lanes, total):
         x = arithmetic.convert(k, inner.vector(nest.value), dtype, wide)

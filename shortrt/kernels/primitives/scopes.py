@@ -11,7 +11,7 @@ from shortrt.kernels import arithmetic
 from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Address
 from shortrt.kernels.language.values import Index, Value
-from shortrt.kernels.primitives.accesses import WIDEST_STRIDE, all_lanes, read_scattered, read_spaced
+from shortrt.kernels.primitives.accesses import WIDEST_STRIDE, all_lanes, fetch_ahead, read_scattered, read_spaced
 from shortrt.kernels.primitives.expressions import STATUS, TARGET, Expr, is_read_from_memory, parts, stride
 from shortrt.kernels.primitives.operands import Operands
 
@@ -30,6 +30,8 @@ class Scope:
     along: Expr | None = None
     lanes: int = 1
     mask: Value | None = None
+    count: "Index | None" = None  # If the mask has only the first lanes, how many.
+    down: Expr | None = None  # a loop that steps from one row of memory to the next, while the vectors lie in one
 
     @property
     def k(self) -> Kernel:
@@ -42,12 +44,12 @@ class Scope:
     def at(self, loop: Expr, start: Index, lanes: int = 1, count: "Index | None" = None) -> "Scope":
         """Within a round of a loop, or with several lanes within that many, of which the first `count` exist."""
         mask = None if count is None or lanes == 1 else self.k.first_lanes(count, lanes)
-        scope = self.inner(along=loop, lanes=lanes, mask=mask) if lanes > 1 else self.inner()
+        scope = self.inner(along=loop, lanes=lanes, mask=mask, count=count) if lanes > 1 else self.inner()
         scope.starts[loop] = self.k.lift(start, "index")
         return scope
 
     def masked(self, condition: Value) -> "Scope":
-        return self.inner(mask=condition if self.mask is None else condition & self.mask)
+        return self.inner(mask=condition if self.mask is None else condition & self.mask, count=None)
 
     def extent(self, loop: Expr) -> Index:
         return self.operands.size(loop.detail.extent)
@@ -62,7 +64,7 @@ class Scope:
                 yield self.at(loop, first, lanes)
             return
         rest = start
-        if not k.machine.masks and not (isinstance(extent, int) and extent < lanes):
+        if not (isinstance(extent, int) and extent < lanes * (2 if k.machine.masks else 1)):
             rest = stop - (stop - start) % lanes
             for first in k.range(start, rest, lanes, carry):
                 yield self.at(loop, first, lanes)
@@ -154,7 +156,10 @@ class Scope:
         assert isinstance(buffer, Address)
         step = stride(address, self.along)
         if isinstance(step, int) and -1 <= step <= WIDEST_STRIDE:
-            return read_spaced(buffer + self.first(address), step, self.lanes, self.mask)
+            first = buffer + self.first(address)
+            if step == 1 and self.down is not None and (pitch := stride(address, self.down)):
+                fetch_ahead(first, self.operands.size(pitch), self.lanes)
+            return read_spaced(first, step, self.lanes, self.mask, self.count)
         may_follow = not isinstance(step, int) and not is_read_from_memory(address, self.along)
         return read_scattered(buffer, self.value(address), self.mask, may_follow)
 

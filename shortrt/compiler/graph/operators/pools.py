@@ -9,13 +9,15 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank
-from shortrt.compiler.graph.operators.primitives import Taps, window
+from shortrt.compiler.graph.operators.padding import pad
+from shortrt.compiler.graph.operators.primitives import Taps, identity, window
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import arange, full, indexed, pick, take_along
 from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.kernels.layers.window import Window
 
 _SMALL_WINDOW = 9  # elements
+_NARROW_PADDING = 64  # likewise
 
 
 def per_axis(options: dict[str, Any], count: int, *names: str) -> list[list[int]]:
@@ -73,10 +75,20 @@ def pool(graph: Graph, node: Node) -> Result:
     strides, dilations = per_axis(options, len(lengths), "strides", "dilations")
     axes = dict(enumerate(map(_taps, image, positions, lengths, strides, dilations, before, after), 2))
 
+    last = rank(x) - 1
+    narrow = _NARROW_PADDING if not isinstance(image[-1], int) else max(image[-1], _NARROW_PADDING // 4)
+    pads_rows = not graph.is_gpu and 0 < sizes.likely(before[-1] + after[-1]) <= narrow
+
     def over(operator: str, y: Value) -> Value:
-        """A large window is taken one axis after the other, from the first, along which whole rows are vectors."""
-        for step in [axes] if math.prod(lengths) <= _SMALL_WINDOW else [{axis: axes[axis]} for axis in axes]:
-            y = window(graph, operator, y, step)
+        """A window is taken one axis after the other, from the first, along which whole rows are vectors."""
+        if math.prod(lengths) <= _SMALL_WINDOW and not pads_rows:
+            return window(graph, operator, y, axes)
+        for axis, taps in axes.items():
+            if axis == last and pads_rows:  # The lanes of a vector then all have the same taps.
+                filler = graph.constant(identity(operator, dtype(y)), dtype(y))
+                y = pad(graph, y, [*[0] * last, before[-1]], [*[0] * last, after[-1]], filler)
+                taps = _taps(dims(y)[-1], positions[-1], lengths[-1], strides[-1], dilations[-1], 0, 0)
+            y = window(graph, operator, y, {axis: taps})
         return y
 
     if kind(node) == "LpPool":
