@@ -21,7 +21,7 @@ def compile_model(job: Job, announce: Callable[[str], None]) -> Built:
     recipe, traces = job.recipe, TRACE in job.flags
     machine = recipe.machine or machine_for(job.target)
     announce("importing")
-    options = Options(recipe.simplify and not traces, recipe.machine, machine.gpu, by_node=traces)
+    options = Options(recipe.simplify and not traces, recipe.machine, machine, by_node=traces)
     graph, interface = import_onnx(job.source.content, job.shapes or None, options)
     announce("planning")
     entry = write_entry(graph, interface, machine, traces)

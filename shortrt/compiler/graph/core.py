@@ -44,7 +44,7 @@ class Options(NamedTuple):
 
     simplifies: bool = True
     machine: Machine | None = None  # the CPU for which its layers get kernels. Without one, they become primitives.
-    is_gpu: bool = False
+    device: Machine = Machine(4, 16)  # for which the primitives are scheduled
     by_node: bool = False  # no kernel may take in a second node of the source
 
 
@@ -139,7 +139,8 @@ class Graph:
         self, model: ir.Model, visit: Callable[["Graph", Node], Sequence[Value | None]], options: Options
     ) -> None:
         self.model, self.options = model, options
-        self.machine, self.is_gpu = options.machine, options.is_gpu
+        self.machine, self.device = options.machine, options.machine or options.device
+        self.is_gpu = self.device.gpu
         ir.set_value_magic_handler(_Arithmetic(self))
         self.opset = model.opset_imports.get("", 0)
         self.cursor: Node

@@ -161,7 +161,7 @@ def _once(graph: Graph, node: Node, rewrite: Rewrite) -> Result:
 
 def _twin(graph: Graph, node: Node) -> Result:
     """The results of an earlier node that computes the same."""
-    if kind(node) in (BITS, f"{OWN}.Kernel"):
+    if kind(node) in (BITS, f"{OWN}.Kernel", f"{OWN}.Empty"):
         return None
     options = [ir.serde.serialize_attribute(each).SerializeToString() for each in node.attributes.values()]
     details = node.meta.get("formulas"), str(node.meta.get("details")), *(value.dtype for value in node.outputs)

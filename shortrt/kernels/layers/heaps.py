@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import Pointer
-from shortrt.kernels.language.values import Index, Value, product
+from shortrt.kernels.language.values import Index, Value
 from shortrt.kernels.targets.machine import Machine
 
 Order = Callable[[Value, Value], Value]  # whether one place belongs above another
@@ -40,28 +40,6 @@ def _sink(heap: Pointer, size: Index, start: Index, entry: Value, above: Order) 
 def _heapify(heap: Pointer, size: Index, above: Order) -> None:
     for done in heap.code.range(0, size // 2):
         _sink(heap, size, start := size // 2 - 1 - done, (heap + start).read(), above)
-
-
-def largest(machine: Machine, keys: Tensor, places: Tensor) -> Kernel:
-    """For each row of integer keys, the places of the largest in order. Each row of `places` starts as 0, 1, 2, ..."""
-    k = Kernel("largest", machine)
-    (pointer, (*rows, length)), (result, (*_, count)) = k.input(keys), k.update(places)
-    row = k.distribute(product(rows) * k.at_most(count, 1), work=length * 8)
-    heap, falling = result + row * count, _falling(pointer := pointer + row * length)
-
-    def rising(a: Value, b: Value) -> Value:
-        return falling(b, a)
-
-    _heapify(heap, count, rising)
-    for place in k.range(count, length, carry=(least := [_at(pointer, heap.read())])):
-        for _ in k.when(k.compare("sgt", (pointer + place).read(), least[0]), carry=least):
-            _sink(heap, count, 0, k.integer(place), rising)
-            least[0] = _at(pointer, heap.read())
-    for done in k.range(1, count):
-        smallest, last = heap.read(), heap + (count - done)
-        _sink(heap, count - done, 0, last.read(), rising)
-        last.store(smallest)
-    return k
 
 
 def suppression(

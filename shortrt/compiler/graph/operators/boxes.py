@@ -8,9 +8,10 @@ from onnx_ir import Node, Value
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands
 from shortrt.compiler.graph.operators.bodies import loop
-from shortrt.compiler.graph.operators.ordering import cumulate, places_of, sort_places, unravel
+from shortrt.compiler.graph.operators.ordering import cumulate, places_of, unravel
 from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import reshape, split, take_runs
+from shortrt.compiler.graph.operators.sorting import sort_places
 from shortrt.compiler.graph.operators.tensors import arange, full, new_axis, number, pick, run_kernel, take
 from shortrt.compiler.graph.sizes import Size
 from shortrt.kernels.layers.heaps import suppression

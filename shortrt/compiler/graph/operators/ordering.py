@@ -12,6 +12,7 @@ from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.primitives import combined, scanned
 from shortrt.compiler.graph.operators.reductions import is_narrow, reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
+from shortrt.compiler.graph.operators.sorting import sort_places
 from shortrt.compiler.graph.operators.tensors import (
     arange,
     bitcast,
@@ -20,12 +21,10 @@ from shortrt.compiler.graph.operators.tensors import (
     move_axis,
     pick,
     put_along,
-    run_kernel,
     take,
     take_along,
 )
 from shortrt.compiler.graph.sizes import Size
-from shortrt.kernels.layers.heaps import largest
 
 
 def cumulate(graph: Graph, x: Value, axis: int, combine: str = "add") -> Value:
@@ -86,33 +85,6 @@ def _compress(graph: Graph, node: Node) -> Result:
     return take(graph, x, places_of(graph, mask), axis)
 
 
-def _keys(graph: Graph, x: Value) -> Value:
-    """Signed integers in the same order, with NaN above everything."""
-    wide = np.int64 if dtype(x).itemsize == 8 else np.int32
-    if dtype(x).kind == "u" and dtype(x).itemsize >= 4:
-        return graph.add("Add", bitcast(graph, x, wide), int(np.iinfo(wide).min))
-    if dtype(x).kind in "biu":
-        return graph.cast(x, wide)
-    x = graph.cast(x, np.float32) if is_narrow(x) else x
-    size = bitcast(graph, graph.add("Abs", x), wide)
-    return graph.add("Where", graph.add("Less", x, 0), -size, size)
-
-
-def sort_places(graph: Graph, x: Value, count: Size, descending: bool) -> Value:
-    """The places of the first `count` elements in order along the last axis. Equal ones keep theirs."""
-    add, (*rows, length) = graph.add, dims(x)
-    keys = _keys(graph, x) if descending else -1 - _keys(graph, x)
-    if graph.machine:
-        first = expand(graph, arange(graph, count, np.int32), shape := [*rows, count])
-        return graph.cast(run_kernel(graph, largest, shape, keys, first), np.int64)
-    # Each element counts those that come before it, which a GPU does for all at once.
-    own, other = reshape(graph, keys, [*rows, length, 1]), reshape(graph, keys, [*rows, 1, length])
-    tie = add("And", add("Equal", other, own), add("Less", arange(graph, length), arange(graph, length, ones=1)))
-    before = graph.cast(add("Or", add("Greater", other, own), tie), np.int32)
-    ranks, places = reduce(graph, "ReduceSum", before, (-1,), 0), expand(graph, arange(graph, length), dims(x))
-    return take_runs(graph, put_along(graph, places, ranks, places, -1), {-1: (0, count, 1)})
-
-
 def place_of_extreme(graph: Graph, node: Node) -> Result:
     """A NaN is both the largest and the smallest, as in NumPy, PyTorch and JAX."""
     add, (x,), options = graph.add, operands(node), attributes(node)
@@ -131,8 +103,7 @@ def _top_k(graph: Graph, node: Node) -> Result:
     (x, _), options = operands(node), attributes(node)
     axis, (count,) = options.get("axis", -1), graph.elements(operands(node)[1])
     graph.require(sizes.less(-1, count) * sizes.less(count, dims(x)[axis] + 1), "k is out of range")
-    places = sort_places(graph, move_axis(graph, x, axis, -1), sizes.greatest(count, 0), options.get("largest", 1))
-    places = move_axis(graph, places, -1, axis)
+    places = sort_places(graph, x, sizes.greatest(count, 0), options.get("largest", 1), axis)
     return [take_along(graph, x, places, axis), places][: len(node.outputs)]
 
 

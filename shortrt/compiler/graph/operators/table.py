@@ -42,6 +42,7 @@ from shortrt.compiler.graph.operators.resizing import plan_resize, resize
 from shortrt.compiler.graph.operators.sampling import grid_sample
 from shortrt.compiler.graph.operators.sequences import SEQUENCES
 from shortrt.compiler.graph.operators.shaping import SHAPING
+from shortrt.compiler.graph.operators.sorting import parallel_scatter
 from shortrt.compiler.graph.operators.storage import STORAGE
 from shortrt.compiler.graph.operators.tables import TABLES
 from shortrt.compiler.graph.operators.windows import WINDOWS
@@ -101,6 +102,7 @@ AFTER_SELECTION: dict[str, Rewrite] = {
     "MatMulInteger": integer_product,
     "shortrt.GroupNorm": normalize_groups,
     "shortrt.Resize": resize,
+    "shortrt.Scatter": parallel_scatter,
     "shortrt.Widen": widen_levels,
     **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), global_pool),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), pool),
