@@ -185,8 +185,7 @@ def _with_precision(flags: Iterable[str], precision: object) -> Iterable[str]:
         return flags
     if precision != "bf16":
         raise ArgumentError(f'precision must be "bf16" or None, but got {precision!r}.\nLeave it out for float32.')
-    from shortrt.compiler.driver.building import checked_flags
-    from shortrt.compiler.driver.recipes import BF16
+    from shortrt.compiler.driver.flags import BF16, checked_flags
 
     return (*checked_flags(flags), BF16)
 

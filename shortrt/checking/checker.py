@@ -1,20 +1,19 @@
 """The check of one model's builds: the processes that it needs, and the search for the node at fault."""
 
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from threading import Event, Thread
+from threading import Thread
 from typing import Any
 
 from shortrt.checking.judging import Judge
 from shortrt.checking.references import FrameworkReference, GraphReference
 from shortrt.checking.running import running
 from shortrt.checking.samples import Samples
+from shortrt.compiler.driver.flags import BF16
 from shortrt.compiler.driver.jobs import Job
 from shortrt.compiler.driver.process import run
-from shortrt.compiler.driver.recipes import BF16
 from shortrt.compiler.frontends.onnx.external import source_files
 from shortrt.compiler.frontends.sources import Exported, Source
 from shortrt.compiler.verdicts import Place, Verdict
@@ -22,7 +21,6 @@ from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
 from shortrt.execution.isolation import Crashed, Remote
 from shortrt.hal.device import Device
 
-_LOSSY = re.compile(r"(demote|promote)-[\w-]+(=true|=1)?$|fast-?math")
 _SMALL = 1 << 30  # bytes of a model that the reference and the compiler may hold at the same time
 _CUTS = 24  # places at which one build of a search shows its values
 
@@ -41,12 +39,11 @@ class Checker:
     ) -> None:
         self._device, self._has_samples = device, samples is not None
         self._is_foreign = bool(job.target and job.target.backend == "cpu" and job.target.chip != "host")
-        self._lossy_flag = next(filter(_LOSSY.search, job.flags), None)
         self._graph = cleanup.enter_context(_graph_of(job))
         self._judge = Judge(FrameworkReference(exported, job.shapes, self._graph) if exported else self._graph, samples)
         # The reference works while the compiler does. A framework runs the user's code, which stays on their thread.
         self._helper = Thread(target=self._read_graph if exported else self._judge.prepare, daemon=True)
-        if not (self._lossy_flag or self._is_foreign) and _size(job.source) < _SMALL:
+        if not self._is_foreign and _size(job.source) < _SMALL:
             self._helper.start()
 
     def _read_graph(self) -> None:
@@ -54,8 +51,6 @@ class Checker:
             self._graph.describe()
 
     def judge(self, job: Job, program: bytes) -> Verdict:
-        if self._lossy_flag:
-            return Verdict("unchecked", f"the flag {self._lossy_flag} changes the precision")
         try:
             with running(program, self._device) as call:
                 if self._helper.ident:
@@ -73,8 +68,8 @@ class Checker:
         except OSError as error:
             return Verdict("unchecked", f"a temporary file cannot be written ({error.strerror})", by_chance=True)
 
-    def locate(self, job: Job, verdict: Verdict, stop: Event | None = None) -> Place | None:
-        """Where a build first differs from the graph. With `stop`, only one more build is made, to narrow it down."""
+    def locate(self, job: Job, verdict: Verdict, exactly: bool = False) -> Place | None:
+        """Where a build first differs from the graph. Unless `exactly`, one more build only narrows it down."""
         if verdict.feed is None:
             return None
         with suppress(Error, OSError):
@@ -85,20 +80,20 @@ class Checker:
                 places = range(low, high + 1)
                 cuts = sorted({places[(len(places) * at - 1) // count] for at in range(1, count + 1)})
                 cuts = cuts if count > 1 else [(low + high) // 2]
-                if (found := self._first_wrong(job, verdict, cuts, stop)) is not None:
+                if (found := self._first_wrong(job, verdict, cuts)) is not None:
                     low, high, is_seen = max([low, *(cut + 1 for cut in cuts if cut < found)]), found, True
-                elif count > 1 and not stop:  # Showing values has undone the fusion that is at fault.
+                elif count > 1 and exactly:  # Showing values has undone the fusion that is at fault.
                     count = 1
-                elif low == high or stop:
+                elif low == high or not exactly:
                     return None
                 else:
                     low = cuts[0] + 1
-                if stop:
+                if not exactly:
                     break
             return Place(nodes[high], low >= high)
         return None
 
-    def _first_wrong(self, job: Job, verdict: Verdict, cuts: list[int], stop: Event | None) -> int | None:
+    def _first_wrong(self, job: Job, verdict: Verdict, cuts: list[int]) -> int | None:
         """Build the model up to the last cut, and give the first node that makes a wrong value that crosses one."""
         assert verdict.feed is not None
         with tempfile.TemporaryDirectory(prefix="shortrt-check-") as folder:
@@ -106,7 +101,7 @@ class Checker:
             makers: list[int] = self._graph.ask("save_part", cuts, verdict.feed, path)
             part = job._replace(source=Source(job.source.name, "onnx", path), shapes={})
             try:
-                program = run(part, stop=stop).program
+                program = run(part).program
             except Error:
                 return None
             with _graph_of(part) as graph, running(program, self._device) as call:

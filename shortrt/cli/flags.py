@@ -125,7 +125,7 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 def _precision(text: str) -> str:
     if text.lower() != "bf16":
         raise argparse.ArgumentTypeError(f"it can only be bf16, not {text!r}")
-    from shortrt.compiler.driver.recipes import BF16
+    from shortrt.compiler.driver.flags import BF16
 
     return BF16
 

@@ -23,21 +23,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from shortrt.cli import inputs, loading
     from shortrt.cli.values import read_values
+    from shortrt.compiler.driver.flags import TRACE
     from shortrt.execution.function import caller_of
     from shortrt.loading import is_compiled
-    from shortrt.tools.trace import TRACE_FLAG, Tracer
+    from shortrt.tools.trace import Tracer
 
     with ExitStack() as cleanup:
         given = read_values("--input", args.input, cleanup)
         paths = loading.module_paths(args, cleanup)
         if not any(map(loading.is_traceable, paths)):
             raise ArgumentError(
-                f"{paths[-1]} was compiled without tracing.\n"
-                f"Give its MLIR or ONNX source, or compile it with {TRACE_FLAG}."
+                f"{paths[-1]} was compiled without tracing.\nGive its MLIR or ONNX source, or compile it with {TRACE}."
             )
         if args.save:
             args.save.mkdir(parents=True, exist_ok=True)
-        args.flags += [TRACE_FLAG] if not all(map(is_compiled, paths)) else []
+        args.flags += [TRACE] if not all(map(is_compiled, paths)) else []
         tracer = Tracer(args.save)
         program = cleanup.enter_context(loading.load_program(args, paths, on_trace=tracer))
         function = loading.choose_function(program, args.function)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from threading import Event
 from typing import Any, Literal, NamedTuple, Protocol
 
 State = Literal["match", "differs", "unchecked"]
@@ -37,7 +36,7 @@ class Checker(Protocol):
 
     def judge(self, job: Any, program: bytes) -> Verdict: ...
 
-    def locate(self, job: Any, verdict: Verdict, stop: Event) -> Place | None: ...
+    def locate(self, job: Any, verdict: Verdict) -> Place | None: ...
 
 
 class Check(NamedTuple):
@@ -58,7 +57,7 @@ class _NoChecker(NamedTuple):
     def judge(self, job: Any, program: bytes) -> Verdict:
         return Verdict("unchecked", self.reason)
 
-    def locate(self, job: Any, verdict: Verdict, stop: Event) -> None:
+    def locate(self, job: Any, verdict: Verdict) -> None:
         return None
 
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from threading import Event
 from typing import Any
 
 from shortrt.checking.checker import Checker, open_checker
 from shortrt.checking.samples import host_samples
 from shortrt.compiler import CompilerMissing, build, resolve_target
 from shortrt.compiler.driver.attempts import first_sound_build
-from shortrt.compiler.driver.building import checked_flags, checked_shapes
+from shortrt.compiler.driver.building import checked_shapes
+from shortrt.compiler.driver.flags import checked_flags
 from shortrt.compiler.driver.jobs import Job
 from shortrt.compiler.driver.recipes import default_recipes
 from shortrt.compiler.frontends.frameworks import recognise
@@ -130,9 +130,9 @@ class _Recorder:
     def judge(self, job: Job, program: bytes) -> Verdict:
         self.verdicts[job.recipe.name] = verdict = self.checker.judge(job, program)
         if verdict.state == "differs":
-            place = self.checker.locate(job, verdict)
+            place = self.checker.locate(job, verdict, exactly=True)
             self.nodes[job.recipe.name] = place.node if place else None
         return verdict
 
-    def locate(self, job: Job, verdict: Verdict, stop: Event) -> None:
+    def locate(self, job: Job, verdict: Verdict) -> None:
         return None

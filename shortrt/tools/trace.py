@@ -11,8 +11,6 @@ from shortrt.dtypes import Array
 from shortrt.files import atomic_write
 from shortrt.formats.arrays import write_npy
 
-TRACE_FLAG = "--iree-flow-trace-dispatch-tensors"
-
 
 class TracedTensor(NamedTuple):
     dtype: str
@@ -33,7 +31,7 @@ class Dispatch:
 
 
 class Tracer:
-    """The callback of a program compiled with TRACE_FLAG. It keeps statistics, and saves tensors in `folder`."""
+    """The callback of a program compiled with tracing. It keeps statistics, and saves tensors in `folder`."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.dispatches: list[Dispatch] = []

@@ -14,7 +14,7 @@ from shortrt.checking.samples import as_samples
 from shortrt.compiler import build, request_key, resolve_target
 from shortrt.compiler.driver import cache
 from shortrt.compiler.driver.fingerprints import Digest, digest, original_digest
-from shortrt.compiler.driver.recipes import Kind, Recipe, candidates, default_recipes, plain_recipes
+from shortrt.compiler.driver.recipes import Kind, Recipe, candidates
 from shortrt.compiler.driver.targets import host_cpu
 from shortrt.compiler.frontends.sources import open_source
 from shortrt.compiler.verdicts import OFF, Check
@@ -24,12 +24,11 @@ from shortrt.execution.parameters import Parameters
 from shortrt.files import atomic_write
 from shortrt.hal.device import Device
 from shortrt.tuning import trial
-from shortrt.tuning.inputs import describe_samples
+from shortrt.tuning.inputs import Samples, describe_samples
 
-BUDGET = 120.0  # seconds for the candidates, after the default and the plain build are made
+BUDGET = 120.0  # seconds for the candidates, after the default build is made
 _VERSION = 1  # of a record
 _WORTHWHILE = 0.98  # of the default's time; a smaller gain may be noise
-_GROSS = 1000.0  # times the tolerance: no rounding explains such a difference
 
 log = logging.getLogger("shortrt")
 
@@ -54,11 +53,8 @@ def tuned(
     samples = None if samples is None else as_samples(samples, "tune")
     kind: Kind = "onnx" if opened.form == "onnx" else "mlir"
     flags = flags if isinstance(flags, str) else tuple(flags)
-    defaults = default_recipes(target, kind, flags)
     recipes = candidates(target, kind, flags) if recipes is None else recipes
     setup = trial.Setup(opened.content, device, flags, shapes and dict(shapes), parameters)
-    plain = [] if plain_recipes(target) == defaults else plain_recipes(target)
-    by_name = {recipe.name: recipe for recipe in (*plain, *recipes)}
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -68,91 +64,68 @@ def tuned(
         return cache.folder() / "tuning" / f"{digest(repr(facts).encode())}.json"
 
     record = record_by(digest)
-    if (name := _recall(record, by_name)) is None:
+    if (name := _recall(record)) is None:
         with cache.claim(record.stem):  # two searches at once would spoil each other's times
-            if (name := _recall(record, by_name)) is None:
-                name = _recall(record_by(original_digest), by_name)
-                name = name or _search(setup, opened.name, plain, recipes, samples, budget)
+            if (name := _recall(record)) is None:
+                name = _recall(record_by(original_digest)) or _search(setup, opened.name, recipes, samples, budget)
                 with suppress(OSError):  # without a record the next load tunes again, no more
                     record.parent.mkdir(parents=True, exist_ok=True)
                     with atomic_write(record) as file:
                         file.write(json.dumps({"version": _VERSION, "recipe": name}).encode())
-    log.info("Tuning chose the recipe %r for %s.", name, opened.name)
+    # An earlier release may have chosen a recipe that no longer exists. The default has taken its place.
+    chosen = next((recipe for recipe in recipes if recipe.name == name), None)
+    log.info("Tuning chose the recipe %r for %s.", name if chosen else "default", opened.name)
 
     def checked(recipe: Recipe | None) -> Path:
         return build(opened.content, target, flags=flags, shapes=shapes, recipe=recipe, check=check)
 
     try:
-        return checked(by_name.get(name))
+        return checked(chosen)
     except CompileError as error:
-        if name == "default":
+        if chosen is None:
             raise
         log.warning("The recipe %r that tuning chose cannot be used: %s", name, str(error).splitlines()[0])
         return checked(None)
 
 
-def _recall(record: Path, recipes: Mapping[str, Recipe]) -> str | None:
+def _recall(record: Path) -> str | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         facts = json.loads(record.read_bytes())
-        if facts["version"] == _VERSION and facts["recipe"] in ("default", *recipes):
+        if facts["version"] == _VERSION:
             return str(facts["recipe"])
     return None
 
 
-def _search(
-    setup: trial.Setup, name: str, plain: list[Recipe], recipes: Sequence[Recipe], samples: Any, budget: float
-) -> str:
+def _search(setup: trial.Setup, name: str, recipes: Sequence[Recipe], samples: Samples, budget: float) -> str:
     """The name of the recipe to use, or "default"."""
     from tqdm import tqdm
 
     default = setup.build(None)
-    layout = "{desc} {bar} {n}/{total}, {elapsed}"
-    # Builds that lose go to a cache of their own, since each is as large as the model.
-    with (
-        tempfile.TemporaryDirectory(prefix="shortrt-tuning-") as scratch,
-        tqdm(total=len(recipes) + 1, disable=None, leave=False, bar_format=layout) as progress,
-    ):
-        progress.set_description_str(f"Tuning {Path(name).name}: reference")
-        try:
-            reference = apart(scratch, 10 * BUDGET, trial.make_reference, setup, default, plain, samples)
-        except Crashed as error:
-            advice = "Give sample inputs, as tune=[...]." if samples is None else "Check the sample inputs."
-            raise ArgumentError(f"{name} cannot be tuned, since its plain build {error}.\n{advice}") from None
-        if reference.recipe and not _default_is_sound(scratch, setup, name, reference, default):
-            return reference.recipe.name
-
-        def attempt(recipe: Recipe, cache_folder: str | None, seconds: float) -> float:
-            """A candidate's time as a multiple of the default's, which is infinite if it is dropped."""
-            progress.set_description_str(f"Tuning {Path(name).name}: {recipe.name}")
-            try:
-                ratio = apart(cache_folder, seconds, trial.race, setup, reference, default, recipe)
-            except Error as error:
-                log.info("Dropped the recipe %r: %s", recipe.name, str(error).splitlines()[0])
-                return float("inf")
-            log.info("The recipe %r takes %.2f of the default's time.", recipe.name, ratio)
-            return ratio
-
-        ratios: dict[Recipe, float] = {}
-        deadline = time.monotonic() + budget
-        for recipe in recipes:
-            progress.update()
-            if (left := deadline - time.monotonic()) > 0:
-                # One that hangs must leave time for the others.
-                ratios[recipe] = attempt(recipe, scratch, min(left, budget / 2))
-        # The best of several times is partly luck, so the winner has to win again, as the build that will be kept.
-        for recipe in sorted(ratios, key=ratios.__getitem__)[:2]:
-            if ratios[recipe] < _WORTHWHILE and attempt(recipe, None, budget) < _WORTHWHILE:
-                return recipe.name
-    return "default"
-
-
-def _default_is_sound(scratch: str, setup: trial.Setup, name: str, reference: trial.Reference, default: Path) -> bool:
-    """Quantised models turn rounding into small steps, so a small difference from the plain build is only reported."""
     try:
-        difference = apart(scratch, 10 * BUDGET, trial.difference, setup, reference, default)
-    except Error as error:
-        log.warning("The default build of %s fails where the plain one does not: %s", name, error)
-        return False
-    if difference > 1:
-        log.warning("The default build of %s differs from the plain one by %.3g tolerances.", name, difference)
-    return difference <= _GROSS
+        calls = apart(None, 10 * BUDGET, trial.default_calls, setup, default, samples)
+    except Crashed as error:
+        advice = "Give sample inputs, as tune=[...]." if samples is None else "Check the sample inputs."
+        raise ArgumentError(f"{name} cannot be tuned, since its default build {error}.\n{advice}") from None
+
+    def race(recipe: Recipe, cache_folder: str | None, seconds: float) -> float:
+        """A candidate's time as a multiple of the default's, which is infinite if it is dropped."""
+        try:
+            ratio = apart(cache_folder, seconds, trial.race, setup, calls, default, recipe)
+        except Error as error:
+            log.info("Dropped the recipe %r: %s", recipe.name, str(error).splitlines()[0])
+            return float("inf")
+        log.info("The recipe %r takes %.2f of the default's time.", recipe.name, ratio)
+        return ratio
+
+    ratios: dict[Recipe, float] = {}
+    deadline = time.monotonic() + budget
+    # Builds that lose go to a cache of their own, since each is as large as the model.
+    with tempfile.TemporaryDirectory(prefix="shortrt-tuning-") as scratch:
+        for recipe in tqdm(recipes, f"Tuning {Path(name).name}", disable=None, leave=False):
+            if (left := deadline - time.monotonic()) > 0:
+                ratios[recipe] = race(recipe, scratch, min(left, budget / 2))  # One that hangs leaves time for others.
+    # The best of several times is partly luck, so the winner has to win again, as the build that will be kept.
+    for recipe in sorted(ratios, key=ratios.__getitem__)[:2]:
+        if ratios[recipe] < _WORTHWHILE and race(recipe, None, budget) < _WORTHWHILE:
+            return recipe.name
+    return "default"

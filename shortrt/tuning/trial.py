@@ -4,7 +4,6 @@ import pickle
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver import provenance
 from shortrt.compiler.driver.recipes import Recipe
 from shortrt.dtypes import BITS, kind
-from shortrt.errors import ArgumentError, CompileError, Error
+from shortrt.errors import ArgumentError, Error
 from shortrt.execution.code import Code
 from shortrt.execution.function import Function, caller_of, flat_call
 from shortrt.execution.parameters import Parameters, normalise
@@ -54,27 +53,17 @@ class Setup(NamedTuple):
 
 
 class Call(NamedTuple):
+    """With what the default build gives, to which the candidates are held."""
+
     function: str
     arguments: Sequence[Any]
     results: list[Any]
     timed: bool
 
 
-class Reference(NamedTuple):
-    """What the plain build computes. `recipe` is None if the default build had to stand in for it, or is it."""
-
-    recipe: Recipe | None
-    calls: list[Call]
-
-
-def make_reference(setup: Setup, default: Path, plain: list[Recipe], samples: Samples) -> Reference:
+def default_calls(setup: Setup, default: Path, samples: Samples) -> list[Call]:
     """Call every function that can be called. If there are samples, only those that take them are timed later."""
-    path, recipe = default, None
-    for each in plain:
-        with suppress(CompileError):
-            path, recipe = setup.build(each), each
-            break
-    program, calls, problems = setup.load(path), [], []
+    program, calls, problems = setup.load(default), [], []
     for name, function in program.functions.items():
         if samples is not None:
             try:
@@ -96,41 +85,35 @@ def make_reference(setup: Setup, default: Path, plain: list[Recipe], samples: Sa
                 problems.append(f"{error}\nGive sample inputs, as tune=[...] or tune={{name: ...}}.")
     if not any(call.timed for call in calls):
         raise ArgumentError(f"Cannot tune: {problems[0] if problems else 'the program has no function.'}")
-    return Reference(recipe, calls)
+    return calls
 
 
-def difference(setup: Setup, reference: Reference, path: Path) -> float:
-    """How far a build's results are from the reference, in tolerances."""
-    return _difference(setup.load(path), reference)
-
-
-def race(setup: Setup, reference: Reference, default: Path, recipe: Recipe) -> float:
+def race(setup: Setup, calls: Sequence[Call], default: Path, recipe: Recipe) -> float:
     """Build a candidate, check its results, and give its time as a multiple of the default's."""
     path = setup.build(recipe)
     if provenance.bare(path.read_bytes()) == provenance.bare(default.read_bytes()):
         return 1.0
     candidate = setup.load(path)
-    if (tolerances := _difference(candidate, reference)) > 1:
-        raise Error(f"its results differ from the plain build's by {tolerances:.3g} tolerances")
-    contenders = [
-        [
-            (program[call.function], _upload(program[call.function], call.arguments))
-            for call in reference.calls
-            if call.timed
-        ]
-        for program in (candidate, setup.load(default))
-    ]
+    for call in calls:
+        found = zip(_results(candidate, call.function, call.arguments), call.results, strict=True)
+        if (worst := max((_tolerances(*pair) for pair in found), default=0)) > 1:
+            raise Error(f"its results differ from the default build's by {worst:.3g} tolerances")
 
-    def turn(calls: list[tuple[Function, list[Any]]], repeats: int) -> float:
+    def ready(program: Program) -> list[tuple[Function, list[Any]]]:
+        timed = [(program[call.function], call.arguments) for call in calls if call.timed]
+        return [(function, _upload(function, arguments)) for function, arguments in timed]
+
+    def turn(contender: list[tuple[Function, list[Any]]], repeats: int) -> float:
         """The time of one repeat."""
         start = time.perf_counter()
-        for function, arguments in calls * repeats:
+        for function, arguments in contender * repeats:
             function(*arguments)
             setup.device.synchronize()
         return (time.perf_counter() - start) / repeats
 
+    contenders = [ready(candidate), ready(setup.load(default))]
     # Each has its own count. At a far faster candidate's count, the default would use up the candidate's time limit.
-    counts = [int(_SHORTEST_TURN / min(turn(calls, 1), turn(calls, 1))) + 1 for calls in contenders]
+    counts = [int(_SHORTEST_TURN / min(turn(each, 1), turn(each, 1))) + 1 for each in contenders]
     # They take turns, so that whatever else the machine does weighs on both alike.
     ratios: list[float] = []
     start = time.perf_counter()
@@ -151,17 +134,12 @@ def _upload(function: Function, arguments: Sequence[Any]) -> list[Any]:
 def _results(program: Program, name: str, arguments: Sequence[Any]) -> list[Any]:
     """All that a function computes from fresh state: its results and what it writes, twice if it has state."""
     function = program.instance()[name]
-    found = []
-    for _ in range(1 + caller_of(function).signature.stateful):
+    signature, found = caller_of(function).signature, []
+    for _ in range(1 + signature.stateful):
         copies = _upload(function, arguments)
-        found += _flatten(flat_call(function)(*copies))
-        found += _flatten(
-            [
-                x
-                for x, value in zip(copies, caller_of(function).signature.inputs, strict=True)
-                if value.effect == "write"
-            ]
-        )
+        returned = flat_call(function)(*copies)
+        written = [x for x, value in zip(copies, signature.inputs, strict=True) if value.effect == "write"]
+        found += _flatten([returned, written])
     return found
 
 
@@ -175,14 +153,6 @@ def _flatten(value: Any) -> list[Any]:
     if isinstance(value, float):
         return [np.asarray(value, np.float32)]  # its own width is lost
     return [np.asarray(value)] if isinstance(value, DeviceArray | int | np.generic) else []
-
-
-def _difference(program: Program, reference: Reference) -> float:
-    worst = 0.0
-    for call in reference.calls:
-        for got, expected in zip(_results(program, call.function, call.arguments), call.results, strict=True):
-            worst = max(worst, _tolerances(got, expected))
-    return worst
 
 
 def _tolerances(got: Any, expected: Any) -> float:

@@ -14,7 +14,8 @@ import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver import building, process
 from shortrt.compiler.driver.diagnostics import condense
-from shortrt.compiler.driver.recipes import Recipe, merge_flags
+from shortrt.compiler.driver.flags import merge_flags
+from shortrt.compiler.driver.recipes import Recipe
 
 pytestmark = pytest.mark.needs_compiler
 

@@ -87,7 +87,7 @@ def test_external_data_is_in_the_key(tmp_path):
         request_key(tmp_path / "m.onnx", TARGET)
 
 
-def test_shortrts_own_code_and_the_compilers_version_are_in_the_key(tmp_path, run_python):
+def test_shortrtsown_code_and_the_compilers_version_are_in_the_key(tmp_path, run_python):
     shutil.copytree(Path(srt.__file__).parent, tmp_path / "shortrt")
     code = f"""
         import sys
@@ -126,7 +126,7 @@ def test_every_file_that_shapes_a_program_outdates_the_cache(kind, tmp_path, run
         target = targets.resolve_target("cpu:host")
         worker._compile(jobs.Job(source, target, target.flags, {{}}, recipes.default_recipes(target, {kind!r})[0]))
         def key():
-            building._own_code.cache_clear()
+            building.own_code.cache_clear()
             return building._key(source, target, (), {{}}, [])
         for name, module in list(sys.modules.items()):
             if name.startswith("shortrt."):

@@ -39,14 +39,15 @@ def test_pickles():
 
 
 @pytest.mark.parametrize(
-    ("contents", "name"),
+    ("contents", "name", "recorded", "built"),
     [
-        (b"func.func @f() { return }", "94a54be335a52d51bb5e5cc6b7d42269"),
-        (b"\x08\x0a" * 200_000, "fe11e46b7a30d440580971cbcc0fe058"),
+        (b"func.func @f() { return }", "94a54be335a52d51bb5e5cc6b7d42269", "tiled", "tiled"),
+        (b"\x08\x0a" * 200_000, "fe11e46b7a30d440580971cbcc0fe058", "kernels, long blocks", "kernels, long blocks"),
+        (b"\x08\x0a" * 200_000, "fe11e46b7a30d440580971cbcc0fe058", "kernels, tiled", "default"),
     ],
-    ids=["small MLIR", "large ONNX"],
+    ids=["small MLIR", "large ONNX", "a recipe that is gone"],
 )
-def test_a_tuning_record(tmp_path, monkeypatch, contents, name):
+def test_a_tuning_record(tmp_path, monkeypatch, contents, name, recorded, built):
     """It is found under the name that it was given, and the recipe that it names is the one that is built."""
     monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path))
     monkeypatch.setattr(tuning, "resolve_target", lambda _: Target("cpu", "x86-64", True, ()))
@@ -57,8 +58,7 @@ def test_a_tuning_record(tmp_path, monkeypatch, contents, name):
     record = cache.folder() / "tuning" / f"{name}.json"
     record.parent.mkdir(parents=True)
     (tmp_path / "source").write_bytes(contents)
-    recipe = "tiled" if contents.startswith(b"func") else "default"
-    record.write_text(json.dumps({"version": 1, "recipe": recipe}))
+    record.write_text(json.dumps({"version": 1, "recipe": recorded}))
     for _ in range(2):  # by then it has a name that is quicker to find
-        assert tuning.tuned(tmp_path / "source", srt.device(), samples=[np.zeros(3)]) == recipe
+        assert tuning.tuned(tmp_path / "source", srt.device(), samples=[np.zeros(3)]) == built
         record.unlink(missing_ok=True)

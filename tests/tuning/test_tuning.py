@@ -108,12 +108,12 @@ def test_a_far_faster_candidate_does_not_multiply_the_defaults_runs(monkeypatch)
     setup = tuning_trial.Setup(COSTLY_ASSERTION.encode(), srt.device(), (), None, None)
     default, load = setup.build(None), setup.load
     samples = as_samples([np.ones(8, np.float32), np.ones((1024, 1024), np.float32)], "tune")
-    reference = tuning_trial.make_reference(setup, default, [], samples)
+    calls = tuning_trial.default_calls(setup, default, samples)
     function = load(default)["double"]
     counted = Mock(wraps=function, _caller=caller_of(function))
     monkeypatch.setattr(type(setup), "load", lambda _, path: {"double": counted} if path == default else load(path))
     monkeypatch.setattr(tuning_trial, "_SECONDS", 0)
-    assert tuning_trial.race(setup, reference, default, UNCHECKED) < 1
+    assert tuning_trial.race(setup, calls, default, UNCHECKED) < 1
     assert 0 < counted.call_count < 10 * tuning_trial._FEWEST_ROUNDS
 
 

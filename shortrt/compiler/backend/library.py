@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from xxhash import xxh3_64_hexdigest
+
 from shortrt.kernels.language.executables import Function
 
 _LEAST_TEXT = 60_000  # characters of code that are worth a thread and a binary of their own
@@ -56,7 +58,7 @@ def batches_for(functions: Sequence[Function], toolchain: Toolchain) -> list[Bat
 
 
 def _index(toolchain: Toolchain) -> dict[str, str]:
-    """For each kernel, the name of its batch, which is that of the batch's first kernel."""
+    """For each kernel, the name of its batch."""
     return dict(json.loads(toolchain.find("index") or b"{}"))
 
 
@@ -66,8 +68,9 @@ def _remember(batches: Sequence[Batch], toolchain: Toolchain) -> None:
         kept = set(filter(toolchain.holds, set(index.values())))
         index = {name: batch for name, batch in index.items() if batch in kept}
         for batch in batches:
-            toolchain.store(batch.names[0], batch.to_bytes())
-            index |= dict.fromkeys(batch.names, batch.names[0])
+            entry = f"kernels {xxh3_64_hexdigest(' '.join(batch.names).encode())}"
+            toolchain.store(entry, batch.to_bytes())
+            index |= dict.fromkeys(batch.names, entry)
         toolchain.store("index", json.dumps(index).encode())
 
 

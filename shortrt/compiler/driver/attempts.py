@@ -3,15 +3,13 @@
 import logging
 import time
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
-from threading import Event
 
 from shortrt.compiler.driver import provenance
+from shortrt.compiler.driver.flags import merge_flags
 from shortrt.compiler.driver.jobs import Built, Job, Killed
 from shortrt.compiler.driver.process import run
-from shortrt.compiler.driver.recipes import Recipe, merge_flags
+from shortrt.compiler.driver.recipes import Recipe
 from shortrt.compiler.driver.targets import Target
 from shortrt.compiler.failures import RecipeFailed
 from shortrt.compiler.frontends.sources import Source
@@ -20,7 +18,7 @@ from shortrt.errors import CompileError
 
 # IREE narrows f64 unless told otherwise.
 _EXACT = ("--iree-input-demote-f64-to-f32=false", "--iree-input-demote-i64-to-i32=false")
-_SMALL = 1 << 29  # bytes of a program of which several may be compiled at once
+_FENCED = "--iree-execution-model=async-external"
 
 log = logging.getLogger("shortrt")
 
@@ -38,56 +36,54 @@ def first_sound_build(
 
     `earlier` is a build of the same request under another check, which need not be compiled again.
     """
-    ours = [*target.flags, *_EXACT] if target else []
-    if target and target.fenced:
-        ours.append("--iree-execution-model=async-external")
     ready: dict[str, Built] = {}
     if earlier and (made := provenance.read(program := earlier.read_bytes())):
         ready[made.recipe] = Built(program, made.kernels)
 
+    ours = _own_flags(source, target)
     jobs = [Job(source, target, merge_flags(ours, recipe.flags, flags), shapes, recipe) for recipe in recipes]
-    started, stop = time.monotonic(), Event()
+    started = time.monotonic()
     failures: dict[str, RecipeFailed] = {}
     differences: dict[str, Verdict] = {}
-    ahead: dict[str, Future[Built]] = {}
-    with check.open(jobs[0]) as checker, ExitStack() as cleanup:
-        for at, job in enumerate(jobs):
+    with check.open(jobs[0]) as checker:
+        for job in jobs:
             name = job.recipe.name
             try:
-                built = ready.get(name) or (ahead[name].result() if name in ahead else _compile(job, started, stop))
+                built = ready.get(name) or _compile(job, started)
             except RecipeFailed as error:
                 failures[name] = error
                 log.debug("With the recipe %r: %s", name, error)
                 continue
-            if (verdict := checker.judge(job, built.program)).state != "differs":
-                _report(source, check, name, failures, differences)
-                if target is None:
-                    return built.program, False
-                record = provenance.Provenance(name, built.kernels, verdict.state, verdict.reason)
-                killed = any(isinstance(error, Killed) for error in failures.values())
-                return provenance.stamp(built.program, record), killed or verdict.by_chance
-            if not differences:
-                # A refusal needs every other build, and one more to find the node. So they are made side by side.
-                pool = cleanup.enter_context(ThreadPoolExecutor(len(jobs) if len(built.program) < _SMALL else 1))
-                cleanup.callback(pool.shutdown, cancel_futures=True)
-                cleanup.callback(stop.set)
-                later = [each for each in jobs[at + 1 :] if each.recipe.name not in ready]
-                ahead = {each.recipe.name: pool.submit(_compile, each, started, stop) for each in later}
-                place = pool.submit(checker.locate, job, verdict, stop)
-            differences[name] = verdict
+            if (verdict := checker.judge(job, built.program)).state == "differs":
+                differences[name] = verdict
+                continue
+            _report(source, check, name, failures, differences)
+            if target is None:
+                return built.program, False
+            record = provenance.Provenance(name, built.kernels, verdict.state, verdict.reason)
+            killed = any(isinstance(error, Killed) for error in failures.values())
+            return provenance.stamp(built.program, record), killed or verdict.by_chance
         if not differences:
             raise CompileError(*failures[recipes[-1].name].args)
-        raise _refusal(source, check, next(iter(differences.values())), place.result())
+        first = next(job for job in jobs if job.recipe.name in differences)
+        verdict = differences[first.recipe.name]
+        raise _refusal(source, check, verdict, checker.locate(first, verdict))
 
 
-def _compile(job: Job, started: float, stop: Event) -> Built:
+def _own_flags(source: Source, target: Target | None) -> tuple[str, ...]:
+    if target is None:
+        return ()
+    if source.form == "onnx":
+        return target.flags
+    return (*target.flags, *_EXACT, *[_FENCED] * target.fenced)
+
+
+def _compile(job: Job, started: float) -> Built:
     """What kills a compiler from outside, such as a shortage of memory, has often passed a moment later."""
     try:
-        return run(job, started, stop)
+        return run(job, started)
     except Killed:
-        if stop.is_set():
-            raise
-        return run(job, started, stop)
+        return run(job, started)
 
 
 def _report(source: Source, check: Check, used: str, failed: Collection[str], differences: dict[str, Verdict]) -> None:

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from shortrt.compiler.driver import cache
 from shortrt.compiler.driver.fingerprints import Digest, digest
+from shortrt.compiler.driver.flags import checked_flags, flag_name
 from shortrt.compiler.driver.linked_files import linked_files
-from shortrt.compiler.driver.recipes import Kind, Recipe, default_recipes, flag_name
+from shortrt.compiler.driver.model_flags import check_model_flags
+from shortrt.compiler.driver.recipes import Kind, Recipe, default_recipes
 from shortrt.compiler.driver.targets import Target, host_cpu
 from shortrt.compiler.frontends.sources import Exported, Source, open_source
 from shortrt.compiler.verdicts import CHECKED, ELSEWHERE, NO_REFERENCE, OFF, Check
@@ -26,6 +28,7 @@ _ONLY_FOR_GRAPHS = (
     "compiler/frontends/frameworks",
     "compiler/frontends/onnx",
     "compiler/graph",
+    "formats/vmfb",
     "kernels",
 )
 
@@ -50,6 +53,8 @@ def build(
     `cached_only`, behave as if there were no compiler.
     """
     opened, flags = source if isinstance(source, Exported) else open_source(source), checked_flags(flags)
+    if opened.form == "onnx":
+        check_model_flags(flags, target, opened.name)
     recipes = [recipe] if recipe else default_recipes(target, _kind(opened), flags)
     check = check if opened.form == "onnx" else NO_REFERENCE
     return _cached(opened, target, flags, checked_shapes(shapes), recipes, cached_only, check)
@@ -85,7 +90,7 @@ def _request(
 def _key(
     source: Source | Exported, target: Target | None, flags: tuple[str, ...], shapes: Shapes, recipes: list[Recipe]
 ) -> str:
-    tools = compiler_version(), _own_code(_kind(source))
+    tools = compiler_version(), own_code(_kind(source))
     request = _request(source, target, flags, shapes, digest)
     linked = [] if isinstance(source, Exported) else [(file.name, digest(file)) for file in linked_files(source, flags)]
     return digest(repr((tools, request, linked, recipes)).encode())
@@ -125,7 +130,11 @@ def _cached(
             if entry := find(check.name):
                 return entry
             plain = source.convert(shapes) if isinstance(source, Exported) else source
-            program, by_chance = first_sound_build(plain, target, flags, shapes, recipes, check, find(*others))
+            try:
+                program, by_chance = first_sound_build(plain, target, flags, shapes, recipes, check, find(*others))
+            except CompileError:
+                cache.keep_to_limit()  # A model that is refused has left its kernels there too.
+                raise
             # If a file was saved meanwhile, there is no telling which version was compiled.
             if _key(source, target, flags, shapes, recipes) == key:
                 if by_chance:
@@ -140,16 +149,6 @@ def _cached(
 
 def _kind(source: Source | Exported) -> Kind:
     return "onnx" if source.form == "onnx" else "mlir"
-
-
-def checked_flags(flags: Iterable[str]) -> tuple[str, ...]:
-    checked = tuple(flags) if isinstance(flags, Iterable) and not isinstance(flags, str) else None
-    if checked is None or not all(isinstance(flag, str) and flag.startswith("-") for flag in checked):
-        raise ArgumentError(
-            f"flags must be a list of iree-compile flags, each written --name or --name=value, but got {flags!r}.\n"
-            'For example: flags=["--iree-opt-level=O2"]'
-        )
-    return checked
 
 
 def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
@@ -210,7 +209,7 @@ def shaping_files(kind: Kind) -> list[str]:
     """The files of shortrt's that shape a compiled program. One that is moved or added counts for every kind."""
     root, found = os.path.dirname(os.path.dirname(os.path.dirname(__file__))), []
     skipped = () if kind == "onnx" else tuple(os.path.join(root, *name.split("/")) for name in _ONLY_FOR_GRAPHS)
-    for top in ("checking", "compiler", "kernels"):
+    for top in ("checking", "compiler", os.path.join("formats", "vmfb"), "kernels"):
         for folder, folders, names in os.walk(os.path.join(root, top)):
             folders[:] = [name for name in folders if name != "__pycache__"]
             found += [os.path.join(folder, name) for name in names if folder not in skipped]
@@ -220,5 +219,6 @@ def shaping_files(kind: Kind) -> list[str]:
 
 
 @memoize
-def _own_code(kind: Kind) -> str:
+def own_code(kind: Kind) -> str:
+    """A digest of those."""
     return digest(b"".join(Path(path).read_bytes() for path in shaping_files(kind)))

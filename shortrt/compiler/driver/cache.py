@@ -2,6 +2,7 @@
 
 An entry is `<folder>/v1/<key>/<digest>.vmfb`: an ordinary .vmfb, named after its own contents. One rename therefore
 publishes both the program and its checksum, and nothing in an entry depends on where the folder lies.
+Compiled kernels and host programs, from which models are put together, are entries with other suffixes.
 """
 
 import os
@@ -89,7 +90,7 @@ def read(key: str, suffix: str) -> bytes | None:
 
 
 def offer(key: str, data: bytes, suffix: str) -> None:
-    """Keep part of a program in place of whatever the key had, if the cache can be written."""
+    """Keep part of a program in place of whatever the key had, if the cache can be written. `store` makes room."""
     with suppress(OSError):
         entry = _publish(folder(), key, data, suffix)
         for other in entry.parent.iterdir():
@@ -171,6 +172,11 @@ def hold(file: Path, user: object) -> None:
         upkeep.use(file.parent, user)
 
 
+def keep_to_limit() -> None:
+    with suppress(OSError):
+        upkeep.trim(folder(), upkeep.limit())
+
+
 def clear() -> list[upkeep.Entry]:
     """Remove all but tuning records and what is in use."""
     return upkeep.trim(folder(), 0)
@@ -178,6 +184,7 @@ def clear() -> list[upkeep.Entry]:
 
 def keep_for_now(program: bytes) -> Path:
     """A file for a program that must not enter the cache. It lasts until the process ends."""
+    keep_to_limit()
     try:
         return _publish(_spare(), digest(program), program)
     except OSError as error:

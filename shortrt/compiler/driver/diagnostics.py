@@ -35,19 +35,6 @@ def unknown_chip(target: str, messages: str) -> ArgumentError:
     )
 
 
-def by_node(messages: str) -> str:
-    """The first error in a model, in the model's terms. A name in a location is a node's."""
-    first = next((line for line in messages.splitlines() if "error: " in line), "")
-    found = re.match(r'(loc\((?:"(?:[^"\\]|\\.)*"|[^"])*?\): )?(.*)', first.partition("error: ")[2])
-    assert found is not None
-    names = [name for name, line in re.findall(r'"((?:[^"\\]|\\.)*)"(:?)', found[1] or "") if not line]
-    reason = re.split(r"[:'\"%;<(]", re.sub(r"^'[\w.]+' op ", "", found[2]))[0].strip()[:120]
-    if not names:
-        return f"IREE fails{f' ({reason})' if reason else ''}, and does not say at which node."
-    name = re.sub(rb"\\([0-9A-F]{2}|\\)", lambda m: bytes.fromhex(m[1].decode().replace("\\", "5C")), names[0].encode())
-    return f"IREE fails at the node {name.decode(errors='replace')!r}{f' ({reason})' if reason else ''}."
-
-
 def condense(messages: str) -> str:
     """The first few errors, each with its place, its source line and its notes, and none of the IR."""
     lines = messages.splitlines()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from shortrt.compiler.driver.recipes import flag_name
+from shortrt.compiler.driver.flags import flag_name
 from shortrt.compiler.frontends.sources import Source, plain_text
 
 # Bytecode holds this attribute as text too.

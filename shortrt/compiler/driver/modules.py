@@ -6,10 +6,10 @@ from pathlib import Path
 from iree.compiler import ir
 
 from shortrt.compiler import irtools
+from shortrt.compiler.driver.flags import BF16
 from shortrt.compiler.driver.jobs import Built, Job
 from shortrt.compiler.driver.lowering import lower
 from shortrt.compiler.driver.pipeline import Pipeline, set_flags
-from shortrt.compiler.driver.recipes import BF16
 from shortrt.compiler.frontends.sources import plain_text
 from shortrt.compiler.mlir import interface
 from shortrt.compiler.mlir.repairs.branches import pass_one_width

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from threading import Event, Thread
+from threading import TIMEOUT_MAX, Event, Thread, Timer
 from typing import IO
 
-from shortrt.compiler.driver.diagnostics import UNKNOWN_CHIP, by_node, condense, unknown_chip
+from shortrt.compiler.driver.diagnostics import UNKNOWN_CHIP, condense, unknown_chip
 from shortrt.compiler.driver.endings import cause, was_killed
 from shortrt.compiler.driver.jobs import STAGE, Built, Job, Killed
 from shortrt.compiler.failures import RecipeFailed, foreign_call
@@ -31,10 +31,6 @@ _START = "from shortrt.compiler.driver.worker import main; main()"
 _WITHOUT_NUMPY = "sys.modules['numpy'] = None; "
 # NumPy's BLAS would start a thread a core, and LLVM would spend seconds on naming the frames of a crash.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "LLVM_DISABLE_SYMBOLIZATION": "1"}
-_REMEDY = (
-    "\nExport the model without that operator, or fix its shapes. For IREE's own messages, pass --verbose, "
-    "or set the logger 'shortrt' to DEBUG."
-)
 
 
 def python_command(code: str) -> list[str]:
@@ -63,11 +59,8 @@ def time_limit() -> float:
     raise ArgumentError(f"{_LIMIT} must be a positive number, but is {os.environ[_LIMIT]!r}.")
 
 
-def run(job: Job, started: float | None = None, stop: Event | None = None) -> Built:
-    """The .vmfb for a job. Its time counts from the `time.monotonic()` at which the work on its source `started`.
-
-    Another thread may set `stop` when the result is not wanted after all.
-    """
+def run(job: Job, started: float | None = None) -> Built:
+    """The .vmfb for a job. Its time counts from the `time.monotonic()` at which the work on its source `started`."""
     started, limit = started or time.monotonic(), time_limit()
     command = python_command(_START if job.source.form == "onnx" else _WITHOUT_NUMPY + _START)
     pipe = subprocess.PIPE
@@ -78,7 +71,8 @@ def run(job: Job, started: float | None = None, stop: Event | None = None) -> Bu
     assert child.stdin and child.stdout and child.stderr
     stages, lines = ["starting"], list[str]()
     listener = Thread(target=_listen, args=(child.stderr, stages, lines), daemon=True)
-    guard = Thread(target=_guard, args=(child, started + limit, stop or Event()), daemon=True)
+    guard = Timer(min(started + limit - time.monotonic(), TIMEOUT_MAX), child.kill)
+    guard.daemon = True
     with child, _progress(job.source.name, stages):
         try:
             listener.start()
@@ -88,6 +82,7 @@ def run(job: Job, started: float | None = None, stop: Event | None = None) -> Bu
             answer = child.stdout.read()
             child.wait()
         finally:
+            guard.cancel()
             child.kill()
             listener.join()
     if child.returncode and time.monotonic() >= started + limit:
@@ -98,23 +93,20 @@ def run(job: Job, started: float | None = None, stop: Event | None = None) -> Bu
     # A child that died cannot have answered in full.
     result = pickle.loads(answer) if child.returncode == 0 and answer else None
     messages = "".join(lines)
-    if isinstance(result, Error):
-        raise result
     # LLVM only remarks on a CPU that it does not know, and goes on with a generic one.
     if job.target and UNKNOWN_CHIP.search(messages):
         raise unknown_chip(f"{job.target.backend}:{job.target.chip}", messages)
+    if isinstance(result, RecipeFailed) and was_killed(child.returncode, messages):
+        raise Killed(f"{result}\n{condense(messages)}")
+    if isinstance(result, Error):
+        if details := condense(messages):
+            logging.getLogger("shortrt").debug("IREE's messages:\n%s", details)
+        raise result
     if not isinstance(result, Built):
         if flags := _link_with_libm(job, messages):
-            return run(job._replace(flags=(*job.flags, *flags)), started, stop)
+            return run(job._replace(flags=(*job.flags, *flags)), started)
         raise _failure(job, child.returncode, stages[-1], messages)
     return result
-
-
-def _guard(child: subprocess.Popen[bytes], deadline: float, stop: Event) -> None:
-    while child.returncode is None:
-        if stop.wait(0.05) or time.monotonic() >= deadline:
-            child.kill()
-            return
 
 
 def _listen(stream: IO[bytes], stages: list[str], lines: list[str]) -> None:
@@ -179,9 +171,6 @@ def _failure(job: Job, status: int, stage: str, messages: str) -> CompileError:
         return CompileError(f"{name} is not valid MLIR.\n{details}")
     if target := re.search(r'legalize operation .stablehlo.custom_call.*?call_target_name = "([^"]+)', messages):
         return foreign_call(name, target[1])
-    if job.source.form == "onnx" and "Traceback" not in messages:
-        logging.getLogger("shortrt").debug("IREE's messages:\n%s", details)
-        details = by_node(messages) + _REMEDY
     failed = Killed if was_killed(status, messages) else RecipeFailed
     if ending := cause(status):
         hint = "It may have run out of memory." if failed is Killed else "This is a fault in IREE."

@@ -6,18 +6,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shortrt.compiler.backend import library
 from shortrt.compiler.backend.library import Batch
 from shortrt.compiler.driver import cache
-from shortrt.compiler.driver.building import compiler_version, flag_digests
+from shortrt.compiler.driver.building import compiler_version, flag_digests, own_code
 from shortrt.compiler.driver.fingerprints import digest
-from shortrt.compiler.driver.recipes import flag_name, merge_flags
+from shortrt.compiler.driver.flags import flag_name, merge_flags
 from shortrt.compiler.driver.targets import Target
+from shortrt.kernels.language import executables
 from shortrt.kernels.language.executables import Function, as_executable
 
 if TYPE_CHECKING:
     from shortrt.compiler.driver.pipeline import Pipeline
 
-_SUFFIX = ".bin"
 _OWN_FLAGS = (
     "--iree-hal-link-executables=false",
     "--iree-llvmcpu-debug-symbols=false",
@@ -33,26 +34,34 @@ _TO_BYTECODE = (
 )
 
 
+def _suffix(name: str) -> str:
+    """The first word of a name says what the entry holds."""
+    return "." + name.partition(" ")[0]
+
+
 class Toolchain:
     """The compiler is imported only if something is not in the cache."""
 
     def __init__(self, target: Target, flags: tuple[str, ...], announce: Callable[[str], None]) -> None:
         self._target, self._flags, self._announce = target, flags, announce
         self._is_cached = not any("dump" in flag_name(flag) for flag in flags)
-        facts = compiler_version(), digest(Path(__file__)), target, flags, flag_digests(flags, digest)
+        # A kernel's name stands for the code that wrote it. This is the code that compiles and stores it.
+        code = own_code("mlir"), [digest(Path(str(module.__file__))) for module in (library, executables)]
+        facts = compiler_version(), code, target, flags, flag_digests(flags, digest)
         self._identity = repr(facts)
 
     def _key(self, name: str) -> str:
         return digest(f"{self._identity} {name}".encode())
 
     def find(self, name: str) -> bytes | None:
-        return cache.read(self._key(name), _SUFFIX) if self._is_cached else None
+        return cache.read(self._key(name), _suffix(name)) if self._is_cached else None
 
     def holds(self, name: str) -> bool:
         return (cache.folder() / self._key(name)).is_dir()
 
     def store(self, name: str, data: bytes) -> None:
-        cache.offer(self._key(name), data, _SUFFIX)
+        if self._is_cached:
+            cache.offer(self._key(name), data, _suffix(name))
 
     def claim(self, name: str) -> AbstractContextManager[None]:
         return cache.claim(self._key(name))
