@@ -78,6 +78,7 @@ class Toolchain:
         from iree.compiler import ir
 
         from shortrt.compiler import irtools
+        from shortrt.compiler.mlir.repairs.vulkan.integers import emulate_integers
         from shortrt.compiler.mlir.repairs.vulkan.matrices import withhold_cooperative_matrices
         from shortrt.compiler.mlir.repairs.vulkan.version import stamp_shaders
 
@@ -95,6 +96,7 @@ class Toolchain:
                 pipeline.run(passes, completes="executable-targets")
             elif self._target.backend == "vulkan":
                 withhold_cooperative_matrices(module)
+                emulate_integers(module)
                 pipeline.advance("executable-targets")
                 stamp_shaders(module)
             pipeline.advance("hal")
