@@ -14,7 +14,7 @@ from shortrt.kernels.primitives import costs
 from shortrt.kernels.primitives.expressions import Expr
 from shortrt.kernels.primitives.scopes import Scope
 
-_BLOCK = 32  # terms that a lane adds up before they join the total
+BLOCK = 32  # terms that a lane adds up before they join the total
 _TOGETHER = 4  # vectors, so that a step need not wait for the last
 
 
@@ -81,7 +81,7 @@ class _Reduction:
             if not isinstance(loop.detail.extent, int):
                 return False
             steps *= max(loop.detail.extent / (self._lanes if loop is self._along else 1), 1)
-        return steps <= 2 * _BLOCK
+        return steps <= 2 * BLOCK
 
     def _walk(self, scope: Scope, loops: list[Expr], total: list[Value]) -> None:
         k, (loop, *rest) = self._k, loops
@@ -93,7 +93,7 @@ class _Reduction:
         elif not self._in_blocks:
             self._add(scope, loop, start, stop, total)
         else:
-            length = _BLOCK * (self._lanes if loop is self._along else 1)
+            length = BLOCK * (self._lanes if loop is self._along else 1)
             for block in k.range(start, stop, length, carry=total):
                 part = [identity(k, "Add", self._dtype, self._lanes)]
                 self._add(scope, loop, block, k.at_most(block + length, stop), part)
