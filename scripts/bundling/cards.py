@@ -38,14 +38,14 @@ class Card(NamedTuple):
 
 
 def _limits(chip: VulkanChip) -> tuple[int, ...]:
-    return chip.shared_memory, chip.workgroup_threads, *chip.workgroup_counts, *chip.workgroup_sizes
+    return chip.binding_bytes, chip.shared_memory, chip.workgroup_threads, *chip.workgroup_counts, *chip.workgroup_sizes
 
 
 def card(name: str) -> Card:
     """For a CUDA, HIP or CPU chip, one of `VENDORS`, or the URI of a Vulkan device on this machine."""
     if name in VENDORS:
         vendor, lanes = VENDORS[name]
-        limits = 32768, (65535,) * 3, 1024, (1024, 1024, 64)
+        limits = 32768, (65535,) * 3, 1024, (1024, 1024, 64), 1 << 30
         chip = VulkanChip(name, vendor, _TYPES, lanes, _SHUFFLE_AND_ARITHMETIC, *limits)
     elif name.partition("://")[0] == "vulkan":
         chip = vulkan_chip(srt.device(name))

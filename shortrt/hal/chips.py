@@ -22,6 +22,7 @@ class VulkanChip(NamedTuple):
     workgroup_counts: tuple[int, ...] = (65535, 65535, 65535)
     workgroup_threads: int = 128
     workgroup_sizes: tuple[int, ...] = (128, 128, 64)
+    binding_bytes: int = 2**32 - 1  # the most that any has
 
 
 @cache
@@ -57,7 +58,9 @@ def vulkan_chip(device: Device) -> VulkanChip:
     for physical in physical_devices():
         if physical.path == backend_of(device, start=False).info["path"]:
             limits, features = physical.compute_limits, features | physical.wide_types
-            return VulkanChip(*chip[:2], features, *chip[3:5], limits[0], limits[1:4], limits[4], limits[5:])
+            chip = VulkanChip(*chip[:2], features, *chip[3:5], limits[0], limits[1:4], limits[4], limits[5:])
+            # lavapipe claims 128 MiB, but reaches all that it can allocate.
+            return chip if physical.software else chip._replace(binding_bytes=physical.binding_bytes)
     return chip
 
 

@@ -42,6 +42,7 @@ class PhysicalDevice(NamedTuple):
     address: tuple[int, ...] | None  # the PCI domain, bus and device
     wide_types: frozenset[str]  # of `_CORE_FEATURES`
     compute_limits: tuple[int, ...]  # shared memory, three workgroup counts, threads, three workgroup sizes
+    binding_bytes: int = 0  # of a buffer, that a kernel can reach
 
 
 _LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
@@ -50,6 +51,7 @@ _PROPERTIES_2, _ID_PROPERTIES, _PCI_PROPERTIES = 1000059001, 1000071004, 1000212
 _CORE_FEATURES = {"shaderFloat64": 39, "shaderInt64": 40, "shaderInt16": 41}  # members of VkPhysicalDeviceFeatures
 _BODY = 16  # the offset of what follows sType and pNext
 _TYPE, _COMPUTE_LIMITS = 16, 512  # the offsets of deviceType and limits.maxComputeSharedMemorySize in the properties
+_BINDING_BYTES = 324  # likewise, of limits.maxStorageBufferRange
 _CPU = 4  # of VkPhysicalDeviceType
 
 
@@ -87,4 +89,5 @@ def _describe(vulkan: ctypes.CDLL, handle: ctypes.c_void_p) -> PhysicalDevice:
         struct.unpack_from("3I", pci, _BODY) if on_pci else None,
         frozenset(name for name, index in _CORE_FEATURES.items() if features[index]),
         struct.unpack_from("8I", properties, _BODY + _COMPUTE_LIMITS),
+        struct.unpack_from("I", properties, _BODY + _BINDING_BYTES)[0],
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnx_ir import Node, Value
 
-from shortrt.compiler.backend import nodes, positions
+from shortrt.compiler.backend import limits, nodes, positions
 from shortrt.compiler.backend.arena import Storage
 from shortrt.compiler.backend.commands import Commands
 from shortrt.compiler.backend.contents import Contents
@@ -50,6 +50,9 @@ class Dispatcher:
         given = traced.parameters | {name: self._contents.fault(text) for name, text in traced.faults.items()}
         launch = self._for_nest(name, traced.nest, given)
         self._compute_sizes([*launch.numbers.values(), byte_count(result)])
+        if self._machine.index_bits == 32:
+            for count in limits.counts(traced.nest):
+                self._require_at_most(memory.size(count), limits.MOST_IN_32_BITS, "elements", step.node)
         (target,) = memory.take(step.takes, step.shares) or [memory.like(result)]
         storages = {TARGET: target} | {name: memory.of(value) for name, value in traced.buffers.items()}
         bindings = self._bindings(launch.kernel, storages)
@@ -106,6 +109,10 @@ class Dispatcher:
         given = {name: self._memory.size(size) for name, size in launch.numbers.items()}
         return given | {launch.kernel.workers.name: self._f.pure("global.load.i64 @workers : i64")}
 
+    def _require_at_most(self, amount: Number, most: int, unit: str, node: Node) -> None:
+        message = f"{label(node)} needs a tensor of over {most:,} {unit}, which is beyond this device's kernels"
+        self._f.require(self._f.apply("sle", amount, most), f"{message}. Pass smaller inputs, or use another device")
+
     def _compute_sizes(self, needed: Sequence[Size]) -> None:
         """Before any memory is taken for the step, since a size may make the host wait for the device."""
         for size in needed:
@@ -121,6 +128,9 @@ class Dispatcher:
         target: Storage,
     ) -> None:
         memory, sources = self._memory, self._sources(computed)
+        for buffer, storage in zip(launch.kernel.buffers(), bindings, strict=True) if self._machine.most_bytes else ():
+            most = min(self._machine.most_bytes, limits.MOST_IN_32_BITS * WIDTHS[buffer.pointer.element])
+            self._require_at_most(storage.nbytes, most, "bytes", node)
         before = [self._staged(x, memory.of(x)) for x in inputs] if self._traces else []
         name = self._launch(launch, sources, bindings)
         memory.define(node.outputs[0], target)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from shortrt.compiler.driver.fingerprints import original_digest
 from shortrt.errors import ArgumentError
 from shortrt.formats.vmfb.cpu import numpy_cpu_features
+from shortrt.kernels.targets.table import GPUS, MOST_BYTES
 
 if TYPE_CHECKING:
     from shortrt.hal.chips import VulkanChip
@@ -148,7 +149,10 @@ def vulkan_target(chip: "VulkanChip") -> Target:
     ]
     family = _VULKAN_FAMILIES.get(chip.vendor, "generic")
     gpu = f'#iree_gpu.target<arch = "{family}", features = "spirv:v1.6,cap:Shader", wgp = <{", ".join(abilities)}>>'
-    executable = f'#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info = {gpu}}}>'
+    settings = f"iree_codegen.target_info = {gpu}"
+    if chip.binding_bytes < GPUS["vulkan"].most_bytes:
+        settings += f", {MOST_BYTES} = {chip.binding_bytes}"
+    executable = f'#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{{settings}}}>'
     return Target("vulkan", chip.name, True, (f'{_DEVICE}#hal.device.target<"vulkan", [{executable}]>',))
 
 

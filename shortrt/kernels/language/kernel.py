@@ -139,7 +139,8 @@ class Kernel(Code):
             first()
         if self.machine.gpu:
             start = group * THREADS + self.op("gpu.thread_id x", "index")
-            self._item = self._end = self._next_run = next(self.range(start, items, self.grid * THREADS))
+            step = self.at_least(self.grid, 1) * THREADS  # IREE's compiler divides by it
+            self._item = self._end = self._next_run = next(self.range(start, items, step))
         else:
             start, self._end, self._next_run = ((group + step) * items // self.grid for step in (0, 1, workers))
             self._item = next(self.range(start, self._end))

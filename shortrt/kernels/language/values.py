@@ -107,6 +107,7 @@ def unravel(index: Value, sizes: Sequence[Index]) -> list[Value]:
     """The coordinates of a row-major linear index."""
     coordinates = []
     for size in reversed(sizes[1:]):
+        size = size or 1  # This code never runs then, but IREE's compiler would still divide.
         coordinates.append(index % size)
         index = index // size
     return [index, *reversed(coordinates)] if sizes else []

@@ -28,6 +28,7 @@ class Machine(NamedTuple):
     rounds: bool = False  # the user lets products round their operands to bf16, which alone changes the results
     gpu: bool = False  # an item of work is a thread's, which has only 32-bit types and no subgroup operations
     index_bits: int = 64
+    most_bytes: int = 0  # of one operand, if there is a limit
     masks: bool = False  # masked loads and stores of vectors are as cheap as plain ones
     # Where a CPU has no instruction for these two, LLVM would call a library, and a kernel has none.
     whole_numbers: bool = True  # it rounds floats to whole numbers

@@ -46,7 +46,8 @@ CPUS = {
     "any other": Row(Machine(4, 16), ()),
 }
 GPU = Machine(lanes=4, registers=8, gpu=True, whole_numbers=False, float16=False)
-GPUS = {"cuda": GPU, "hip": GPU, "vulkan": GPU._replace(index_bits=32)}
+GPUS = {"cuda": GPU, "hip": GPU, "vulkan": GPU._replace(index_bits=32, most_bytes=2**32 - 1)}
+MOST_BYTES = "shortrt.most_bytes"  # in the description of a device that has a lower limit
 
 
 class Target(Protocol):
@@ -64,7 +65,8 @@ class Target(Protocol):
 
 def machine_for(target: Target) -> Machine:
     if target.backend != "cpu":
-        return GPUS[target.backend]
+        limit = re.search(rf"{MOST_BYTES} = (\d+)", " ".join(target.flags))
+        return GPUS[target.backend]._replace(most_bytes=int(limit[1])) if limit else GPUS[target.backend]
     if target.chip == "host":
         return next(row.machine for row in CPUS.values() if all(map(_host_has, row.extensions)))
     if any("=aarch64" in flag for flag in target.flags):

@@ -23,6 +23,7 @@ _ENOUGH_ITEMS = 16  # for a CPU's threads
 _COLUMNS = 128  # of one such item
 _GPU_RUN, _MOST_GPU_RUNS = 256, 4096  # of the terms that one thread combines
 _ENOUGH_THREADS = 4096
+_LONGEST_GPU_WINDOW = 1 << 14  # lavapipe ends a thread's loops after 65,535 steps
 
 
 class Taps(NamedTuple):
@@ -47,6 +48,32 @@ def identity(operator: str, element: DType) -> float:
 
 def window(graph: Graph, operator: str, x: Value, axes: dict[int, Taps]) -> Value:
     """Add, Mul, Max or Min over a run of elements for each result."""
+    for axis, taps in axes.items():
+        if graph.is_gpu and isinstance(taps.most, int) and taps.most > _LONGEST_GPU_WINDOW:
+            x = _window_in_pieces(graph, operator, x, axis, taps)
+            others = {each: axes[each] for each in axes if each != axis}
+            return window(graph, operator, x, others) if others else x
+    return _window(graph, operator, x, axes)
+
+
+def _window_in_pieces(graph: Graph, operator: str, x: Value, axis: int, taps: Taps) -> Value:
+    count = sizes.steps(taps.most, _MOST_GPU_RUNS)
+
+    def first_tap(index: Size) -> Size:
+        return sizes.remainder(index, count) * _MOST_GPU_RUNS
+
+    pieces = taps._replace(
+        count=taps.count * count,
+        start=lambda index: sizes.greatest(taps.start(sizes.quotient(index, count)), first_tap(index)),
+        stop=lambda index: sizes.least(taps.stop(sizes.quotient(index, count)), first_tap(index) + _MOST_GPU_RUNS),
+        place=lambda index, tap: taps.place(sizes.quotient(index, count), tap),
+    )
+    before, after = dims(x)[:axis], dims(x)[axis + 1 :]
+    parts = reshape(graph, _window(graph, operator, x, {axis: pieces}), [*before, taps.count, count, *after])
+    return reshape(graph, combined(graph, operator, parts, [axis + 1]), [*before, taps.count, *after])
+
+
+def _window(graph: Graph, operator: str, x: Value, axes: dict[int, Taps]) -> Value:
     indices = [sizes.symbol() for _ in dims(x)]
     shape, places, loops = list(dims(x)), list(indices), []
     for axis, taps in axes.items():
@@ -111,15 +138,16 @@ def scanned(graph: Graph, operator: str, x: Value, axis: int, levels: int = 3) -
         return graph.own("Scan", [x], (), dtype(x), dims(x), operator=operator, axis=axis)
 
     def padded(y: Value, front: Size, back: Size) -> Value:
-        widths = ([width * (each == axis) for each in range(rank(y))] for width in (front, back))
+        widths = ([width if each == axis else 0 for each in range(rank(y))] for width in (front, back))
         return pad(graph, y, *widths, graph.constant(identity(operator, dtype(x)), dtype(x)))  # type: ignore[call-arg, arg-type]
 
-    count = sizes.steps(length, _GPU_RUN)
-    whole = padded(x, 0, sizes.greatest(count * _GPU_RUN - length, 0))
-    runs = scanned(graph, operator, reshape(graph, whole, [*before, count, _GPU_RUN, *after]), axis + 1)
-    totals = scanned(graph, operator, take_runs(graph, runs, {axis + 1: (_GPU_RUN - 1, 1, 1)}), axis, levels - 1)
+    run = sizes.clamp(length, 1, _GPU_RUN)  # or many short rows would take the memory of long ones
+    count = sizes.steps(length, run)
+    whole = padded(x, 0, sizes.greatest(count * run - length, 0))
+    runs = scanned(graph, operator, reshape(graph, whole, [*before, count, run, *after]), axis + 1, levels=1)
+    totals = scanned(graph, operator, take_runs(graph, runs, {axis + 1: (run - 1, 1, 1)}), axis, levels - 1)
     earlier = take_runs(graph, padded(totals, 1, 0), {axis: (0, count, 1)})
-    whole = reshape(graph, graph.add(operator, earlier, runs), [*before, count * _GPU_RUN, *after])
+    whole = reshape(graph, graph.add(operator, earlier, runs), [*before, count * run, *after])
     return take_runs(graph, whole, {axis: (0, length, 1)})
 
 
