@@ -221,6 +221,33 @@ def test_an_empty_axis_leaves_the_device_usable(run):
     """)
 
 
+def test_a_model_with_faults_and_branches_keeps_the_rules(run):
+    run(f"""
+        sys.path.append({str(TESTS / "compiler")!r})
+        from test_gpu_models import EVERYTHING
+        from onnx_support import parse
+
+        # Only kernels would set the sizes and conditions that the host reads back, so that model is not called.
+        srt.loads(EVERYTHING.SerializeToString(), device, check=False).close()
+        model = parse('''(float[n, 5] x, int64[m, 1] at) => (float[n, 5] y) {{
+            y = Loop(three, yes, x) <body = step (int64 i, bool on, float[n, 5] a) => (bool still, float[n, 5] b) {{
+                still = Identity(on)
+                rows = GatherND(a, at)
+                b = ScatterND<reduction = "add">(a, at, rows)
+            }}>
+        }}''', three=3, yes=True)
+        program = srt.loads(model.SerializeToString(), device, check=False)
+        for n, m in [(3, 2), (0, 0), (5, 0), (900, 700)] * 3:
+            results = [program(np.ones((n, 5), np.float32), np.zeros((m, 1), np.int64)) for _ in range(3)]
+            assert [y.numpy().shape for y in results] == [(n, 5)] * 3
+        assert knob("launches").value > 100
+        program.close()
+        del results
+        device.synchronize()
+        assert knob("device_bytes").value < 1 << 20
+    """)
+
+
 def test_a_kernel_that_faults_is_reported_and_nothing_hangs(run, driver):
     if driver == "hip":
         pytest.skip("IREE's driver frees the error twice and crashes, as docs/gpus.md says")
