@@ -54,6 +54,11 @@ def test_any_sizes_and_a_fault(gpu):
     assert program(*arguments(7, 3))[0].numpy().shape == (7, 5)
 
 
+def test_parts_that_are_read_alike(gpu):
+    model = parse("(float[1, 5] a, float[1, 5] b) => (float[2, 5] y) { y = Concat<axis = 0>(a, b) }")
+    assert_agrees(model, (floats(1, 5), -floats(1, 5)), device=gpu)
+
+
 def test_long_sums_scans_and_windows(gpu):
     text = """(float[n] x, int32[m] steps, float[1, 1, 200000] wave) => (float mean, int32[m] sums, float[1, 1, 2] y) {
         mean = ReduceMean<keepdims = 0>(x)

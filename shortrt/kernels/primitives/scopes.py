@@ -193,6 +193,12 @@ class Scope:
                 k.any(scope.mask), computed(scope, arm), lambda: [k.lift(k.lift(0, element, 1), element, lanes)]
             )[0]
 
+        if k.machine.gpu and arms[1].op != "constant":
+            # For Vulkan, IREE would make one block of two arms that look alike, and then always take the first.
+            chosen = k.branch(condition, computed(self.inner(), arms[0]), lambda: [k.lift(0, element, 1)])
+            for _ in k.when(~condition, carry=chosen):
+                chosen[0] = self.inner().value(arms[1])
+            return chosen[0]
         if condition.lanes == 1:
             return k.branch(condition, computed(self.inner(), arms[0]), computed(self.inner(), arms[1]))[0]
         return k.select(condition, where(condition, arms[0]), where(condition ^ k.lift(1, "i1"), arms[1]))
