@@ -25,6 +25,7 @@ _MOST_REDUCTIONS = 4
 _MOST_PARTS = 8  # of a kernel that each read their own places, such as the corners of an interpolation
 _CHEAP = 4  # instructions, which cost less to repeat than to store and load
 _COSTLY = 12  # likewise, which cost more
+_SELECTIVE = {f"{OWN}.{name}" for name in ("Remap", "Slice", "Take", "Window")}
 _EVERY_LOOP = (-1,)
 
 
@@ -48,6 +49,7 @@ class _Read(NamedTuple):
     repeats: bool = False  # an element may be read many times
     row: tuple[Dims, Axes] | None = None  # it is only broadcast, to this shape along these axes
     is_moved: bool = False  # by a map other than a reshape
+    is_partial: bool = False  # some elements may never be read
     spent: int = 0  # instructions on the way that are repeated
 
 
@@ -138,6 +140,8 @@ class _Fusion:
             return True
         if name in nodes.IN_PLACE or name == nodes.SCAN:
             return False
+        if nodes.can_fault(node) and all(read.is_partial for read in reads):  # every element is checked
+            return False
         if any(len(r.group.reads) + len(given) > _MOST_READS or r.group.size > _MOST_NODES for r in reads):
             return False
         if name in nodes.REDUCTIONS:
@@ -218,6 +222,7 @@ class _Fusion:
         if name == f"{OWN}.Reshape":
             return further
         within = node if name == f"{OWN}.Window" else read.within
+        further = further._replace(is_partial=read.is_partial or (name in _SELECTIVE and at == 0))
         return further._replace(repeats=read.repeats or _repeats(node, at, x), within=within, is_moved=True)
 
 

@@ -2,7 +2,8 @@
 
 from onnx_ir import Node, Value
 
-from shortrt.compiler.graph.core import OWN, kind, operands
+from shortrt import dtypes
+from shortrt.compiler.graph.core import OWN, constant, dtype, kind, operands
 from shortrt.kernels.arithmetic import OPERATORS
 
 ELEMENTWISE = {*OPERATORS, "Cast", *(f"{OWN}.{name}" for name in ("Bitcast", "Convert", "Narrow"))}
@@ -22,6 +23,14 @@ def data(node: Node) -> list[Value]:
     """The operands whose elements a node reads, without those that only tell the host a size or a condition."""
     given = operands(node)[node.meta.get("on_host", 0) : len(node.inputs) - len(node.meta.get("symbols", ()))]
     return [value for value in given if value is not None]
+
+
+def can_fault(node: Node) -> bool:
+    """Whether its kernel has to check an index or a divisor."""
+    if kind(node) in ("Div", "Mod") and dtypes.kind(dtype(node.outputs[0])) in "iu":
+        divisor = constant(operands(node)[1])
+        return divisor is None or not divisor.all()
+    return bool(node.meta.get("details", {}).get("is_checked"))
 
 
 def home(value: Value) -> Value:

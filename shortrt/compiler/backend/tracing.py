@@ -13,7 +13,7 @@ from shortrt.compiler.backend.fusion import Fused
 from shortrt.compiler.backend.merging import merge_loops
 from shortrt.compiler.backend.places import Place
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import attributes, constant, dims, dtype, kind, label, operands, refusal
+from shortrt.compiler.graph.core import attributes, constant, dims, dtype, kind, label, refusal
 from shortrt.compiler.graph.operators.shaping import permutation
 from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.kernels.primitives.expressions import TARGET, Expr, Nest, Span, make
@@ -182,13 +182,9 @@ class _Tracer:
         found = [self.element(x, place.in_operand(dims(x))) for x in given]
         if name in ("Bitcast", "Cast", "Convert", "Narrow"):
             return make("bitcast" if name == "Bitcast" else "convert", result, found)
-        if name in ("Div", "Mod") and dtypes.kind(result) in "iu":
-            divisor = constant(operands(node)[1])
-            if divisor is None or not divisor.all():
-                is_zero = elements.apply("Equal", found[1], elements.constant(0, result))
-                found[1] = self._checked(
-                    node, elements.apply("Not", is_zero), found[1], "an integer is divided by zero"
-                )
+        if nodes.can_fault(node):
+            is_zero = elements.apply("Equal", found[1], elements.constant(0, result))
+            found[1] = self._checked(node, elements.apply("Not", is_zero), found[1], "an integer is divided by zero")
         return make("apply", result, found, (name, tuple(sorted(attributes(node).items()))))
 
     def _reshape(self, node: Node, place: Place, x: Value) -> Expr:
