@@ -128,6 +128,8 @@ def _taps(
         narrowing = add("Min", scale, 1) if options.get("antialias") else graph.constant(1, np.float32)
         reach = sizes.greatest(*graph.elements(add("Ceil", reach / narrowing)), 1)
         steps = arange(graph, 2 * reach, np.float32, ones=1) + number(graph, 1 - reach, np.float32)
+        if mode == "linear" and not options.get("antialias") and not crop:
+            place = add("Max", place, 0)  # At the edge the second pixel has no weight, but its NaN still counts.
         taps = add("Floor", place) + steps
         distance = add("Abs", taps - place) * narrowing
         weights = (

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from onnx_ir import Node
+from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands, rank
-from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.pools import per_axis
 from shortrt.compiler.graph.operators.sampling import sample
 from shortrt.compiler.graph.operators.shaping import reshape, take_runs
-from shortrt.compiler.graph.operators.tensors import arange, flip, full, move_axis, pick
+from shortrt.compiler.graph.operators.tensors import arange, flip, full, indexed, move_axis, pick
 from shortrt.compiler.graph.sizes import Size
 
 
@@ -25,11 +25,20 @@ def _unpool(graph: Graph, node: Node) -> Result:
     return reshape(graph, graph.add("ScatterElements", full(graph, [sizes.product(shape)], 0, dtype(x)), *flat), shape)
 
 
+class _Transposed(NamedTuple):
+    """Of a transposed convolution, whose result is made in blocks of one stride along each axis."""
+
+    strides: list[int]
+    dilations: list[int]
+    groups: int
+    steps: list[int]  # the blocks that one pixel reaches
+    after: list[int]  # the blocks beyond that of the last pixel
+
+
 def transposed_convolution(graph: Graph, node: Node) -> Result:
-    """A plain convolution computes the results at each phase of the strides as channels, which are then interleaved."""
     (x, w, bias), options = operands(node, 3), attributes(node)
-    (batch, _, *image), (channels, columns, *taps), groups = dims(x), dims(w), options.get("group", 1)
-    count, zero, mode = len(taps), graph.constant(0, dtype(x)), options.get("auto_pad", "NOTSET")
+    image, taps, groups = dims(x)[2:], list(dims(w)[2:]), options.get("group", 1)
+    count, mode = len(taps), options.get("auto_pad", "NOTSET")
     strides, dilations = per_axis(options, count, "strides", "dilations")
     pads, extra = options.get("pads", [0] * 2 * count), options.get("output_padding", [0] * count)
     reaches, starts, lengths = [(n - 1) * step + 1 for n, step in zip(taps, dilations, strict=True)], [], []
@@ -47,33 +56,71 @@ def transposed_convolution(graph: Graph, node: Node) -> Result:
             starts.append(pads[axis])
         lengths.append(length)
 
-    # The weights, with their gaps filled in and cut into [step, phase] along each axis.
     steps = [sizes.steps(reach, stride) for reach, stride in zip(reaches, strides, strict=True)]
-    w = reshape(graph, w, [channels, columns, *_pairs(taps, [1] * count)])
-    w = pad(graph, w, [0] * rank(w), [0, 0, *_pairs([0] * count, [d - 1 for d in dilations])], zero)
-    w = reshape(graph, w, [channels, columns, *(spread := [n * d for n, d in zip(taps, dilations, strict=True)])])
-    w = pad(graph, w, [0] * rank(w), [0, 0, *(m * s - n for m, s, n in zip(steps, strides, spread, strict=True))], zero)
+    overhang = [max(e, s - 1) if "output_shape" in options else e for s, e in zip(strides, extra, strict=True)]
+    after = [m - 1 + sizes.steps(e, s) for m, s, e in zip(steps, strides, overhang, strict=True)]
+    layer = _Transposed(strides, dilations, groups, steps, after)
+    is_even = all(n == m * stride for n, m, stride in zip(taps, steps, strides, strict=True)) and reaches == taps
+    # Channels stay last throughout, as the kernels on either side want them.
+    y = (_by_phases if is_even else _by_taps)(graph, x, w, bias, layer)
+    for start, length, size in zip(starts, lengths, dims(y)[1:], strict=False):
+        graph.require(sizes.less(start + length, size + 1), "the result is larger than the input can fill")
+    return move_axis(graph, take_runs(graph, y, {1 + i: (starts[i], lengths[i], 1) for i in range(count)}), -1, 1)
+
+
+def _by_phases(graph: Graph, x: Value, w: Value, bias: Value | None, layer: _Transposed) -> Value:
+    """A plain convolution computes the results at each phase of the strides as channels, which are then interleaved."""
+    (strides, _, groups, steps, after), batch, (channels, columns, *_) = layer, dims(x)[0], dims(w)
+    count, phases = len(strides), math.prod(strides)
     w = reshape(graph, w, [groups, channels // groups, columns, *_pairs(steps, strides)])
     w = graph.add("Transpose", w, perm=[0, *range(4, rank(w), 2), 2, 1, *range(3, rank(w), 2)])
-    phases = math.prod(strides)
     w = flip(graph, reshape(graph, w, [groups * phases * columns, channels // groups, *steps]), *range(2, 2 + count))
     if bias is not None:
         bias = graph.add("Expand", reshape(graph, bias, [groups, 1, columns]), [groups, phases, columns])
         bias = reshape(graph, bias, [groups * phases * columns])
-    after = [
-        m - 1 + sizes.steps(max(e, s - 1) if "output_shape" in options else e, s)
-        for m, s, e in zip(steps, strides, extra, strict=True)
-    ]
     y = move_axis(graph, graph.add("Conv", x, w, bias, group=groups, pads=[m - 1 for m in steps] + after), 1, -1)
-
-    # Channels stay last throughout, as the kernels on either side want them.
     y = reshape(graph, y, [batch, *(blocks := dims(y)[1:-1]), groups, *strides, columns])
     order = [0, *_pairs(range(1, 1 + count), range(2 + count, 2 + 2 * count)), 1 + count, 2 + 2 * count]
     y = graph.add("Transpose", y, perm=order) if count > 1 or groups > 1 else y
-    y = reshape(graph, y, [batch, *(n * stride for n, stride in zip(blocks, strides, strict=True)), groups * columns])
-    for start, length, size in zip(starts, lengths, dims(y)[1:], strict=False):
-        graph.require(sizes.less(start + length, size + 1), "the result is larger than the input can fill")
-    return move_axis(graph, take_runs(graph, y, {1 + i: (starts[i], lengths[i], 1) for i in range(count)}), -1, 1)
+    return reshape(graph, y, [batch, *(n * s for n, s in zip(blocks, strides, strict=True)), groups * columns])
+
+
+def _by_taps(graph: Graph, x: Value, w: Value, bias: Value | None, layer: _Transposed) -> Value:
+    """Each pixel is multiplied by every tap, and each result adds up the products that fall on it.
+
+    That is for phases with unlike taps. Weights of zero for those that they lack would carry a NaN to other results.
+    """
+    add, (strides, dilations, groups, steps, after) = graph.add, layer
+    (batch, _, *image), (channels, columns, *taps), count = dims(x), dims(w), len(strides)
+    w = reshape(graph, w, [groups, channels // groups, columns, sizes.product(taps)])
+    w = add("Transpose", w, perm=[0, 3, 2, 1])
+    w = reshape(graph, w, [groups * sizes.product(taps) * columns, channels // groups, *[1] * count])
+    products = move_axis(graph, add("Conv", x, w, group=groups), 1, -1)
+    products = reshape(graph, products, [batch, *image, groups, *taps, columns])
+
+    # Each axis becomes three: the block of one stride, the phase within it, and the step back to an earlier pixel.
+    blocks = [size + more for size, more in zip(image, after, strict=True)]
+    axes = [size for triple in zip(blocks, strides, steps, strict=True) for size in triple]
+
+    def places(sample: Size, *rest: Size) -> list[Size]:
+        pixels, chosen = [], []
+        for axis in range(count):
+            block, phase, step = rest[3 * axis : 3 * axis + 3]
+            pixels.append(sizes.clamp(block - step, 0, image[axis] - 1))
+            chosen.append(sizes.least(sizes.quotient(step * strides[axis] + phase, dilations[axis]), taps[axis] - 1))
+        return [sample, *pixels, rest[-2], *chosen, rest[-1]]
+
+    terms = indexed(graph, products, [batch, *axes, groups, columns], places)
+    for axis in range(count):
+        block, phase, step = (arange(graph, axes[at], ones=3 * count + 1 - at) for at in range(3 * axis, 3 * axis + 3))
+        pixel, offset = block - step, step * strides[axis] + phase
+        is_pixel = add("And", add("GreaterOrEqual", pixel, 0), add("Less", pixel, graph.integers(image[axis])))
+        is_within = add("Less", offset, graph.integers(taps[axis] * dilations[axis]))
+        is_tap = add("And", is_within, add("Equal", add("Mod", offset, dilations[axis]), 0))
+        terms = add("Where", add("And", is_pixel, is_tap), terms, 0)
+    y = add("ReduceSum", terms, list(range(3, 3 * count + 1, 3)))
+    y = y if bias is None else y + reshape(graph, bias, [groups, columns])
+    return reshape(graph, y, [batch, *(n * s for n, s in zip(blocks, strides, strict=True)), groups * columns])
 
 
 def _pairs(first: Sequence[Size], second: Sequence[Size]) -> list[Size]:
