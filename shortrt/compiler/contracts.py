@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 KEY = "shortrt.contract"
 STRUCTURE = "shortrt.structure"  # in a function's reflection
-# Of the operator Assert, which fails a call with its `message` unless its input holds, and of SafeSoftmax, which gives
-# zeros where every element along the last axis is -inf. `graph/operators/storage.py` has three more.
+# Of these operators, and of the three in `graph/operators/storage.py`:
+#   Assert fails a call with its `message` unless its input holds.
+#   FromStart passes on indices that may not count from the end, so a negative one is out of range for whatever uses it.
+#   Running combines each element with all before it along an `axis`, by the `operator` Mul, Max, Min or LogAddExp.
+#   SafeSoftmax gives zeros where every element along the last axis is -inf.
 DOMAIN = "ai.shortrt"
 # A Resize with these coordinates multiplies each place by its attribute `steps`, or by the old size over the new. That
 # rounds as PyTorch does, where ONNX's division by the scale can pick the neighbouring pixel.

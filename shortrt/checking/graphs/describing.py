@@ -14,7 +14,9 @@ from shortrt.dtypes import TO_HAL, DType
 
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
 _INDEXED = (*_LOOKUPS, "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND", "MaxUnpool")
-_KEEP_ELEMENTS = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_KEEP_ELEMENTS = (
+    "Cast", "Expand", "Flatten", "FromStart", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze",
+)  # fmt: skip
 _KEEP_SHAPE = ("Cast", "DequantizeLinear", "Identity")
 # By operator, the first operand from which on all are sizes, counts or places.
 _SIZED = {

@@ -15,6 +15,7 @@ from shortrt.checking.description import Description, NoReference
 from shortrt.checking.graphs import flow, noise, open_cases
 from shortrt.checking.graphs.describing import describe, dtype_of
 from shortrt.checking.graphs.exact import make_exact
+from shortrt.checking.graphs.running import define_running
 from shortrt.checking.graphs.session import Endless, Session, copy_of, save, weight_count
 from shortrt.compiler import contracts
 from shortrt.compiler.frontends.onnx.reading import all_graphs, all_nodes, fix_shapes, read_model
@@ -196,6 +197,7 @@ def _read(source: Path | bytes, shapes: Mapping[str, Sequence[int]]) -> tuple[Mo
     graph = model.graph
     name_standard_domain(model)
     fix_shapes(model, shapes)
+    define_running(model)
     inline_functions(model)
     # ONNX Runtime trusts the sizes that exporters leave of their example inputs, and refuses a version that is new.
     graph.ClearField("value_info")

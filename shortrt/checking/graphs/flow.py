@@ -13,7 +13,7 @@ from shortrt.compiler.frontends.onnx.upgrading import light_copy
 Types = dict[str, int]
 
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_NEAREST = {"Rewidth": "Cast", "SafeSoftmax": "Softmax"}
+_NEAREST = {"FromStart": "Identity", "Rewidth": "Cast", "SafeSoftmax": "Softmax"}
 _ONLY_SHAPES = ("Shape", "Size")
 _GIVE_INTEGERS = ("QLinear", "QGemm", "QuantizeLinear")  # the beginnings of the names of ONNX Runtime's own operators
 

@@ -131,6 +131,8 @@ def fold(graph: Graph, node: Node) -> Result:
             return folded(graph, np.array(_ARITHMETIC[name](*formulas, **attributes(node)), object), result)
     if fixed and name in _EXACT and (name != "Div" or known[-1].dtype.kind == "f") and known[-1].dtype.kind != "V":
         return folded(graph, _EXACT[name](*known), result)
+    if fixed and name == "Pow" and all(array.dtype.kind in "iu" for array in known) and (known[1] >= 0).all():
+        return folded(graph, known[0] ** known[1].astype(known[0].dtype), result)  # ONNX Runtime's goes through floats
     if fixed and name == "Cast" and "int" in known[0].dtype.name and dtype(result).kind in "if":
         return folded(graph, known[0].astype(dtype(result)), result)
     return _evaluate(graph, node) if fixed else None

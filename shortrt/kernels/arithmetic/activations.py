@@ -21,6 +21,11 @@ def leaky_relu(x: Value, alpha: Operand = 0.01) -> Value:
     return x.code.select(x.code.compare("olt", x, 0), x * alpha, x)
 
 
+def prelu(x: Value, slope: Value) -> Value:
+    """A zero is multiplied too, as in PyTorch and ONNX Runtime."""
+    return x.code.select(x.code.compare("ogt", x, 0), x, x * slope)
+
+
 def thresholded_relu(x: Value, alpha: float = 1.0) -> Value:
     return x.code.select(x.code.compare("ogt", x, alpha), x, 0)
 
@@ -69,6 +74,13 @@ def celu(x: Value, alpha: float = 1.0) -> Value:
 
 def softplus(x: Value) -> Value:
     return relu(x) + log1p_of_fraction(exp_of_negative(-abs(x)))
+
+
+def log_add_exp(a: Value, b: Value) -> Value:
+    """Two infinities of one sign are no distance apart."""
+    k = a.code
+    distance = k.select(k.compare("oeq", a, b), 0, abs(a - b))
+    return k.at_least(a, b) + log1p_of_fraction(exp_of_negative(-distance))
 
 
 def softsign(x: Value) -> Value:

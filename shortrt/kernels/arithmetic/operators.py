@@ -122,7 +122,7 @@ OPERATORS: dict[str, Operator] = {
     "Atan": Operator(26, angles.atan),
     "Relu": Operator(1, activations.relu, Integers.relu),
     "LeakyRelu": Operator(2, activations.leaky_relu),
-    "PRelu": Operator(2, activations.leaky_relu, Integers.leaky_relu),
+    "PRelu": Operator(2, activations.prelu, Integers.leaky_relu),
     "ThresholdedRelu": Operator(2, activations.thresholded_relu),
     "Shrink": Operator(5, activations.shrink),
     "Sigmoid": Operator(24, activations.sigmoid),
@@ -133,6 +133,7 @@ OPERATORS: dict[str, Operator] = {
     "Selu": Operator(24, activations.selu),
     "Celu": Operator(31, activations.celu),
     "Softplus": Operator(32, activations.softplus),
+    "LogAddExp": Operator(36, activations.log_add_exp),
     "Softsign": Operator(10, activations.softsign),
     "Mish": Operator(30, activations.mish),
 }

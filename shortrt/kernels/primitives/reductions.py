@@ -21,7 +21,7 @@ _TOGETHER = 4  # vectors, so that a step need not wait for the last
 def identity(k: Code, operator: str, dtype: DType, lanes: int) -> Value:
     """The result of combining no elements."""
     number: float = int(operator == "Mul")
-    if operator in ("Max", "Min") and dtypes.kind(dtype) == "f":
+    if operator in ("LogAddExp", "Max", "Min") and dtypes.kind(dtype) == "f":
         number = np.inf if operator == "Min" else -np.inf
     elif operator in ("Max", "Min") and dtypes.kind(dtype) == "b":
         number = operator == "Min"
@@ -37,7 +37,8 @@ def combine(operator: str, dtype: DType, a: Value, b: Value) -> Value:
 
 def total_type(k: Code, operator: str, dtype: DType) -> DType:
     """In float32, a total of 2^24 no longer grows by 1. Not every GPU has float64."""
-    return np.dtype(np.float64) if operator == "Add" and dtype == np.float32 and not k.machine.gpu else dtype
+    is_sum = operator in ("Add", "LogAddExp")
+    return np.dtype(np.float64) if is_sum and dtype == np.float32 and not k.machine.gpu else dtype
 
 
 def fold_lanes(x: Value, pair: Callable[[Value, Value], Value]) -> Value:

@@ -31,6 +31,12 @@ def _admitted(graph: Graph, indices: Value, length: Size) -> tuple[Value, bool]:
     return indices, bool((known < 0).any())
 
 
+def from_start(graph: Graph, node: Node) -> Result:
+    """A negative index becomes one that no axis has."""
+    (indices,) = operands(node)
+    return graph.add("Where", graph.add("Less", indices, 0), int(np.iinfo(dtype(indices)).max), indices)
+
+
 def _gather(graph: Graph, node: Node) -> Result:
     (x, given), shape = operands(node), dims(node.outputs[0])
     axis = attributes(node).get("axis", 0) % rank(x)

@@ -50,6 +50,12 @@ def _cumulative(graph: Graph, node: Node) -> Result:
     return result and graph.cast(result, dtype(given))
 
 
+def running(graph: Graph, node: Node) -> Result:
+    (given,), options = operands(node), attributes(node)
+    x = graph.cast(given, np.float32) if is_narrow(given) else given
+    return graph.cast(scanned(graph, options["operator"], x, options["axis"]), dtype(given))
+
+
 def places_of(graph: Graph, mask: Value) -> Value:
     """The row-major places at which a mask holds. Their number is read back from the device."""
     if (array := constant(mask)) is not None:

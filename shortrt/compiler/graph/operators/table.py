@@ -16,7 +16,8 @@ from shortrt.compiler.graph.operators.assorted import (
 )
 from shortrt.compiler.graph.operators.boxes import BOXES
 from shortrt.compiler.graph.operators.elementary import ELEMENTARY
-from shortrt.compiler.graph.operators.indices import INDEXING
+from shortrt.compiler.graph.operators.fourier import FOURIER
+from shortrt.compiler.graph.operators.indices import INDEXING, from_start
 from shortrt.compiler.graph.operators.lowering import LOWERINGS
 from shortrt.compiler.graph.operators.microsoft.attention import ATTENTION
 from shortrt.compiler.graph.operators.microsoft.fused import FUSED, rms_normalization
@@ -24,7 +25,7 @@ from shortrt.compiler.graph.operators.microsoft.quantized import QUANTIZED
 from shortrt.compiler.graph.operators.ml.features import FEATURES
 from shortrt.compiler.graph.operators.ml.linear import LINEAR
 from shortrt.compiler.graph.operators.ml.trees import TREES
-from shortrt.compiler.graph.operators.ordering import ORDERING
+from shortrt.compiler.graph.operators.ordering import ORDERING, running
 from shortrt.compiler.graph.operators.padding import pad_operator
 from shortrt.compiler.graph.operators.pools import pool, round_pools_down
 from shortrt.compiler.graph.operators.products import PRODUCTS, general_product
@@ -63,6 +64,7 @@ def _assertion(graph: Graph, node: Node) -> Result:
 # These come first, and their results have whatever sizes they give them. One that gives None leaves its node.
 REPLACEMENTS: dict[str, Rewrite] = {
     **BOXES,
+    **FOURIER,
     **ORDERING,
     **PRODUCTS,
     **QUANTIZATION,
@@ -75,6 +77,8 @@ REPLACEMENTS: dict[str, Rewrite] = {
     **_domain("ai.onnx.ml", FEATURES | LINEAR | TREES),
     **_domain("com.microsoft", ATTENTION | FUSED | QUANTIZED),
     f"{contracts.DOMAIN}.Assert": _assertion,
+    f"{contracts.DOMAIN}.FromStart": from_start,
+    f"{contracts.DOMAIN}.Running": running,
     f"{contracts.DOMAIN}.SafeSoftmax": plan_safe_softmax,
     "Constant": fold_constant_node,
     "GridSample": grid_sample,
