@@ -1,7 +1,7 @@
 """Run JAX's operations on edge values through shortrt with its own check off, and compare them with eager JAX.
 
-Each case is right, refused, wrong or crashed. The exit status is 1 if any is wrong or crashed, beyond the documented
-limits. Many are compiled as one function, and a function that fails as a whole is divided.
+Each case is right, refused, wrong or crashed. The exit status is 1 if any is wrong or crashed. Many are compiled as
+one function, and a function that fails as a whole is divided.
 
     python scripts/jax_operations.py
     python scripts/jax_operations.py --match "scatter|sort" --device vulkan
@@ -23,7 +23,6 @@ from trials.running import Verdict, exit_status, totals
 import shortrt as srt
 from shortrt.dtypes import Array, kind
 
-_DOCUMENTED = {"sin of huge angles"}  # among the limits in docs/models.md
 _RELATIVE = {"float16": 2e-3, "bfloat16": 2e-2, "float64": 1e-6}
 
 
@@ -115,16 +114,13 @@ def main() -> int:
     options = parser.parse_args()
 
     outcomes: list[str] = []
-    unexpected: list[str] = []
     for pack in packs([case for case in cases() if re.search(options.match, case.name)], max(options.pack, 1)):
         for case, verdict in zip(pack, settle(pack, options.device, options.limit), strict=True):
             outcomes.append(verdict.outcome)
-            if case.name not in _DOCUMENTED:
-                unexpected.append(verdict.outcome)
             if verdict.outcome != "right":
                 print(f"{case.name}: {verdict.outcome}: {' '.join(verdict.why.split())[:600]}", flush=True)
     print(f"{len(outcomes)} cases: {totals(outcomes)}")
-    return exit_status(unexpected)
+    return exit_status(outcomes)
 
 
 if __name__ == "__main__":

@@ -132,6 +132,8 @@ def _integers() -> Iterator[Case]:
     yield from _each("jnp.power", "int32", lambda t: combinations(np.array([0, 1, 2, 3, 31, 40], np.int32)))
     yield from _each("jnp.gcd", "int32", lambda t: combinations(np.array([0, 1, -4, 6, 35], np.int32)))
     yield from _each("bitwise_and bitwise_or bitwise_xor max min lt ge eq jnp.add jnp.multiply", "bool", _two)
+    by_zero = lambda x: [lax.rem(x, np.int32(0)), x + lax.div(np.int32(7), np.int32(0))]  # noqa: E731
+    yield Case("division by a constant zero", by_zero, _one("int32"))
     yield Case("division by constants", lambda x: [x // 3, x % -3, x // -1, lax.div(x, np.int32(0))], _one("int32"))
 
 
@@ -289,6 +291,8 @@ def _indexing() -> Iterator[Case]:
     yield Case("scatter clipped", functools.partial(_update, "add", mode="clip"), (x, INDICES, updates), 1e-6)
     yield Case("scatter set", functools.partial(_update, "set"), (x, np.array([1, -1, 4, -5], np.int32), updates[:4]))
     yield Case("scatter set repeatedly", functools.partial(_update, "set"), (x, INSIDE, updates[:6]))
+    corner = lambda x, i: [x.at[i, :3].add(1), x.at[:2, i].max(0.5), x.at[i, :3].apply(jnp.negative)]  # noqa: E731
+    yield Case("scatter into parts of rows", corner, (x, INDICES), 1e-6)
     yield Case("scatter apply", lambda x, i: x.at[i].apply(lambda y: y * 2 + 1), (x, INDICES))
     yield Case("scatter after a sort", lambda x, i: jnp.sort(jax.ops.segment_sum(x, i, 4)), (updates, INDICES), 1e-6)
     yield Case("segment_max", lambda x, i: jax.ops.segment_max(x, i, 6), (updates, INDICES))
@@ -360,6 +364,9 @@ def _complex() -> Iterator[Case]:
     yield Case("fft", lambda z: [jnp.fft.fft(z), jnp.fft.ifft2(z)], (grid,), 1e-4)
     for count in (16, 15):
         yield Case(f"rfft of {count}", lambda x: [jnp.fft.rfft(x), jnp.fft.rfft2(x)], (normal(4, count),), 1e-5)
+    for count in (1031, 2 * 521, 1024):  # a prime, a multiple of a large one, and a power of two
+        there_and_back = lambda x: [jnp.fft.rfft(x), jnp.fft.irfft(jnp.fft.rfft(x), x.shape[1])]  # noqa: E731
+        yield Case(f"rfft of {count}", there_and_back, (normal(2, count),), 1e-4)
     yield Case("irfft", lambda z: [jnp.fft.irfft(z), jnp.fft.irfft2(z, (7, 13))], (grid,), 1e-5)
     yield Case("rfft and back", lambda x: jnp.fft.irfft(jnp.fft.rfft(x) * 2), (normal(3, 64),), 1e-5)
 

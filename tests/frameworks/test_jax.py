@@ -130,7 +130,8 @@ def test_static_and_unused_arguments():
 SAMPLE = """jnp.isnan float32, max float32, atan2 float32, div int32, shift_right_arithmetic int8, jnp.gcd int32,
     convert float32 to uint8, convert bool to uint16, convert through float8_e4m3fn, jnp.argmax float32,
     sort by two keys, reduce by a function, gradient of a max pool, matmul bool, gather after a sort,
-    scatter max float32, scatter after a sort, div complex64, complex constant, constants of bfloat16, rfft and back"""
+    scatter max float32, scatter after a sort, div complex64, complex constant, constants of bfloat16, rfft and back,
+    rfft of 1042, scatter into parts of rows, cumlogsumexp float32"""
 
 
 def test_a_sample_of_the_operations_on_edge_values():
@@ -171,12 +172,43 @@ def test_the_shape_assertions_of_an_export_hold():
             srt.load(exported, shapes=shapes)
 
 
+def on_symbolic_axes(function, *cases, names="b, n", dtype="f4"):
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(names), dtype)
+    path = srt.compile(jitted := jax.jit(function), "local-task", example=(spec,))
+    record, program = provenance.read(path.read_bytes()), srt.load(path, "local-task")
+    assert (record.recipe, record.verdict) == ("kernels", "match"), record
+    for x in cases:
+        same(program(x), jitted(x))
+
+
+def test_running_reductions_and_windows_on_symbolic_axes():
+    def function(x):
+        count, z = x.shape[1], jnp.exp(1j * x)
+        return (
+            (x.cumsum(1), lax.cumsum(x, 0, reverse=True), lax.cumprod(x, 0), lax.cumlogsumexp(x * 50, 1)),
+            (lax.cummax(x, 1, reverse=True), lax.cummin((x * 9).astype("int8"), 1), z.cumsum(1), z.cumprod(1)),
+            lax.reduce(x / 9, 0.0, lambda a, b: a + b + a * b, [1]),
+            lax.reduce_window(x, jnp.inf, lax.min, (1, 3), (1, 2), "SAME"),
+            lax.reduce_window(x, 0.0, lax.add, (1, x.shape[0]), (1, 1), ((0, 0), (x.shape[0] - 1, 0))),
+            (lax.top_k(x, (count + 1) // 2), jnp.argsort(x), x[jnp.array([0, 9]), : (count + 1) // 2]),
+        )
+
+    on_symbolic_axes(function, floats(1, 1), floats(3, 37))
+
+
+def test_transforms_on_symbolic_axes():
+    def function(x):
+        spectrum = jnp.fft.rfft(x) / jnp.sqrt(x.shape[1])
+        return spectrum, lax.fft(spectrum, "IRFFT", x.shape[1:])
+
+    on_symbolic_axes(function, floats(1, 1), floats(3, 32), floats(2, 33), floats(1, 100_003))
+    jitted, spec = jax.jit(jnp.fft.rfft), jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "f4")
+    same(srt.load(jitted, example=(spec,), shapes={"a": (6,)})(floats(6)), jitted(floats(6)))
+
+
 def test_what_has_no_translation_is_refused_by_name():
     with pytest.raises(srt.CompileError, match=r"needs rng_bit_generator, which is not supported.\nCompute that step"):
         srt.load(jax.jit(lambda key: jax.random.bits(key, (4,))), example=(jax.random.key(0, impl="rbg"),))
-    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "f4")
-    with pytest.raises(srt.CompileError, match=r"needs reduce_window, .* symbolic shapes.\nFix them with shapes="):
-        srt.load(jax.jit(lambda x: lax.cummax(x)), example=(spec,))
 
 
 def test_library_routines_are_refused_by_name():

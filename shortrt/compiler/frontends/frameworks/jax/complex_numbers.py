@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shortrt.compiler.frontends.frameworks.jax.formulas import Number, atan2, where
-from shortrt.compiler.frontends.frameworks.jax.operations import name_of, numbers, word
-from shortrt.compiler.frontends.frameworks.jax.writer import Tensor, Term, Untranslatable, Writer
+from shortrt.compiler.frontends.frameworks.jax.operations import name_of, word
+from shortrt.compiler.frontends.frameworks.jax.writer import Tensor, Term, Untranslatable
 
 
 @dataclass(frozen=True)
@@ -141,15 +141,3 @@ def both_parts(parts: Sequence[Tensor]) -> Sequence[Tensor]:
         return parts
     (x,), w = parts, parts[0].term.writer
     return x, x.like(w.add("Expand", x.dtype.type(0), w.add("Shape", x)))
-
-
-def fourier(w: Writer, op: Any, *parts: Tensor) -> list[Term]:
-    """One axis at a time. The last is halved in a real transform, so it comes first, and in the inverse last."""
-    how, lengths, rank = word(op, "fft_type"), numbers(op, "fft_length"), parts[0].rank
-    is_inverse = how in ("IFFT", "IRFFT")
-    x = w.add("Concat", *(w.add("Unsqueeze", part, [rank]) for part in parts), axis=rank)
-    steps = list(enumerate(lengths, rank - len(lengths)))
-    for axis, length in steps if is_inverse else reversed(steps):
-        is_halved = how in ("RFFT", "IRFFT") and axis == rank - 1
-        x = w.add("DFT", x, length, axis, inverse=int(is_inverse), onesided=int(is_halved))
-    return [w.add("Gather", x, at, axis=rank) for at in range(1 if how == "IRFFT" else 2)]

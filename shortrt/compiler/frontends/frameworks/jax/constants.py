@@ -7,7 +7,7 @@ import numpy as np
 
 from shortrt.compiler.frontends.frameworks.jax.operations import is_complex, type_of
 from shortrt.compiler.frontends.frameworks.jax.writer import Tensor, Writer
-from shortrt.dtypes import Array, DType
+from shortrt.dtypes import Array, DType, kind
 
 
 def constant(w: Writer, op: Any) -> list[Tensor]:
@@ -23,7 +23,9 @@ def constant(w: Writer, op: Any) -> list[Tensor]:
 
 
 def _only_value(array: Array) -> float | None:
-    return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
+    if not array.size or not (array == array.flat[0]).all():
+        return None
+    return int(array.flat[0]) if kind(array.dtype) in "iu" else float(array.flat[0])
 
 
 def _from_text(op: Any, dtype: DType) -> Array:

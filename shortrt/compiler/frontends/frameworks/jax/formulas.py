@@ -140,7 +140,7 @@ def _cannot_trap(divisor: Number) -> bool:
 
 
 def _safe(divisor: Number) -> Number:
-    """A CPU traps on a divisor of 0, and on -1 with the lowest dividend."""
+    """A divisor of 0 is a fault of the call. ONNX Runtime, which folds constants, traps on the least number over -1."""
     traps = divisor.equals(0) | divisor.equals(-1) if kind(divisor.dtype) == "i" else divisor.equals(0)
     return where(traps, 1, divisor)
 

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
-from shortrt.compiler.frontends.frameworks.jax.formulas import Number, from_order_key, order_key, where
+from shortrt.compiler.frontends.frameworks.jax.formulas import Number
 from shortrt.compiler.frontends.frameworks.jax.operations import numbers, only_step
 from shortrt.compiler.frontends.frameworks.jax.writer import Function, Tensor, Term, Untranslatable, Writer
-from shortrt.dtypes import kind
 
 _ON_NUMBERS = {"second": "none", "add": "add", "subtract": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
 _ON_BOOLS = {"second": "none", "maximum": "max", "or": "max", "minimum": "min", "and": "min"}
@@ -21,6 +20,12 @@ def _index(w: Writer, x: Tensor) -> Term:
     return w.cast(w.add("Min", x, np.uint64(2**62)) if x.dtype == np.uint64 else x)
 
 
+def _as_rows(w: Writer, x: Tensor, first: int) -> Term:
+    """With its axes before `first` as one."""
+    sizes = x.sizes()
+    return w.add("Reshape", x, [math.prod(sizes[:first]), *sizes[first:]], allowzero=1)
+
+
 def _flat(x: Tensor, coordinates: Sequence[Any]) -> Any:
     place: Any = 0
     for axis, coordinate in enumerate(coordinates):
@@ -28,16 +33,25 @@ def _flat(x: Tensor, coordinates: Sequence[Any]) -> Any:
     return place
 
 
-def _places(
+class _Rows(NamedTuple):
+    """Where windows lie in an operand. Along its last axes, from `first` on, each starts at 0 and is moved as a row."""
+
+    first: int
+    places: Term  # of each row, among all of `_as_rows`
+    is_inside: Term  # whether its window lies inside
+
+
+def _rows(
     w: Writer, x: Tensor, indices: Tensor, lengths: Sequence[Any], axes: Sequence[Sequence[int]], vector: int
-) -> tuple[Term, Term]:
-    """For each element of the windows: its row-major place in `x`, and whether its window lies inside."""
+) -> _Rows:
     windows, collapsed, own_batches, index_batches, mapped = map(list, axes)
     outer = [axis for axis in range(indices.rank) if axis != vector]
-    rank = len(windows) + len(outer)
+    first, rank = x.rank, len(windows) + len(outer)
+    while windows[-1:] == [rank - 1] and first - 1 not in collapsed + own_batches + mapped:
+        first, rank, windows = first - 1, rank - 1, windows[:-1]
     homes = dict(zip(outer, (axis for axis in range(rank) if axis not in windows), strict=True))
-    coordinates: list[Any] = [0] * x.rank
-    inside, spread = w.lift(np.array(True)), [axis for axis in range(x.rank) if axis not in collapsed + own_batches]
+    coordinates: list[Any] = [0] * first
+    inside, spread = w.lift(np.array(True)), [axis for axis in range(first) if axis not in collapsed + own_batches]
     for at, axis in enumerate(mapped):
         start = w.add("Gather", _index(w, indices), at, axis=vector) if vector < indices.rank else _index(w, indices)
         start = w.add("Unsqueeze", start, windows) if windows else start
@@ -47,10 +61,20 @@ def _places(
         coordinates[axis] += w.iota(lengths[axis], rank - 1 - home)
     for axis, source in zip(own_batches, index_batches, strict=True):
         coordinates[axis] += w.iota(x.size(axis), rank - 1 - homes[source])
-    sizes = {home: indices.size(axis) for axis, home in homes.items()} | {
-        h: lengths[a] for a, h in zip(spread, windows, strict=True)
-    }
-    return w.add("Expand", _flat(x, coordinates), [sizes[axis] for axis in range(rank)]), inside
+    sizes = {home: indices.size(axis) for axis, home in homes.items()}
+    sizes |= {home: lengths[axis] for axis, home in zip(spread, windows, strict=True)}
+    return _Rows(first, w.add("Expand", _flat(x, coordinates), [sizes[axis] for axis in range(rank)]), inside)
+
+
+def _cut(w: Writer, x: Term, lengths: dict[int, Any]) -> Term:
+    """The first elements along some axes. Mostly those are all, which symbolic shapes do not show."""
+    return w.add("Slice", x, [0] * len(lengths), list(lengths.values()), list(lengths)) if lengths else x
+
+
+def _put_rows(w: Writer, rows: Term, places: Term, updates: Term, rank: int, reduction: str = "none") -> Term:
+    """`updates` has `rank` axes like `rows`, and its rows may be shorter."""
+    places = w.add("Expand", w.add("Reshape", places, [-1] + [1] * (rank - 1)), w.add("Shape", updates))
+    return w.add("ScatterElements", rows, places, updates, reduction=reduction)
 
 
 def _gather(w: Writer, op: Any, x: Tensor, indices: Tensor, *sizes: Tensor) -> Term:
@@ -60,15 +84,14 @@ def _gather(w: Writer, op: Any, x: Tensor, indices: Tensor, *sizes: Tensor) -> T
     if len(mapped) == 1 and mapped == list(n.collapsed_slice_dims) and not n.operand_batching_dims:
         axis, count = mapped[0], indices.rank - (vector < indices.rank)
         kept = [*range(axis), *range(axis + count, x.rank - 1 + count)]
-        whole = list(map(op.results[0].type.shape.__getitem__, n.offset_dims)) == [
-            *x.shape[:axis],
-            *x.shape[axis + 1 :],
-        ]
-        if whole and list(n.offset_dims) == kept:  # whole rows, as of an embedding
+        if list(n.offset_dims) == kept:  # along one axis, as of an embedding
             rows = w.add("Squeeze", _index(w, indices), [vector]) if vector < indices.rank else _index(w, indices)
-            return w.add("Gather", x, w.clamp(rows, 0, x.size(axis) - 1), axis=axis)
+            found = w.add("Gather", x, w.clamp(rows, 0, x.size(axis) - 1), axis=axis)
+            return _cut(w, found, dict(zip(kept, spans[:axis] + spans[axis + 1 :], strict=True)))
     axes = n.offset_dims, n.collapsed_slice_dims, n.operand_batching_dims, n.start_indices_batching_dims, mapped
-    return w.add("Gather", w.add("Reshape", x, [-1]), _places(w, x, indices, spans, axes, vector)[0])
+    first, places, _ = _rows(w, x, indices, spans, axes, vector)
+    found = w.add("Gather", _as_rows(w, x, first), places)
+    return _cut(w, found, {axis - x.rank: spans[axis] for axis in range(first, x.rank)})
 
 
 def _scatter(w: Writer, op: Any, *given: Tensor) -> Term:
@@ -78,51 +101,38 @@ def _scatter(w: Writer, op: Any, *given: Tensor) -> Term:
     spans, single = map(updates.size, n.update_window_dims), [*n.inserted_window_dims, *n.input_batching_dims]
     lengths = [1 if axis in single else next(spans) for axis in range(x.rank)]
     axes = n.update_window_dims, n.inserted_window_dims, n.input_batching_dims, n.scatter_indices_batching_dims
-    places, inside = _places(w, x, indices, lengths, [*axes, n.scattered_dims_to_operand_dims], n.index_vector_dim)
+    first, places, inside = _rows(w, x, indices, lengths, [*axes, n.scattered_dims_to_operand_dims], n.index_vector_dim)
 
-    # One more element takes what is dropped.
-    spare = Number(w.add("Pad", w.add("Reshape", x, [-1]), [0, 1]), x.dtype)
-    places = w.add("Reshape", w.add("Where", inside, places, math.prod(x.sizes())), [-1])
-    values = Number(w.add("Reshape", updates, [-1]), x.dtype)
-    how = (_ON_BOOLS if x.dtype == np.bool_ else _ON_NUMBERS).get(only_step(op))
-    if how is None:
-        written = _scatter_in_rounds(w, w.function(op), spare, places, values)
-    elif how in ("max", "min"):
-        written = _scatter_extremes(w, how, spare, places, values)
-    else:
+    # One more row takes what is dropped.
+    rank, count = 1 + x.rank - first, math.prod(x.sizes()[:first])
+    spare = Tensor(w.add("Pad", _as_rows(w, x, first), [0, 1], None, [0]), (None,) * rank, x.dtype)
+    places = w.add("Reshape", w.add("Where", inside, places, count), [-1])
+    values = Number(_as_rows(w, updates, updates.rank + 1 - rank), x.dtype)
+    if how := (_ON_BOOLS if x.dtype == np.bool_ else _ON_NUMBERS).get(only_step(op)):
         values = -values if only_step(op) == "subtract" else values
-        written = w.add("ScatterElements", spare.term, places, values.term, reduction=how)
-    return w.add("Reshape", w.add("Slice", written, [0], [-1]), x.sizes(), allowzero=1)
+        written = _put_rows(w, spare.term, places, values.term, rank, how)
+    else:
+        written = _scatter_in_rounds(w, w.function(op), spare, places, values.term)
+    return w.add("Reshape", _cut(w, written, {0: count}), x.sizes(), allowzero=1)
 
 
-def _scatter_extremes(w: Writer, how: str, flat: Number, places: Term, values: Number) -> Term:
-    """On signed integers in the same order, since IREE would drop a NaN, and take unsigned numbers as signed."""
-
-    def key(x: Number) -> Number:
-        plain = order_key(x)
-        return where(x.is_nan(), getattr(np.iinfo(plain.dtype), how), plain) if kind(x.dtype) == "f" else plain
-
-    keys = key(flat)
-    written = w.add("ScatterND", keys.term, w.add("Unsqueeze", places, [1]), key(values).term, reduction=how)
-    return from_order_key(Number(written, keys.dtype), flat.dtype).term
-
-
-def _scatter_in_rounds(w: Writer, combine: Function, flat: Number, places: Term, values: Number) -> Term:
+def _scatter_in_rounds(w: Writer, combine: Function, rows: Tensor, places: Term, values: Term) -> Term:
     """The first update of each place is applied in one round, the second in the next, and so on."""
-    count, size = (w.add("Gather", w.add("Shape", each), 0) for each in (places, flat.term))
+    count, size = w.add("Gather", w.add("Shape", places), 0), rows.size(0)
     ordered, order = w.add_many(2, "TopK", places, [count], largest=0)
     firsts = w.add("Expand", count, [size])
     firsts = w.add("ScatterND", firsts, w.add("Unsqueeze", ordered, [1]), w.iota(count), reduction="min")
     turns = w.iota(count) - w.add("Gather", firsts, ordered)
     turns = w.add("Where", w.add("Equal", ordered, size - 1), -1, turns)  # those that are dropped need none
-    updates = w.add("Gather", values.term, order)
+    updates = w.add("Gather", values, order)
+    lengths = {axis: w.add("Gather", w.add("Shape", updates), axis) for axis in range(1, rows.rank)}
 
     def step(turn: Term, state: Term) -> Term:
-        (new,) = combine(w.add("Gather", state, ordered), updates)
-        return w.add("ScatterElements", state, w.add("Where", w.add("Equal", turns, turn), ordered, size - 1), new)
+        (new,) = combine(_cut(w, w.add("Gather", state, ordered), lengths), updates)
+        return _put_rows(w, state, w.add("Where", w.add("Equal", turns, turn), ordered, size - 1), new, rows.rank)
 
     rounds = w.add("ReduceMax", w.add("Pad", turns + 1, [1, 0]), keepdims=0)
-    return w.repeat(rounds, Tensor(flat.term, (None,), flat.dtype), step)
+    return w.repeat(rounds, rows, step)
 
 
 def _dynamic_slice(w: Writer, op: Any, x: Tensor, *starts: Tensor) -> Term:
@@ -135,11 +145,15 @@ def _dynamic_slice(w: Writer, op: Any, x: Tensor, *starts: Tensor) -> Term:
 
 
 def _dynamic_update(w: Writer, op: Any, x: Tensor, part: Tensor, *starts: Tensor) -> Term:
+    def is_at_zero(axis: int) -> bool:
+        return starts[axis].number == 0 or (x.shape[axis] is not None and x.shape[axis] == part.shape[axis])
+
+    first = max((axis + 1 for axis in range(x.rank) if not is_at_zero(axis)), default=0)
     coordinates = [
-        w.clamp(_index(w, start), 0, x.size(axis) - part.size(axis)) + w.iota(part.size(axis), x.rank - 1 - axis)
-        for axis, start in enumerate(starts)
+        w.clamp(_index(w, start), 0, x.size(axis) - part.size(axis)) + w.iota(part.size(axis), first - 1 - axis)
+        for axis, start in enumerate(starts[:first])
     ]
-    written = w.add("ScatterElements", *(w.add("Reshape", each, [-1]) for each in (x, _flat(x, coordinates), part)))
+    written = _put_rows(w, _as_rows(w, x, first), _flat(x, coordinates), _as_rows(w, part, first), 1 + x.rank - first)
     return w.add("Reshape", written, x.sizes(), allowzero=1)
 
 

@@ -179,11 +179,6 @@ def _slice(w: Writer, op: Any, x: Tensor, *bounds: Tensor) -> Term:
     return w.add("Slice", x, start, stop, list(range(x.rank)), step) if x.rank else x.whole
 
 
-def _reverse(w: Writer, op: Any, x: Tensor) -> Term:
-    count = len(axes := numbers(op, "dimensions"))
-    return w.add("Slice", x, [-1] * count, [-(2**62)] * count, axes, [-1] * count) if axes else x.whole
-
-
 def spread(w: Writer, x: Tensor, gaps: Sequence[int], filler: Any) -> Term:
     """With that many fillers between neighbours along each axis."""
     term, sizes = x.whole, x.sizes()
@@ -205,7 +200,7 @@ def _pad(w: Writer, op: Any, x: Tensor, filler: Tensor, *widths: Tensor) -> Term
 
 
 def product_type(result: DType, operand: DType) -> DType:
-    """In which a product is computed. Integers wrap around alike in any width, and IREE lacks the unsigned ones."""
+    """In which a product is computed. Integers wrap around alike in any width, so two types serve for all."""
     if kind(result) != "f":
         return np.dtype(np.int64 if result.itemsize == 8 else np.int32)
     wider = operand if kind(operand) == "f" and operand.itemsize > result.itemsize else result
@@ -245,7 +240,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "concatenate": _concatenate,
     "dot_general": _dot,
     "get_dimension_size": lambda w, op, x: w.cast(x.size(op.attributes["dimension"].value), np.int32),
-    "reverse": _reverse,
+    "reverse": lambda w, op, x: w.flip(x, numbers(op, "dimensions")),
     "transpose": lambda w, op, x: w.transpose(x, numbers(op, "permutation")),
     **dict.fromkeys(("broadcast_in_dim", "dynamic_broadcast_in_dim"), _broadcast),
     **dict.fromkeys(("iota", "dynamic_iota"), _iota),

@@ -24,10 +24,20 @@ _PLATFORM = "iree"
 _SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")  # in the formula of a size
 
 
+def _exporter(function: Any, platform: str) -> Any:
+    export = require("jax", "jax").export
+    from shortrt.compiler.frontends.frameworks.jax.fourier import LOWERING_RULES, SYMBOLIC_FOURIER
+
+    allowed = [export.DisabledSafetyCheck.custom_call(SYMBOLIC_FOURIER)]
+    return export.export(
+        function, platforms=[platform], disabled_checks=allowed, _override_lowering_rules=LOWERING_RULES
+    )
+
+
 def from_function(function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> "JaxProgram":
-    jax, name = require("jax", "jax"), getattr(function, "__name__", "the function")
+    name = getattr(function, "__name__", "the function")
     try:
-        export = jax.export.export(function, platforms=[_PLATFORM])(*args, **named)
+        export = _exporter(function, _PLATFORM)(*args, **named)
     except Exception as error:  # it runs the user's code, which may raise anything
         if lacking := re.search(r"rule for primitive '(\w+)' not found", str(error)):
             raise CompileError(f"{name} needs {lacking[1]!r}, which is not supported.\n{ELSEWHERE}") from None
@@ -175,8 +185,8 @@ class JaxProgram(Exported):
         specs = [jax.ShapeDtypeStruct(s[: a.ndim], a.dtype) for s, a in zip(sizes, export.in_avals, strict=True)]
         args, named = export.in_tree.unflatten(specs)
         try:
-            platforms = [export.platforms[self._platform or 0]]
-            again = jax.export.export(jax.jit(export.call, keep_unused=True), platforms=platforms)(*args, **named)
+            platform = export.platforms[self._platform or 0]
+            again = _exporter(jax.jit(export.call, keep_unused=True), platform)(*args, **named)
             _parse(again.mlir_module()).operation.write_bytecode(data := io.BytesIO())
             return _parse(mlir.refine_polymorphic_shapes(data.getvalue()))
         except (ValueError, TypeError, RuntimeError) as error:

@@ -14,8 +14,9 @@ from onnx import helper
 
 from shortrt.compiler import contracts
 from shortrt.compiler.frontends.frameworks.jax.algebra import ALGEBRA
-from shortrt.compiler.frontends.frameworks.jax.complex_numbers import both_parts, complex_elementwise, fourier
+from shortrt.compiler.frontends.frameworks.jax.complex_numbers import both_parts, complex_elementwise
 from shortrt.compiler.frontends.frameworks.jax.constants import constant
+from shortrt.compiler.frontends.frameworks.jax.fourier import SYMBOLIC_FOURIER, fourier, symbolic_fourier
 from shortrt.compiler.frontends.frameworks.jax.indexing import INDEXING
 from shortrt.compiler.frontends.frameworks.jax.operations import (
     ELEMENTWISE,
@@ -27,8 +28,8 @@ from shortrt.compiler.frontends.frameworks.jax.operations import (
     rebundle_bits,
     type_of,
 )
-from shortrt.compiler.frontends.frameworks.jax.reductions import REDUCTIONS
-from shortrt.compiler.frontends.frameworks.jax.windows import WINDOWS
+from shortrt.compiler.frontends.frameworks.jax.reductions import REDUCTIONS, top_k
+from shortrt.compiler.frontends.frameworks.jax.windows import WINDOWS, dynamic_windows
 from shortrt.compiler.frontends.frameworks.jax.writer import (
     ForeignCall,
     Function,
@@ -104,12 +105,6 @@ def _returned(region: Any) -> list[Any]:
     return list(operations[len(operations) - 1].operands)
 
 
-def _has_own_translation(composite: Any) -> bool:
-    """Otherwise its decomposition is translated. IREE has the error function only up to float32."""
-    name = name_of(composite)
-    return name in _TABLE or (name in ELEMENTWISE and type_of(composite.results[0])[1] != np.float64)
-
-
 class _Translator:
     def __init__(self, module: Any) -> None:
         self.writer = Writer(self._function)
@@ -149,7 +144,7 @@ class _Translator:
             return constant(w, op)
         if name == "func.call":
             return self.run(self.functions[op.attributes["callee"].value].regions[0], given, {})
-        if op.name == "stablehlo.composite" and (has_complex or not _has_own_translation(op)):
+        if op.name == "stablehlo.composite" and (has_complex or name not in {*_TABLE, *ELEMENTWISE}):
             return self.run(self.functions[op.attributes["decomposition"].value].regions[0], given, {})
         if self._on_elements and name in ("broadcast_in_dim", "reshape"):
             return given
@@ -160,7 +155,7 @@ class _Translator:
         if name == "case":
             return self._case(op, given[0], known, 0)
         if name == "custom_call":
-            return self._custom_call(op, given)
+            return self._custom_call(op, operands)
         if has_complex or name in ("real", "imag"):
             return self._on_complex(op, operands)
         return self._on_real(op, given)
@@ -196,8 +191,15 @@ class _Translator:
             return self._on_real(op, _flat(operands))
         return complex_elementwise(op, operands)
 
-    def _custom_call(self, op: Any, given: Parts) -> Parts:
-        target = op.attributes["call_target_name"].value
+    def _custom_call(self, op: Any, operands: list[Parts]) -> Sequence[Term | Tensor]:
+        """StableHLO has only such calls for some operations on symbolic sizes."""
+        w, given, target = self.writer, _flat(operands), op.attributes["call_target_name"].value
+        if target == "stablehlo.dynamic_reduce_window":
+            return dynamic_windows(w, op, self.functions[op.attributes["called_computations"][0].value], *given)
+        if target == "stablehlo.dynamic_top_k":
+            return top_k(w, given[0], w.cast(given[1]))
+        if target == SYMBOLIC_FOURIER:
+            return symbolic_fourier(w, op, *operands)
         if target.startswith("stablehlo.dynamic_"):
             raise NeedsFixedShapes(target.removeprefix("stablehlo.dynamic_"))
         if target != "shape_assertion":
@@ -205,7 +207,7 @@ class _Translator:
         explanation = op.attributes["error_message"].value
         sentence = re.findall(r"(?:^Input shapes[^.]*\. )?(.*?)(?:\. |\.?$)", explanation)[0]
         message = f"the shapes are not those of the export: {re.sub(r'{[0-9]+}', '?', sentence)}"
-        self.writer.add("Assert", given[0], domain=contracts.DOMAIN, message=message)
+        w.add("Assert", given[0], domain=contracts.DOMAIN, message=message)
         return []
 
     def _while(self, op: Any, operands: list[Parts], known: Known) -> Parts:
@@ -235,8 +237,9 @@ class _Translator:
             return self.run(op.regions[at], [], known)
         if index.number is not None:  # another platform's branch may have no translation
             return self._case(op, index, known, at + 1)
-        then = w.body([], lambda: self.run(op.regions[at], [], known))
-        otherwise = w.body([], lambda: self._case(op, index, known, at + 1))
-        is_chosen = w.add("Equal", w.cast(index), at)
-        results = w.add_many(len(then.output), "If", is_chosen, then_branch=then, else_branch=otherwise)
+        results = w.choose(
+            w.add("Equal", w.cast(index), at),
+            lambda: self.run(op.regions[at], [], known),
+            lambda: self._case(op, index, known, at + 1),
+        )
         return _flat(_parted(op.results, results))

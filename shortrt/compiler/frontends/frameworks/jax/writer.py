@@ -120,7 +120,7 @@ class Writer:
         self.weights.append(numpy_helper.from_array(array, (term := self.fresh()).name))
         return term
 
-    def add(self, operator: str, *inputs: Any, **attributes: Any) -> Term:
+    def add(self, operator: str, /, *inputs: Any, **attributes: Any) -> Term:
         return self.add_many(1, operator, *inputs, **attributes)[0]
 
     def add_many(self, count: int, operator: str, /, *inputs: Any, **attributes: Any) -> list[Term]:
@@ -143,6 +143,10 @@ class Writer:
     def transpose(self, x: Any, order: Sequence[int]) -> Term:
         return self.lift(x) if list(order) == sorted(order) else self.add("Transpose", x, perm=list(map(int, order)))
 
+    def flip(self, x: Any, axes: list[int]) -> Term:
+        back = [-1] * len(axes)
+        return self.add("Slice", x, back, [-(2**62)] * len(axes), axes, back) if axes else self.lift(x)
+
     def iota(self, count: Any, after: int = 0) -> Term:
         """The numbers below `count`, with axes of 1 after theirs."""
         numbers = self.add("Range", 0, count, 1)
@@ -164,6 +168,17 @@ class Writer:
 
     def repeat(self, count: Any, start: Tensor, step: Callable[[Term, Term], Term]) -> Term:
         """`step(i, state)` for each i below `count`."""
-        like = [self.scalar(np.int64), self.scalar(bool), start]
-        body = self.body(like, lambda i, holds, x: [holds, x.like(step(i.term, x.term))])
-        return self.add("Loop", count, np.array(True), start, body=body)
+        return self.repeat_many(count, [start], lambda i, x: [step(i, x)])[0]
+
+    def repeat_many(self, count: Any, starts: Sequence[Tensor], step: Callable[..., Sequence[Term]]) -> list[Term]:
+        def compute(i: Tensor, holds: Tensor, *state: Tensor) -> list[Tensor]:
+            return [holds, *map(Tensor.like, state, step(i.term, *(x.term for x in state)))]
+
+        body = self.body([self.scalar(np.int64), self.scalar(bool), *starts], compute)
+        return self.add_many(len(starts), "Loop", count, np.array(True), *starts, body=body)
+
+    def choose(
+        self, condition: Term, then: Callable[[], Sequence[Tensor]], otherwise: Callable[[], Sequence[Tensor]]
+    ) -> list[Term]:
+        first, second = self.body([], then), self.body([], otherwise)
+        return self.add_many(len(first.output), "If", condition, then_branch=first, else_branch=second)
