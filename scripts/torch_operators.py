@@ -13,7 +13,6 @@ import dataclasses
 import functools
 import gc
 import itertools
-import os
 import re
 import sys
 import tempfile
@@ -184,7 +183,6 @@ def main() -> int:
     options = parse_arguments()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    os.environ.setdefault("SHORTRT_COMPILE_SECONDS", "120")  # on some odd shapes, IREE never finishes
     # Making these tables again would take most of the time of each export.
     ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
     export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)

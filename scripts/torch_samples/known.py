@@ -13,7 +13,6 @@ _KNOWN = [
     ("PyTorch does not say where NaN goes", r"unique", "NaN"),
     ("PyTorch gives the place of the last NaN in a window", r".*max_pool.*", r"NaN: result (1|0.* is [01]\.0 )"),
     ("an index is out of range", r"_unsafe_masked_index.*", "negative integers"),
-    ("an angle beyond 10^8 gives NaN", r"cos|sin|sinc|tan|polar", "huge|large integers"),
     (
         "one formula gives NaN where the other gives an infinity or a limit",
         r"(var|std)_mean.*|.*(batch|group|instance|layer)_norm.*|lerp|_softmax_backward_data|.*prelu|.*_attention",

@@ -237,9 +237,10 @@ _ALWAYS = (
     aten.conv3d.default, aten.heaviside.default, aten.isclose.default, aten.log_sigmoid.default, aten.logaddexp.default,
     aten.logaddexp2.default, aten.logit.default, aten.narrow.default, aten.special_erfc.default,
     aten.special_expm1.default, aten.xlogy.Scalar_Other, aten.xlogy.Scalar_Self, aten.xlogy.Tensor,
+    aten.lerp.Scalar, aten.lerp.Tensor,
 )  # fmt: skip
 _IN_FLOAT64 = (
-    aten.addcdiv.default, aten.addcmul.default, aten.addr.default, aten.lerp.Scalar, aten.softplus.default,
+    aten.addcdiv.default, aten.addcmul.default, aten.addr.default, aten.softplus.default,
     aten.celu.default, aten.deg2rad.default, aten.hardsigmoid.default, aten.hardswish.default, aten.leaky_relu.default,
     aten.linspace.default, aten.new_full.default, aten.rad2deg.default, aten.selu.default, aten.sinc.default,
 )  # fmt: skip

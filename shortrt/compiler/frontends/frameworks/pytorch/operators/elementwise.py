@@ -47,16 +47,8 @@ def _divide(x: Any, divisor: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """Integers by squaring. Through floats, 3 ** 39 would lose its last digits."""
-    base, exponent = tensors(base, exponent)
-    if not base.dtype.is_integer():
-        return op.Pow(base, exponent)
-    result, square = number(1, base), base
-    for bit in range(base.dtype.bitwidth - base.dtype.is_signed()):
-        is_clear = op.Equal(op.BitwiseAnd(exponent, number(1 << bit, base)), 0)
-        result = op.Where(is_clear, result, result * square)
-        square = square * square
-    return op.Where(op.And(exponent < 0, op.Not(op.Equal(op.Abs(base), 1))), 0, result)
+    """The exporter takes integers through floats, in which 3 ** 39 loses its last digits."""
+    return op.Pow(*tensors(base, exponent))
 
 
 def _constant_power(base: Any, exponent: Any) -> Any:

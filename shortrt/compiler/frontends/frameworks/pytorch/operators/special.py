@@ -10,8 +10,6 @@ import torch
 
 from shortrt.compiler.frontends.frameworks.pytorch.operators.writing import Table, aten
 
-_LONGEST_AXIS = 2**31
-
 
 def _as_float(x: Any) -> Any:
     return x if x.is_floating_point() else x.float()
@@ -61,19 +59,6 @@ def _erfc(x: Any) -> Any:
     return torch.where(x < 0, 2 - tail, tail)
 
 
-def _logcumsumexp(x: Any, axis: int) -> Any:
-    """Each step doubles the run that an element covers. With one maximum for all, the early terms would vanish."""
-    if not x.ndim:
-        return x.clone()
-    x = x.transpose(axis, -1)
-    length = x.shape[-1]
-    places = torch.arange(length, device=x.device)
-    for step in range(((length if isinstance(length, int) else _LONGEST_AXIS) - 1).bit_length()):
-        earlier = x.index_select(-1, (places - 2**step).clamp(min=0))
-        x = torch.where(places < 2**step, x, torch.logaddexp(x, earlier))
-    return x.transpose(axis, -1).contiguous()
-
-
 def _logdet(x: Any) -> Any:
     """The determinant itself overflows long before its logarithm does."""
     scales = x.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
@@ -100,6 +85,16 @@ def _multilabel_margin_loss(x: Any, target: Any, reduction: int) -> Any:
     return (losses, losses.mean(), losses.sum())[reduction], is_target.to(x.dtype)
 
 
+def _multi_margin_loss(x: Any, target: Any, p: int = 1, margin: Any = 1, weight: Any = None, reduction: int = 1) -> Any:
+    """Only a term that is above zero counts, so a NaN does not."""
+    rows, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    margins = margin - rows.gather(1, labels) + rows
+    terms = margins**p if weight is None else margins**p * weight.reshape(-1)[labels]
+    is_other = labels != torch.arange(rows.shape[1], device=x.device)
+    losses = torch.where((margins > 0) & is_other, terms, 0).mean(1)
+    return (losses.reshape(target.shape), losses.mean(), losses.sum())[reduction]
+
+
 def _window(*terms: float) -> Callable[..., Any]:
     """ONNX has other terms for Hamming's window, and starts a window of one sample at 0."""
 
@@ -112,13 +107,14 @@ def _window(*terms: float) -> Callable[..., Any]:
     return compute
 
 
+# PyTorch decomposes these as it traces, whatever it is told.
+EARLY: Table = {aten.multi_margin_loss.default: _multi_margin_loss}
 SPECIAL: Table = {
     aten.angle.default: _angle,
     aten.blackman_window.default: _window(0.42, -0.5, 0.08),
     aten.erfc.default: _widened(_erfc),
     aten.hamming_window.default: _window(0.54, -0.46),
     aten.hann_window.default: _window(0.5, -0.5),
-    aten.logcumsumexp.default: _widened(_logcumsumexp),
     aten.logdet.default: _logdet,
     aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
     aten.special_erfcx.default: _widened(_erfcx),

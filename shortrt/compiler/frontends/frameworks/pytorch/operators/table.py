@@ -10,25 +10,29 @@ from onnx_ir.passes import common as passes
 
 from shortrt.compiler.frontends.frameworks.pytorch.operators.assertions import assert_conditions, return_conditions
 from shortrt.compiler.frontends.frameworks.pytorch.operators.attention import ATTENTION
+from shortrt.compiler.frontends.frameworks.pytorch.operators.bounds import BOUNDS, ONE_HOT, mark_bounds
 from shortrt.compiler.frontends.frameworks.pytorch.operators.decompositions import DECOMPOSITIONS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.elementwise import ELEMENTWISE
 from shortrt.compiler.frontends.frameworks.pytorch.operators.indexing import INDEXING
+from shortrt.compiler.frontends.frameworks.pytorch.operators.pools import POOLS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.random_integers import RANDOM_INTEGERS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.resizing import RESIZING
+from shortrt.compiler.frontends.frameworks.pytorch.operators.running import RUNNING
 from shortrt.compiler.frontends.frameworks.pytorch.operators.scatters import SCATTERS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.sizes import SIZES, keep_sizes_exact
-from shortrt.compiler.frontends.frameworks.pytorch.operators.special import SPECIAL
+from shortrt.compiler.frontends.frameworks.pytorch.operators.special import EARLY, SPECIAL
 from shortrt.compiler.frontends.frameworks.pytorch.operators.writing import Table
 
 # These write ONNX, once types are promoted. Those write other operators of PyTorch, before that.
-_TRANSLATED = ATTENTION | ELEMENTWISE | INDEXING | RESIZING | SIZES
-_DECOMPOSED = DECOMPOSITIONS | RANDOM_INTEGERS | SCATTERS | SPECIAL
+_TRANSLATED = ATTENTION | BOUNDS | ELEMENTWISE | INDEXING | POOLS | RESIZING | RUNNING | SIZES
+_DECOMPOSED = DECOMPOSITIONS | ONE_HOT | RANDOM_INTEGERS | SCATTERS | SPECIAL
 _NARROW = {torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16}
 # Operators whose last two operands have one type.
 _OF_ONE_TYPE = {"Add", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Sub", "Where"}
 
 
 def to_onnx(program: Any, names: Sequence[str]) -> ir.Model:
+    program = _prepared(program)
     try:
         model, conditions = _export(program, names)
     except torch.onnx.OnnxExporterError:  # it takes some operators in only one form
@@ -43,6 +47,18 @@ def to_onnx(program: Any, names: Sequence[str]) -> ir.Model:
     model = ir.passes.Sequential(*tidy)(model).model
     assert_conditions(model, conditions)
     return model
+
+
+def _prepared(program: Any) -> Any:
+    """A copy, with the changes for which a table of decompositions comes too late."""
+    prepared = copy.copy(program)
+    prepared._graph_module = copy.deepcopy(program.graph_module)
+    for module in prepared.graph_module.modules():
+        mark_bounds(module.graph)
+        for node in module.graph.nodes:
+            node.target = EARLY.get(node.target, node.target)
+        module.recompile()
+    return prepared
 
 
 def _type_literals(model: ir.Model) -> None:

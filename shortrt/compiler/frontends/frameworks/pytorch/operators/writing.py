@@ -31,7 +31,13 @@ def size_list(sizes: Sequence[Any]) -> Any:
     return op.Concat(*parts, axis=0)
 
 
-def extension(operator: str, x: Any, domain: str = "", **attributes: Any) -> Any:
+def positions(count: Any, after: int = 0) -> Any:
+    """The numbers below `count`, with axes of 1 after theirs."""
+    numbers = op.Range(0, count, 1)
+    return op.Unsqueeze(numbers, list(range(1, after + 1))) if after else numbers
+
+
+def extension(operator: str, x: Any, domain: str = "", /, **attributes: Any) -> Any:
     """An operator that our graph knows and the exporter's opset lacks."""
     result = op.Identity(x)
     node = result.producer()
