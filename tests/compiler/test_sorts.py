@@ -75,6 +75,14 @@ def test_fixed_sizes_and_other_axes(threaded):
             np.testing.assert_array_equal(got.numpy(), first_places(x, count, axis, True), str(x.shape), strict=True)
 
 
+def test_the_places_at_which_a_mask_holds(threaded):
+    net, rng = Net(), np.random.default_rng(0)
+    program = loaded(net, [net.NonZero(net.input("a", 3, "b", dtype=bool))], threaded)
+    for shape, share in [((0, 3, 2), 1), ((2, 3, 0), 1), ((5, 3, 9), 0), ((8, 3, 8), 1), ((31, 3, 757), 0.3)]:
+        mask = rng.random(shape) < share
+        np.testing.assert_array_equal(program(mask).numpy(), np.array(mask.nonzero()), strict=True)
+
+
 def test_updates_take_effect_in_their_order(threaded):
     net, rng = Net(), np.random.default_rng(0)
     table, rows, updates = net.input("n", 3), net.input("count", 1, dtype=np.int64), net.input("count", 3)

@@ -1,6 +1,10 @@
-"""Kernels that find the places of the first elements in some order. Of two that are equal, the earlier comes first."""
+"""Kernels that find the places of the first elements in some order, or of those that a mask picks.
+
+Of two that are equal, the earlier comes first.
+"""
 # ruff: noqa: B023 (Python runs the body of a kernel's loop once)
 
+from functools import reduce
 from typing import NamedTuple
 
 from shortrt.kernels.language.kernel import Kernel, Tensor
@@ -12,6 +16,8 @@ from shortrt.kernels.targets.machine import Machine
 _MOST_SHARES = 64  # of the rows, each with working memory for one
 _MOST_COUNTED = 10  # vectors of keys, up to which comparing all pairs beats a radix sort
 _MOST_DIGIT_BITS = 11
+_ENOUGH_ROUNDS = 256  # elements of a group
+_TOGETHER = 4  # vectors, for each time that a running best is loaded and stored
 
 
 def insertion(machine: Machine, places: Tensor, x: Tensor, order: Order) -> Kernel:
@@ -35,6 +41,34 @@ def insertion(machine: Machine, places: Tensor, x: Tensor, order: Order) -> Kern
     for slot, found in enumerate(best[1::2]):
         (result + ((slab * count + slot) * inner + column)).put(found.cast("extui", "i64"), mask)
     return k
+
+
+def listing(machine: Machine, places: Tensor, mask: Tensor) -> Kernel:
+    """The places at which a mask holds go to the start of `places`, and their number to its end."""
+    k = Kernel("listing", machine)
+    result, (flags, (length,)) = k.update(places).pointer, k.input(mask)
+    k.distribute(1, work=length)
+    (result + length).put(list_places(flags, length, result).cast("index_cast", "i64"))
+    return k
+
+
+def list_places(flags: Pointer, length: Index, target: Pointer) -> Value:
+    """Write the places of the bytes that are not 0, and give their number."""
+    k = flags.code
+    for start in k.range(0, length, 64, carry=(found := [k.lift(0, "index")])):
+        holds = k.compare("ne", (flags + start).get(64, k.first_lanes(length - start, 64)), 0)
+        bits = holds.reinterpret("i64", 1)
+        for _ in k.range(0, _count("ctpop", bits), carry=(state := [found[0], bits])):
+            size, rest = state
+            (target + size).put((start + _count("cttz", rest)).cast("index_cast", target.element))
+            state[:] = size + 1, rest & rest - 1
+        found[0] = state[0]
+    return found[0]
+
+
+def _count(operation: str, bits: Value) -> Value:
+    """Of its ones (ctpop), or its leading (ctlz) or trailing (cttz) zeros."""
+    return bits.code.apply(f"math.{operation}", bits).cast("index_cast", "index")
 
 
 class _List(NamedTuple):
@@ -89,11 +123,15 @@ def sort(machine: Machine, places: Tensor, x: Tensor, order: Order) -> Kernel:
 
 def _best_of_groups(k: Kernel, order: Order, source: Pointer, length: Index, groups: Value, target: _List) -> Value:
     """The groups interleave, so that neighbours, which tend to be alike, fall into different ones."""
+    rounds = length // groups
     for group in k.range(0, groups, k.lanes):
-        best = [k.lift(order.last, order.element, k.lanes)]
-        for start in k.range(group, length - (k.lanes - 1), groups, carry=best):
-            best[0] = k.at_most(best[0], order.key((source + start).get(k.lanes)))
-        (target.keys + group).put(best[0])
+        (target.keys + group).put(k.lift(order.last, order.element, k.lanes))
+    sparseness = k.at_most(rounds // _ENOUGH_ROUNDS + 1, 8)  # Any sample gives a bar, and a smaller one a lower bar.
+    for first in k.range(0, rounds, sparseness * _TOGETHER):
+        sources = [source + k.at_most(first + at, rounds - 1) * groups for at in range(_TOGETHER)]
+        for group in k.range(0, groups, k.lanes):
+            keys = [order.key((each + group).get(k.lanes)) for each in sources]
+            (target.keys + group).put(reduce(k.at_most, [*keys, (target.keys + group).get(k.lanes)]))
     return groups
 
 
@@ -121,9 +159,9 @@ def _append(k: Kernel, target: _List, size: Value, keys: Value, start: Value, ch
     """Add some lanes to a list, and give its new size. All are written behind it first, and then those move up."""
     end, bits = target.at(size), chosen.reinterpret(f"i{k.lanes}", 1).cast("extui", "i32")
     end.put(keys, k.iota() + k.integer(start))
-    count = k.apply("math.ctpop", bits).cast("index_cast", "index")
+    count = _count("ctpop", bits)
     for at in k.range(0, count % k.lanes, carry=(rest := [bits])):
-        lane = k.apply("math.cttz", rest[0]).cast("index_cast", "index")
+        lane = _count("cttz", rest[0])
         end.at(at).put((end.keys + lane).get(), k.integer(start + lane))
         rest[0] &= rest[0] - 1
     return size + count
@@ -147,8 +185,8 @@ def _sort_by_digits(k: Kernel, order: Order, given: _List, room: Index, size: Va
     """A radix sort from the lowest digit, of the bits in which the keys differ. Gives the offset of the sorted list."""
     counts = k.stack(1 << _MOST_DIGIT_BITS).view("i32")
     lowest, highest = _extremes(k, given.keys, size)
-    bits = order.bits - k.apply("math.ctlz", highest - lowest).cast("index_cast", "index")
-    size_bits = 32 - k.apply("math.ctlz", k.integer(size)).cast("index_cast", "index")
+    bits = order.bits - _count("ctlz", highest - lowest)
+    size_bits = 32 - _count("ctlz", k.integer(size))
     rounds = k.at_least(ceil_div(bits, k.at_most(size_bits - 1, _MOST_DIGIT_BITS)), 1)
     digit_bits = k.at_least(ceil_div(bits, rounds), 1)
     digits = k.lift(1, "index") << digit_bits

@@ -1,7 +1,8 @@
-"""CPU kernels that pick elements in order, each with a binary heap of their places."""
+"""Non-maximum suppression on a CPU. It may stop early, so it takes the boxes from a heap instead of sorting them."""
 
 from collections.abc import Callable
 
+from shortrt.kernels.cpu.sorts import list_places
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value
@@ -16,11 +17,11 @@ def _at(pointer: Pointer, place: Value) -> Value:
 
 def _falling(keys: Pointer) -> Order:
     """The larger key first, and of two equal ones the earlier."""
-    k, (greater, equal) = keys.code, ("ogt", "oeq") if keys.element == "f32" else ("sgt", "eq")
+    k = keys.code
 
     def above(a: Value, b: Value) -> Value:
         first, second = _at(keys, a), _at(keys, b)
-        return k.compare(greater, first, second) | k.compare(equal, first, second) & k.compare("slt", a, b)
+        return k.compare("ogt", first, second) | k.compare("oeq", first, second) & k.compare("slt", a, b)
 
     return above
 
@@ -55,12 +56,10 @@ def suppression(
     heaps, sides = k.output([batch, classes, count], "i32"), k.output([batch, classes, 5, most])
     row = k.distribute(batch * classes * k.at_most(most, 1), work=count * 16)
     heap, above, known = heaps + row * count, _falling(keys + row * count), sides + row * most * 5
-    for place in k.range(0, count, carry=(found := [k.lift(0, "index")])):
-        (heap + found[0]).store(k.integer(place))
-        found[0] += (flags + (row * count + place)).read().cast("index_cast", "index")
-    _heapify(heap, found[0], above)
-    for _ in k.when(k.compare("sgt", found[0], 0)):
-        for _ in k.repeat(state := [k.lift(1, "i1"), found[0], k.lift(0, "index")]):
+    found = list_places(flags + row * count, count, heap)
+    _heapify(heap, found, above)
+    for _ in k.when(k.compare("sgt", found, 0)):
+        for _ in k.repeat(state := [k.lift(1, "i1"), found, k.lift(0, "index")]):
             best, left, taken = heap.read(), state[1] - 1, state[2]
             _sink(heap, k.at_least(left, 1), 0, (heap + left).read(), above)
             first = corners + (row // classes * count + best.cast("index_cast", "index")) * 4

@@ -37,7 +37,7 @@ def _suppress(graph: Graph, node: Node) -> Result:
     )
     if graph.machine:
         kept = full(graph, [batch, classes, most], -1, np.int32)
-        kept = run_kernel(graph, suppression, dims(kept), boxes, scores, graph.cast(passes, np.int32), overlap, kept)
+        kept = run_kernel(graph, suppression, dims(kept), boxes, scores, graph.cast(passes, np.uint8), overlap, kept)
     else:
         kept = _all_pairs(graph, boxes, scores, passes, overlap, most)
     places = places_of(graph, add("GreaterOrEqual", kept, 0))

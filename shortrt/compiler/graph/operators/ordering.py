@@ -12,13 +12,14 @@ from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.primitives import combined, scanned
 from shortrt.compiler.graph.operators.reductions import is_narrow, reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
-from shortrt.compiler.graph.operators.sorting import sort_places
+from shortrt.compiler.graph.operators.sorting import listed_places, sort_places
 from shortrt.compiler.graph.operators.tensors import (
     arange,
     bitcast,
     flip,
     full,
     move_axis,
+    new_axis,
     pick,
     put_along,
     take,
@@ -61,12 +62,15 @@ def places_of(graph: Graph, mask: Value) -> Value:
     if (array := constant(mask)) is not None:
         return graph.constant(np.flatnonzero(array))
     mask = reshape(graph, mask, [count := sizes.product(dims(mask))])
-    counts = cumulate(graph, pad(graph, graph.cast(mask, np.int32), [1], [0], graph.constant(0, np.int32)), 0)
-    targets = graph.add(
-        "Where", mask, graph.cast(take_runs(graph, counts, {0: (0, count, 1)}), np.int64), graph.integers(count)
-    )
-    places = put_along(graph, full(graph, [count + 1], 0, np.int64), targets, arange(graph, count))
-    (total,) = graph.elements(pick(graph, counts, 0, count))
+    if graph.machine:
+        places = listed_places(graph, mask)
+        (total,) = graph.elements(pick(graph, places, 0, count))
+    else:
+        counts = cumulate(graph, pad(graph, graph.cast(mask, np.int32), [1], [0], graph.constant(0, np.int32)), 0)
+        earlier = graph.cast(take_runs(graph, counts, {0: (0, count, 1)}), np.int64)
+        targets = graph.add("Where", mask, earlier, graph.integers(count))
+        places = put_along(graph, full(graph, [count + 1], 0, np.int64), targets, arange(graph, count))
+        (total,) = graph.elements(pick(graph, counts, 0, count))
     found = take_runs(graph, places, {0: (0, total, 1)})
     # A symbol of its own, since what an exporter states for it is only the count that its example happened to give.
     return declare(found, dtype(found), [graph.unknown(found, 0)]) if dims(found) == (total,) else found
@@ -74,8 +78,13 @@ def places_of(graph: Graph, mask: Value) -> Value:
 
 def unravel(graph: Graph, places: Value, shape: tuple[Size, ...]) -> Value:
     """[axis, place] for row-major places."""
-    steps = graph.integers([[sizes.product(shape[axis + 1 :])] for axis in range(len(shape))])
-    return graph.add("Mod", graph.add("Div", places, steps), graph.integers([[size] for size in shape]), fmod=0)
+    rows = []
+    for size in reversed(shape[1:]):
+        divisor = graph.integers(sizes.greatest(size, 1))
+        whole = graph.add("Div", places, divisor)
+        rows.append(places - whole * divisor)
+        places = whole
+    return graph.add("Concat", *(new_axis(graph, row, 0) for row in (places, *reversed(rows))), axis=0)
 
 
 def _nonzero(graph: Graph, node: Node) -> Result:

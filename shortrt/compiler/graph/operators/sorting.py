@@ -15,7 +15,7 @@ from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.operators.tensors import move_axis
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import BITS, DType
-from shortrt.kernels.cpu.sorts import insertion, sort
+from shortrt.kernels.cpu.sorts import insertion, listing, sort
 from shortrt.kernels.gpu.sorts import MERGED_BITS, STRETCH, accumulate, last_of_equals, merge
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.primitives.keys import Order
@@ -53,6 +53,11 @@ def sort_places(graph: Graph, x: Value, count: Size, descending: bool, axis: int
             places = graph.cast(_merged(graph, rows, count, order), np.int64)
         places = move_axis(graph, reshape(graph, places, [outer, inner, count]), 2, 1)
     return reshape(graph, places, [*before, count, *after])
+
+
+def listed_places(graph: Graph, mask: Value) -> Value:
+    """On a CPU, the places at which a flat mask holds. One more element than the mask has is their number."""
+    return _write(graph, listing, _empty(graph, [dims(mask)[0] + 1]), mask)
 
 
 def _merged(graph: Graph, x: Value, count: Size, order: Order) -> Value:
