@@ -21,7 +21,7 @@ from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
 from shortrt.execution.isolation import Crashed, Remote
 from shortrt.hal.device import Device
 
-_SMALL = 1 << 30  # bytes of a model that the reference and the compiler may hold at the same time
+_SMALL = 1 << 32  # bytes of a model that the reference and the compiler may hold at the same time
 _CUTS = 24  # places at which one build of a search shows its values
 
 
@@ -50,7 +50,7 @@ class Checker:
         with suppress(Error):
             self._graph.describe()
 
-    def judge(self, job: Job, program: bytes) -> Verdict:
+    def judge(self, job: Job, program: Path | bytes) -> Verdict:
         try:
             with running(program, self._device) as call:
                 if self._helper.ident:
@@ -99,7 +99,7 @@ class Checker:
         with tempfile.TemporaryDirectory(prefix="shortrt-check-") as folder:
             path = Path(folder, "part.onnx")
             makers: list[int] = self._graph.ask("save_part", cuts, verdict.feed, path)
-            part = job._replace(source=Source(job.source.name, "onnx", path), shapes={})
+            part = job._replace(source=Source(job.source.name, "onnx", path), shapes={}, draft=None)
             try:
                 program = run(part).program
             except Error:

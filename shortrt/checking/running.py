@@ -22,10 +22,12 @@ SECONDS = 600  # for one call
 
 
 @contextmanager
-def running(program: bytes, device: Device | str) -> Iterator[Run]:
+def running(program: Path | bytes, device: Device | str) -> Iterator[Run]:
     """Raises if the program does not load on the device."""
     with tempfile.TemporaryDirectory(prefix="shortrt-check-") as folder:
-        (path := Path(folder, "program.vmfb")).write_bytes(program)
+        path = program if isinstance(program, Path) else Path(folder, "program.vmfb")
+        if isinstance(program, bytes):
+            path.write_bytes(program)
         with Remote(Build, path, device, seconds=SECONDS) as build:
             build.start()
             yield partial(build.call, "run")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 State = Literal["match", "differs", "unchecked"]
@@ -34,7 +35,7 @@ class Place(NamedTuple):
 class Checker(Protocol):
     """It checks the builds of one source."""
 
-    def judge(self, job: Any, program: bytes) -> Verdict: ...
+    def judge(self, job: Any, program: Path | bytes) -> Verdict: ...
 
     def locate(self, job: Any, verdict: Verdict) -> Place | None: ...
 
@@ -54,7 +55,7 @@ class Check(NamedTuple):
 class _NoChecker(NamedTuple):
     reason: str
 
-    def judge(self, job: Any, program: bytes) -> Verdict:
+    def judge(self, job: Any, program: Path | bytes) -> Verdict:
         return Verdict("unchecked", self.reason)
 
     def locate(self, job: Any, verdict: Verdict) -> None:

@@ -1,5 +1,6 @@
 """Objects and functions in a process of their own, where a build that crashes or hangs does no harm."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -131,6 +132,7 @@ def apart(cache_folder: str | None, seconds: float | None, function: Callable[..
 
 def serve() -> None:
     """Make the object, then answer each call that comes on standard input with its result or its error."""
+    gc.set_threshold(100_000)  # or else much of a short life goes on searches for garbage among what is imported
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     follow_parent()

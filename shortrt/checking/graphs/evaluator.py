@@ -16,7 +16,7 @@ from shortrt.checking.graphs import flow, noise, open_cases
 from shortrt.checking.graphs.describing import describe, dtype_of
 from shortrt.checking.graphs.exact import make_exact
 from shortrt.checking.graphs.running import define_running
-from shortrt.checking.graphs.session import Endless, Session, copy_of, save, weight_count
+from shortrt.checking.graphs.session import Endless, Session, copy_of, save, weight_count, with_weights
 from shortrt.compiler import contracts
 from shortrt.compiler.frontends.onnx.reading import all_graphs, all_nodes, fix_shapes, read_model
 from shortrt.compiler.frontends.onnx.upgrading import inline_functions, name_standard_domain, upgrade
@@ -87,7 +87,7 @@ class Evaluator:
         def evaluate() -> None:
             given = dict(zip((value.name for value in self._model.graph.input), feed, strict=True))
             with suppress(Exception), np.errstate(all="ignore"):  # it lacks operators, and then has no opinion
-                results.extend(self._typed(list(ReferenceEvaluator(self._model).run(None, given))))
+                results.extend(self._typed(list(ReferenceEvaluator(with_weights(self._model)).run(None, given))))
 
         thread = threading.Thread(target=evaluate, daemon=True)
         thread.start()

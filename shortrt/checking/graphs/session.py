@@ -12,6 +12,7 @@ from onnx import ModelProto
 
 from shortrt.checking.description import NoReference, Rejected
 from shortrt.checking.graphs.describing import dtype_of
+from shortrt.compiler.frontends.onnx.weights import is_mapped, mapped_array, read_in
 from shortrt.dtypes import Array
 from shortrt.errors import Error, require
 
@@ -32,9 +33,28 @@ def copy_of(model: ModelProto) -> ModelProto:
     return copy
 
 
+def with_weights(model: ModelProto) -> ModelProto:
+    """A copy that maps none."""
+    copy = copy_of(model)
+    for tensor in filter(is_mapped, copy.graph.initializer):
+        read_in(tensor)
+    return copy
+
+
+def _as_inputs(model: ModelProto) -> dict[str, Array]:
+    """Make inputs of the weights that are mapped, so that ONNX Runtime reads them where they lie."""
+    graph, arrays = model.graph, {}
+    for at, tensor in reversed(list(enumerate(graph.initializer))):
+        if is_mapped(tensor):
+            arrays[tensor.name] = mapped_array(tensor)
+            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            del graph.initializer[at]
+    return arrays
+
+
 def save(model: ModelProto, path: Path) -> None:
     """Write a model of any size. Saving takes the weights out, hence the copy."""
-    onnx.save(copy_of(model), path, save_as_external_data=True, location="weights")
+    onnx.save(with_weights(model), path, save_as_external_data=True, location="weights")
 
 
 def weight_count(model: ModelProto) -> int:
@@ -43,12 +63,13 @@ def weight_count(model: ModelProto) -> int:
 
 class Session:
     def __init__(self, model: ModelProto, folder: Path) -> None:
-        """A large model is written into `folder`."""
+        """It changes the model. A large one is written into `folder`."""
         try:
             self._runtime = runtime = require("onnxruntime", "onnx")
         except Error:
             raise NoReference("ONNX Runtime is not installed") from None
         self._inputs = [(value.name, dtype_of(value)) for value in model.graph.input]
+        self._weights = _as_inputs(model)
         options = runtime.SessionOptions()
         options.log_severity_level, options.enable_cpu_mem_arena, options.enable_mem_pattern = 4, False, False
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -72,7 +93,7 @@ class Session:
         timer = threading.Timer(seconds, setattr, (options, "terminate", True))
         timer.start()
         try:
-            return list(self._session.run(None, given, options))
+            return list(self._session.run(None, given | self._weights, options))
         except Exception as error:
             if options.terminate:
                 raise Endless(f"ONNX Runtime did not finish in {seconds:.0f} s") from None

@@ -6,22 +6,26 @@ A .vmfb is an uncompressed ZIP64 archive. Its first entry is the module, which p
 
 import struct
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from shortrt.compiler.backend.arena import ALIGNMENT
 from shortrt.compiler.backend.contents import Segment
 from shortrt.compiler.backend.program import placeholder
+from shortrt.dtypes import Array
 from shortrt.formats.vmfb.container import Container
 
 _VERSION, _DATE, _IN_EXTRA = 45, 0x21, 0xFFFFFFFF  # of ZIP64; the first day that ZIP knows; "see the extra field"
+_RUN = 1 << 19  # bytes that stay in the cache while they are reordered, summed and written
 _ZIP64, _PADDING = 0x0001, 0xFECA  # kinds of extra field
 
 
-def assemble(compiled: bytes, data: Sequence[Segment]) -> bytes:
+def assemble(compiled: bytes, data: Sequence[Segment], file: BinaryIO) -> None:
     container = Container(compiled)
     module = bytearray(container.module())
-    entries: list[tuple[str, list[Any], int]] = [("module.fb", [module], len(module))]
+    entries: list[tuple[str, Iterable[Any], int]] = [("module.fb", [module], len(module))]
     entries += [(f"data{at}.bin", _pieces(segment), segment.nbytes) for at, segment in enumerate(data)]
 
     headers, starts, end = [], [], 0
@@ -37,24 +41,39 @@ def assemble(compiled: bytes, data: Sequence[Segment]) -> bytes:
         ):
             struct.pack_into("<Q", module, field, number)
 
-    file, directory = [], b""
+    directory = b""
     for (name, pieces, size), header, start in zip(entries, headers, starts, strict=True):
         checksum = 0
+        file.seek(start)
         for piece in pieces:
             checksum = zlib.crc32(piece, checksum)
-        file += [_header(name, checksum, size, start - header - len(_header(name, 0, 0, 0))), *pieces]
+            file.write(piece)
+        file.seek(header)
+        file.write(_header(name, checksum, size, start - header - len(_header(name, 0, 0, 0))))
         directory += _listing(name, checksum, size, header)
-    return b"".join([*file, directory, _ending(len(entries), len(directory), end)])
+    file.seek(end)
+    file.write(directory + _ending(len(entries), len(directory), end))
 
 
 def _aligned(offset: int) -> int:
     return offset + -offset % ALIGNMENT
 
 
-def _pieces(segment: Segment) -> list[Any]:
+def _pieces(segment: Segment) -> Iterator[Any]:
+    """A weight is only now brought into the order that its kernel wants, a little at a time."""
     ends = [offset for offset, _ in segment.arrays[1:]] + [segment.nbytes]
-    pairs = zip(segment.arrays, ends, strict=True)
-    return [piece for (offset, array), end in pairs for piece in (array.data, bytes(end - offset - array.nbytes))]
+    for (offset, array), end in zip(segment.arrays, ends, strict=True):
+        yield from _runs(array)
+        yield bytes(end - offset - array.nbytes)
+
+
+def _runs(array: Array) -> Iterator[Array]:
+    if array.nbytes <= _RUN:
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return
+    rows = _RUN * len(array) // array.nbytes
+    for part in (array[at : at + rows] for at in range(0, len(array), rows)) if rows else array:
+        yield from _runs(part)
 
 
 def _header(name: str, checksum: int, size: int, padding: int) -> bytes:

@@ -13,9 +13,9 @@ from shortrt.kernels.language.kernel import Kernel
 _LARGEST_SEGMENT = 1 << 30  # bytes, unless one weight is larger. A GPU limits the size of a buffer.
 
 
-def as_bytes(array: Array) -> Array:
-    """As a device holds it."""
-    return pack_nibbles(array) if BITS[array.dtype] == 4 else np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+def as_stored(array: Array) -> Array:
+    """With the bytes that a device holds, in row-major order."""
+    return pack_nibbles(array) if BITS[array.dtype] == 4 else array
 
 
 @dataclass

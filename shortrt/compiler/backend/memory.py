@@ -7,7 +7,7 @@ from onnx_ir import Node, Value
 from shortrt.compiler.backend import arena, nodes
 from shortrt.compiler.backend.arena import Storage
 from shortrt.compiler.backend.commands import Commands
-from shortrt.compiler.backend.contents import Contents, as_bytes
+from shortrt.compiler.backend.contents import Contents, as_stored
 from shortrt.compiler.backend.formulas import Formulas
 from shortrt.compiler.backend.steps import Body
 from shortrt.compiler.backend.vm import BUFFER, Number
@@ -54,7 +54,7 @@ class Memory:
         if home not in self._weights:
             array = constant(home)
             assert array is not None, f"{home.producer()} is not stored"
-            data = as_bytes(array)
+            data = as_stored(array)
             self._weights[home] = *self._contents.weight(data), data.nbytes
         segment, offset, nbytes = self._weights[home]
         buffer = self._f.pure(f"global.load.ref @weights{segment} : {BUFFER}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shortrt.compiler.backend.commands import EXECUTABLE, Commands
-from shortrt.compiler.backend.contents import Segment, as_bytes
+from shortrt.compiler.backend.contents import Segment, as_stored
 from shortrt.compiler.backend.entry import COUNTERS, Entry
 from shortrt.compiler.backend.library import Batch
 from shortrt.compiler.backend.vm import BUFFER, FENCE, VIEW, Function, quoted
@@ -132,7 +132,7 @@ class _Start:
         for at, segment in enumerate(weights):
             self._set(f"weights{at}", f.call("mapped", self._data(segment), segment.nbytes, gives=BUFFER), BUFFER)
         for at, array in enumerate(interface.state):
-            segment = Segment.of(as_bytes(array))
+            segment = Segment.of(as_stored(array))
             self._set(f"state{at}", f.call("uploaded", self._data(segment), segment.nbytes, gives=BUFFER), BUFFER)
 
 

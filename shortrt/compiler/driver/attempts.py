@@ -31,9 +31,11 @@ def first_sound_build(
     recipes: Sequence[Recipe],
     check: Check,
     earlier: Path | None,
-) -> tuple[bytes, bool]:
-    """A .vmfb, and whether chance had a part in it, so that it must not be what later processes get.
+    draft: Path,
+) -> tuple[Path | bytes, bool]:
+    """A .vmfb, which may lie in `draft`, and whether chance had a part in it.
 
+    If it had, the build must not be what later processes get.
     `earlier` is a build of the same request under another check, which need not be compiled again.
     """
     ready: dict[str, Built] = {}
@@ -41,7 +43,7 @@ def first_sound_build(
         ready[made.recipe] = Built(program, made.kernels)
 
     ours = _own_flags(source, target)
-    jobs = [Job(source, target, merge_flags(ours, recipe.flags, flags), shapes, recipe) for recipe in recipes]
+    jobs = [Job(source, target, merge_flags(ours, recipe.flags, flags), shapes, recipe, draft) for recipe in recipes]
     started = time.monotonic()
     failures: dict[str, RecipeFailed] = {}
     differences: dict[str, Verdict] = {}

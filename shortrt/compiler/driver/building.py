@@ -126,12 +126,14 @@ def _cached(
             raise ArgumentError("This target is the CPU of another machine.\nName the chip, as in cpu:x86-64-v3.")
         from shortrt.compiler.driver.attempts import first_sound_build
 
-        with cache.claim(key + check.name):
+        with cache.claim(key + check.name), cache.draft(key + check.name) as draft:
             if entry := find(check.name):
                 return entry
             plain = source.convert(shapes) if isinstance(source, Exported) else source
             try:
-                program, by_chance = first_sound_build(plain, target, flags, shapes, recipes, check, find(*others))
+                program, by_chance = first_sound_build(
+                    plain, target, flags, shapes, recipes, check, find(*others), draft
+                )
             except CompileError:
                 cache.keep_to_limit()  # A model that is refused has left its kernels there too.
                 raise

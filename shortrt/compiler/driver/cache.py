@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from threading import Event
 
 from shortrt.compiler.driver import upkeep
 from shortrt.compiler.driver.fingerprints import digest
@@ -71,11 +72,27 @@ def _discard(file: Path) -> None:
         file.unlink()
 
 
-def store(key: str, program: bytes) -> Path:
+@contextmanager
+def draft(key: str) -> Iterator[Path]:
+    """The name of a file in which the entry for a key can be prepared, if the cache can be written."""
+    file = folder() / key / f"{os.urandom(6).hex()}{_PARTIAL}"
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    upkeep.use(file.parent, user := Event())
+    try:
+        yield file
+    finally:
+        del user
+        _discard(file)
+        with suppress(OSError):
+            file.parent.rmdir()
+
+
+def store(key: str, program: Path | bytes) -> Path:
     """Make `program` the entry for a key. If the cache cannot be written, it is kept until the process ends."""
 
     def in_the_cache() -> Path:
-        upkeep.trim(folder(), upkeep.limit() - len(program))
+        upkeep.trim(folder(), upkeep.limit() - (len(program) if isinstance(program, bytes) else 0))
         upkeep.use(folder() / key)
         return _publish(folder(), key, program)
 
@@ -182,7 +199,7 @@ def clear() -> list[upkeep.Entry]:
     return upkeep.trim(folder(), 0)
 
 
-def keep_for_now(program: bytes) -> Path:
+def keep_for_now(program: Path | bytes) -> Path:
     """A file for a program that must not enter the cache. It lasts until the process ends."""
     keep_to_limit()
     try:
@@ -191,11 +208,19 @@ def keep_for_now(program: bytes) -> Path:
         raise CompileError(f"A temporary folder cannot be written ({error.strerror or error}).\nMake room.") from None
 
 
-def _publish(root: Path, key: str, program: bytes, suffix: str = ".vmfb") -> Path:
+def _publish(root: Path, key: str, program: Path | bytes, suffix: str = ".vmfb") -> Path:
     entry = root / key / f"{digest(program)}{suffix}"
     entry.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(entry) as file:
-        file.write(program)
+    if isinstance(program, bytes):
+        with atomic_write(entry) as file:
+            file.write(program)
+    elif program.parent == entry.parent:  # Its name is its checksum, so it need not reach the disk first.
+        program.replace(entry)
+    else:
+        import shutil
+
+        with atomic_write(entry) as file, open(program, "rb") as source:
+            shutil.copyfileobj(source, file)
     for other in entry.parent.iterdir():
         # What a killed writer left, and damaged entries. A sound one stays: another process may be about to open it.
         with suppress(OSError):

@@ -1,5 +1,6 @@
 """What passes between shortrt and the child process that compiles."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from shortrt.compiler.driver.recipes import Recipe
@@ -18,10 +19,11 @@ class Job(NamedTuple):
     flags: tuple[str, ...]
     shapes: dict[str, tuple[int, ...]]
     recipe: Recipe
+    draft: Path | None = None  # a file that may take the program, which saves copying a large one
 
 
 class Built(NamedTuple):
-    program: bytes
+    program: Path | bytes
     kernels: dict[str, int]  # how many calls of each
 
 

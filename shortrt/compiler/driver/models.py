@@ -1,8 +1,12 @@
 """From an ONNX model to a .vmfb, in the child process."""
 
+import io
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
 
 from shortrt.compiler.backend.archive import assemble
 from shortrt.compiler.backend.contents import Contents
@@ -33,7 +37,21 @@ def compile_model(job: Job, announce: Callable[[str], None]) -> Built:
     toolchain = Toolchain(job.target, flags, announce)
     batches = _compile_kernels(job, entry.contents, toolchain)
     program = write_program(entry, interface, reflection(graph, interface, entry, machine.gpu), batches, machine.gpu)
-    return Built(assemble(toolchain.compile_program(program.text), program.data), dict(Counter(entry.contents.layers)))
+    written = _written(job.draft, partial(assemble, toolchain.compile_program(program.text), program.data))
+    return Built(written, dict(Counter(entry.contents.layers)))
+
+
+def _written(draft: Path | None, write: Callable[[BinaryIO], None]) -> Path | bytes:
+    """If the file cannot be written, the parent has other places to try."""
+    if draft is not None:
+        with suppress(OSError), open(draft, "wb") as file:
+            write(file)
+            file.flush()
+            return draft
+        with suppress(OSError):
+            draft.unlink()
+    write(memory := io.BytesIO())
+    return memory.getvalue()
 
 
 def _compile_kernels(job: Job, contents: Contents, toolchain: Toolchain) -> list[Batch]:

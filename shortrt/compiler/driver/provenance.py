@@ -1,8 +1,10 @@
 """How a .vmfb was made and what its check found, kept as JSON in the comment of its zip directory."""
 
 import json
+import os
 import struct
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from shortrt.compiler.verdicts import State
@@ -38,8 +40,19 @@ def bare(program: bytes) -> bytes:
     return program[:-2] + bytes(2) if program[-_ZIP_END_SIZE:].startswith(_ZIP_END) else program
 
 
-def stamp(program: bytes, provenance: Provenance) -> bytes:
-    """A .vmfb with this record in place of any other."""
+def stamp(program: Path | bytes, provenance: Provenance) -> Path | bytes:
+    """A .vmfb with this record in place of any other. A file is changed where it lies."""
+    if isinstance(program, bytes):
+        return _stamped(program, provenance)
+    with open(program, "r+b") as file:
+        file.seek(-_ZIP_END_SIZE, os.SEEK_END)
+        ending = _stamped(file.read(), provenance)
+        file.seek(-_ZIP_END_SIZE, os.SEEK_END)
+        file.write(ending)
+    return program
+
+
+def _stamped(program: bytes, provenance: Provenance) -> bytes:
     program = bare(program) if read(program) else program
     while len(comment := _MARK + json.dumps({"version": VERSION, **provenance._asdict()}).encode()) > _LONGEST:
         provenance = provenance._replace(reason=provenance.reason[:-20] + "...")

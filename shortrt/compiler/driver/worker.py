@@ -1,5 +1,6 @@
 """The child process: one job in on standard input, one .vmfb or exception out on standard output."""
 
+import gc
 import os
 import pickle
 import sys
@@ -8,9 +9,12 @@ from shortrt.compiler.driver.jobs import STAGE, Built, Failed, Job
 from shortrt.compiler.driver.process import follow_parent
 from shortrt.errors import Error, require
 
+_OBJECTS = 1_000_000  # between two searches for garbage, which would else take a quarter of the time
+
 
 def main() -> None:
     """Do one job. The compiler's diagnostics go to standard error, between lines that name the stage reached."""
+    gc.set_threshold(_OBJECTS)
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     job = pickle.load(sys.stdin.buffer)

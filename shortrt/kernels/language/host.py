@@ -57,7 +57,7 @@ class Host(Code):
         names = []
         for operand in kernel.operands:
             if not isinstance(operand, str):
-                kind = Tensor("", operand.shape, TO_MLIR[operand.dtype]).type
+                kind = Tensor("", (operand.size,), TO_MLIR[operand.dtype]).type
                 operand = self.op(f'arith.constant dense<"0x{operand.tobytes().hex()}"> : {kind}', kind).name
             names.append(operand)
         return self.invoke(self._library.symbol(kernel), names, kernel.operand_types, kernel.results)

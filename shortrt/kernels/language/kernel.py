@@ -1,6 +1,7 @@
 """A kernel: its operands, its grid and its code. `executables` and `streams` each wrap that for IREE."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,24 @@ class Buffer(NamedTuple):
         return Tensor(name, tuple(n if isinstance(n, int) else None for n in self.shape), self.pointer.element)
 
 
+class _Declared(Exception):
+    """Ends the writing of a kernel after its first part."""
+
+
+_declares_only = ContextVar("declares_only", default=False)
+
+
+def operands_of(write: Callable[[], "Kernel"]) -> list[str | Array]:
+    """Those of a kernel, without the time that it takes to write its code."""
+    token = _declares_only.set(True)
+    try:
+        return write().operands
+    except _Declared as declared:
+        return list(declared.args[0].operands)
+    finally:
+        _declares_only.reset(token)
+
+
 class Kernel(Code):
     """Written in two parts: operands, results and arithmetic on their sizes, then `distribute`, then one item's code.
 
@@ -66,11 +85,11 @@ class Kernel(Code):
         return buffer
 
     def constant(self, array: Array, element: str = "f32") -> Pointer:
-        """Numbers as float32, or else the bytes of elements of another type."""
-        data = np.ascontiguousarray(array, np.float32 if element == "f32" else None).reshape(-1)
+        """Numbers as float32, or else the bytes of elements of another type. The code reads them in row-major order."""
+        data = np.asarray(array, np.float32 if element == "f32" else None)
         if element != "f32":  # in whole words, for a GPU
-            data = np.pad(data.view(np.uint8), (0, -data.nbytes % 4)).view(np.int32)
-        pointer = self.input(Tensor("", data.shape, TO_MLIR[data.dtype])).pointer
+            data = np.pad(np.ascontiguousarray(data).reshape(-1).view(np.uint8), (0, -data.nbytes % 4)).view(np.int32)
+        pointer = self.input(Tensor("", (data.size,), TO_MLIR[data.dtype])).pointer
         self.operands[-1] = data
         return pointer.view(element)
 
@@ -125,6 +144,8 @@ class Kernel(Code):
 
         `work` is about how many multiplications of vectors an item is worth. `first` writes what precedes the items.
         """
+        if _declares_only.get():
+            raise _Declared(self)
         # On a CPU each workgroup takes an equal run of items. There are fewer than 8 for each worker, since from there
         # on IREE hands them out 8 at a time, and 24 would be split 16 to 8.
         if self.machine.gpu:

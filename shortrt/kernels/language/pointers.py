@@ -9,6 +9,7 @@ from shortrt.kernels.language.values import Code, Index, Value, vector_type
 
 ADDRESS = "!llvm.ptr"
 WIDTHS = {"f64": 8, "i64": 8, "f32": 4, "i32": 4, "f16": 2, "bf16": 2, "i16": 2, "i8": 1, "u8": 1}  # in bytes
+_LARGEST_IMMEDIATE = 1 << 28  # that MLIR takes as an offset in the operation itself
 _SHORT = ("i16", "i8", "u8")
 
 
@@ -67,9 +68,14 @@ class Address(Pointer):
         return {"u8": "i8", "bf16": "i16"}.get(self.element, self.element)
 
     def __add__(self, offset: Index) -> Self:
-        wide = self.code.lift(offset, "index").cast("index_cast", "i64")
-        text = f"llvm.getelementptr {self.base}[{wide}] : ({ADDRESS}, i64) -> {ADDRESS}, {self._stored}"
-        return replace(self, base=self.code.op(text, ADDRESS))
+        if offset == 0:
+            return self
+        if isinstance(offset, int) and abs(offset) < _LARGEST_IMMEDIATE:
+            text = f"llvm.getelementptr {self.base}[{offset}] : ({ADDRESS}) -> {ADDRESS}, {self._stored}"
+        else:
+            wide = self.code.lift(offset, "index").cast("index_cast", "i64")
+            text = f"llvm.getelementptr {self.base}[{wide}] : ({ADDRESS}, i64) -> {ADDRESS}, {self._stored}"
+        return type(self)(self.code.op(text, ADDRESS), self.element)
 
     def view(self, element: str) -> Self:
         return replace(self, element=element)

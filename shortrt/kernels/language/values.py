@@ -30,7 +30,7 @@ def _operator(on_integers: str, on_floats: str = "", swapped: bool = False) -> C
     return apply
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """A number, or a vector of `lanes` numbers. Python numbers and single lanes are broadcast as needed.
 

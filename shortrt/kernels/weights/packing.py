@@ -10,7 +10,8 @@ _LOW_HALVES = 0x0F0F0F0F
 
 def into_panels(weights: Array, width: int) -> Array:
     """Cut [..., depth, columns] into panels of `width` columns: [..., panels, depth, width]."""
-    padded = np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % width)])
+    lacking = -weights.shape[-1] % width
+    padded = np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, lacking)]) if lacking else weights
     return padded.reshape(*weights.shape[:-1], -1, width).swapaxes(-2, -3)
 
 

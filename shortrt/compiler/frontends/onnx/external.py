@@ -18,6 +18,7 @@ _SCHEMA = {
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {13: "entry"},
 }
+GRAPH, WEIGHTS = 7, 5  # the fields of a model and of a graph
 _KEY = b"location"
 _QUICK_TO_SEARCH = 4096
 
@@ -49,29 +50,31 @@ def _locations(data: mmap.mmap, message: str, start: int, end: int) -> Iterator[
     if end - start < _QUICK_TO_SEARCH and data.find(_KEY, start, end) < 0:
         return
     if message == "entry":
-        entry = {number: data[first:last] for number, first, last in _fields(data, start, end)}
+        entry = {number: data[first:last] for number, _, first, last in fields(data, start, end)}
         if entry[1] == _KEY:
             yield entry[2].decode()
         return
-    for number, first, last in _fields(data, start, end):
+    for number, _, first, last in fields(data, start, end):
         if inner := _SCHEMA[message].get(number):
             yield from _locations(data, inner, first, last)
 
 
-def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The number and byte range of each length-delimited field of a protobuf message."""
-    while position < end:
-        tag, position = _varint(data, position)
+def fields(data: mmap.mmap | bytes, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """For each length-delimited field of a protobuf message: its number, its start, and the range of its contents."""
+    while (start := position) < end:
+        tag, position = varint(data, position)
         if tag & 7 in (0, 2):
-            value, position = _varint(data, position)
+            value, position = varint(data, position)
             if tag & 7 == 2:
-                yield tag >> 3, position, position + value
+                if position + value > end:
+                    raise ValueError("a field runs past the end of its message")
+                yield tag >> 3, start, position, position + value
                 position += value
         else:
             position += {1: 8, 5: 4}[tag & 7]
 
 
-def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:
+def varint(data: mmap.mmap | bytes, position: int) -> tuple[int, int]:
     value = 0
     for i in range(10):
         byte = data[position + i]

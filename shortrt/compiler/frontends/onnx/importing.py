@@ -33,12 +33,12 @@ def _import(
 ) -> tuple["Graph", contracts.Interface]:
     import numpy as np
     import onnx_ir as ir
-    from onnx import numpy_helper
 
     from shortrt.compiler.frontends.onnx.reading import fix_shapes, has_fixed_inputs, read_model
     from shortrt.compiler.frontends.onnx.screening import screen
     from shortrt.compiler.frontends.onnx.upgrading import name_domains, upgrade
-    from shortrt.compiler.graph.core import Conflict
+    from shortrt.compiler.frontends.onnx.weights import is_mapped, mapped_array
+    from shortrt.compiler.graph.core import Conflict, constant
     from shortrt.compiler.graph.passes import prepare
 
     proto = read_model(source)
@@ -49,14 +49,16 @@ def _import(
     contract = next(
         (contracts.Contract(*json.loads(p.value)) for p in proto.metadata_props if p.key == contracts.KEY), None
     )
-    weights = {tensor.name: tensor for tensor in proto.graph.initializer}
-    state = [numpy_helper.to_array(weights[name]) for name in contract.state] if contract else []
-    names = [names[0][: len(names[0]) - len(state)], contract.outputs] if contract else names
+    names = [names[0][: len(names[0]) - len(contract.state)], contract.outputs] if contract else names
     fix_shapes(proto, shapes)
     upgrade(proto)
+    mapped = {tensor.name: mapped_array(tensor) for tensor in proto.graph.initializer if is_mapped(tensor)}
     model = ir.from_proto(proto)
+    for name, array in mapped.items():
+        model.graph.initializers[name].const_value = ir.tensor(array)
+    state = [constant(model.graph.initializers[name]) for name in contract.state] if contract else []
     input_count = len(model.graph.inputs)
-    del proto, weights  # each weight is copied as it becomes a constant
+    del proto  # Each other weight is copied as it becomes a constant
     try:
         with np.errstate(all="ignore"):
             graph = prepare(model, options, trusts_stated)

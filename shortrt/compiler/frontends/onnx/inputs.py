@@ -4,13 +4,13 @@ import mmap
 from contextlib import suppress
 from pathlib import Path
 
-from shortrt.compiler.frontends.onnx.external import _fields, _varint
+from shortrt.compiler.frontends.onnx.external import GRAPH, WEIGHTS, fields, varint
 
 Span = tuple[int, int]
 Shape = tuple[int | None, ...]
 
 # Field numbers of onnx.proto.
-_GRAPH, _INPUTS, _WEIGHTS, _NAME, _WEIGHT_NAME, _AXES = 7, 11, 5, 1, 8, 1
+_INPUTS, _NAME, _WEIGHT_NAME, _AXES = 11, 1, 8, 1
 _TO_SHAPE = (2, 1, 2)  # ValueInfoProto.type.tensor_type.shape
 _SIZE_TAG = 0x08
 
@@ -26,18 +26,18 @@ def graph_inputs(path: Path) -> dict[str, Shape | None]:
         def below(span: Span, *numbers: int) -> list[Span]:
             spans = [span]
             for number in numbers:
-                spans = [(first, last) for s in spans for found, first, last in _fields(data, *s) if found == number]
+                spans = [(first, last) for s in spans for found, _, first, last in fields(data, *s) if found == number]
             return spans
 
         def size(first: int, last: int) -> int | None:
-            value = _varint(data, first + 1)[0] if first < last and data[first] == _SIZE_TAG else 0
+            value = varint(data, first + 1)[0] if first < last and data[first] == _SIZE_TAG else 0
             return value if 0 < value < 1 << 63 else None  # some exporters write 0 or -1 for "any"
 
         whole = (0, len(data))
         # Old exporters list every weight among the inputs.
-        weights = {data[first:last] for first, last in below(whole, _GRAPH, _WEIGHTS, _WEIGHT_NAME)}
+        weights = {data[first:last] for first, last in below(whole, GRAPH, WEIGHTS, _WEIGHT_NAME)}
         inputs: dict[str, Shape | None] = {}
-        for value in below(whole, _GRAPH, _INPUTS):
+        for value in below(whole, GRAPH, _INPUTS):
             if (name := data[slice(*below(value, _NAME)[0])]) not in weights:
                 shapes = below(value, *_TO_SHAPE)
                 inputs[name.decode()] = tuple(size(*axis) for axis in below(shapes[0], _AXES)) if shapes else None

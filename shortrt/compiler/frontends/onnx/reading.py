@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto, numpy_helper
 
-from shortrt.compiler.frontends.onnx.external import data_file
+from shortrt.compiler.frontends.onnx.weights import is_mapped, is_worth_mapping, locate, parse_lightly, read_in
 from shortrt.errors import ArgumentError, CompileError
 
 # Exporters give these names to sizes that have nothing to do with one another.
@@ -15,10 +15,10 @@ _PLACEHOLDERS = {"", "?", "*", "-1", "none", "dynamic", "unk", "unknown"}
 
 
 def read_model(source: Path | bytes) -> ModelProto:
-    """The model with all its data in memory, and only those inputs that a caller has to give."""
+    """The model with only those inputs that a caller has to give. Its large weights may be mapped: see `weights`."""
     name = "The source" if isinstance(source, bytes) else str(source)
     try:
-        model: ModelProto = ModelProto.FromString(source if isinstance(source, bytes) else source.read_bytes())
+        model: ModelProto = ModelProto.FromString(source) if isinstance(source, bytes) else parse_lightly(source)
     except OSError as error:
         raise CompileError(f"Cannot read {name}: {error.strerror}.") from None
     except Exception:  # protobuf's DecodeError
@@ -26,11 +26,13 @@ def read_model(source: Path | bytes) -> ModelProto:
     if not model.graph.output or not model.opset_import:
         raise CompileError(f"{name} is not an ONNX model, or not the whole of one.\nDownload or export it again.")
 
-    for tensor in all_tensors(model):
-        if tensor.data_location == TensorProto.EXTERNAL:
+    for at, tensor in enumerate(all_tensors(model)):  # The main graph's weights come first.
+        if is_mapped(tensor):
             if isinstance(source, bytes):
                 raise CompileError("The model keeps its weights in other files.\nGive its path instead of its bytes.")
-            _read_external(tensor, source)
+            locate(tensor, source)
+            if at >= len(model.graph.initializer) or not is_worth_mapping(tensor):
+                read_in(tensor)
 
     _fill_in_sparse_tensors(model)
     for node in all_nodes(model):
@@ -110,27 +112,6 @@ def _fill_in_sparse_tensors(model: ModelProto) -> None:
         for attribute in node.attribute:
             if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
                 attribute.CopyFrom(onnx.helper.make_attribute("value", dense(attribute.sparse_tensor)))
-
-
-def _read_external(tensor: TensorProto, model: Path) -> None:
-    # onnx's own reader refuses links, and every file in Hugging Face's cache is one.
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = data_file(model, entries.get("location", ""))
-    try:
-        offset, size = int(entries.get("offset", 0)), path.stat().st_size
-        length = int(entries.get("length", size - offset))
-        if not 0 <= offset <= offset + length <= size:
-            raise ValueError(f"{tensor.name!r} ends at byte {offset + length} of its {size}")
-        with open(path, "rb") as file:
-            file.seek(offset)
-            tensor.raw_data = file.read(length)
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise CompileError(
-            f"Cannot read {path}, the external data of {model}: {reason}.\nPut the whole file beside the model."
-        ) from None
-    tensor.ClearField("data_location")
-    tensor.ClearField("external_data")
 
 
 def has_fixed_inputs(model: ModelProto) -> bool:

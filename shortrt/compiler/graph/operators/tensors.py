@@ -11,7 +11,7 @@ from shortrt.compiler.graph.core import Choice, Graph, constant, dims, dtype, la
 from shortrt.compiler.graph.operators.primitives import looked_up, scattered
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.sizes import Size
-from shortrt.dtypes import FROM_MLIR, TO_MLIR, DType
+from shortrt.dtypes import FROM_MLIR, TO_MLIR, Array, DType
 from shortrt.kernels.language.kernel import Kernel, Tensor
 
 
@@ -97,10 +97,11 @@ def as_operand(name: str, value: Value) -> Tensor:
     return Tensor(name, sizes.where_fixed(dims(value)), "u8" if dtype(value) == np.uint8 else TO_MLIR[dtype(value)])
 
 
-def result_of(graph: Graph, kernel: Kernel, values: dict[str, Value], shape: Sequence[Size]) -> Value:
+def result_of(
+    graph: Graph, kernel: Kernel, given: Sequence[str | Array], values: dict[str, Value], shape: Sequence[Size]
+) -> Value:
     """The first result of a kernel, which knows its operands by their names in `values`."""
-    inputs = [values[x] if isinstance(x, str) else graph.constant(x) for x in kernel.operands]
-    kernel.operands.clear()  # the weights are large
+    inputs = [values[x] if isinstance(x, str) else graph.constant(x) for x in given]
     return graph.own(
         "Kernel", inputs, (), FROM_MLIR[kernel.results[0].element.replace("u", "ui")], shape, kernel=kernel
     )
@@ -118,4 +119,4 @@ def run_kernel(
     arguments = [as_operand(str(at), x) if isinstance(x, Value) else x for at, x in enumerate(given)]
     kernel = write(graph.machine, *arguments)
     graph.choices[label(graph.cursor)] = Choice([kernel.name], why)
-    return result_of(graph, kernel, values, shape)
+    return result_of(graph, kernel, kernel.operands, values, shape)

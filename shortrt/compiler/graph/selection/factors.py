@@ -60,7 +60,9 @@ def rounded(fuser: Fuser, machine: Machine, given: Operands) -> Operands:
     """Operands of float32 as bf16, if the user allows that and the machine gains by it."""
     if given.are_integers or not machine.rounds or not machine.instructions.dot_bf16 or given.weights.shape[-2] % 2:
         return given
-    x = fuser.add(elementwise(machine, given.x, Epilogue("", element="bf16")), dims(fuser.values[given.x.name]))
+    x = fuser.add(
+        fuser.write(elementwise, machine, given.x, Epilogue("", element="bf16")), dims(fuser.values[given.x.name])
+    )
     return Operands(fuser.any_tensor(x), given.weights.astype(ml_dtypes.bfloat16))
 
 
@@ -69,7 +71,9 @@ def repacked(fuser: Fuser, machine: Machine, weights: Value, rows: Size) -> Repa
     *outer, columns = shape = dims(weights)
     tile = choose_tile(machine, rows if isinstance(rows, int) else 840, columns)
     width = tile.vectors * machine.lanes
-    panels = fuser.add(repack(machine, fuser.operand(weights), tile), (-(-columns // width), math.prod(outer), width))
+    panels = fuser.add(
+        fuser.write(repack, machine, fuser.operand(weights), tile), (-(-columns // width), math.prod(outer), width)
+    )
     return Repacked(fuser.operand(panels), shape, tile)
 
 

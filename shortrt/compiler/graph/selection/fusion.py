@@ -25,9 +25,10 @@ from shortrt.compiler.graph.operators.shaping import expand, reshape
 from shortrt.compiler.graph.operators.tensors import as_operand, result_of
 from shortrt.compiler.graph.recognition.layers import Unsuited
 from shortrt.compiler.graph.recognition.levels import activation_levels
+from shortrt.compiler.graph.selection.reuse import Call, Writer
 from shortrt.compiler.graph.sizes import Dims
 from shortrt.dtypes import Array
-from shortrt.kernels.language.kernel import Kernel, Tensor
+from shortrt.kernels.language.kernel import Tensor
 from shortrt.kernels.layers.epilogue import OPERATORS, Epilogue, Step
 
 WIDEN = f"{OWN}.Widen"
@@ -56,6 +57,7 @@ class Fuser:
         self.kernels: list[str] = []  # likewise
         self._names: dict[Value, str] = {}
         self.values: dict[str, Value] = {}
+        self.write = Writer(self.values)
 
     def free_nodes(self) -> Iterator[Node]:
         return (node for node in self.graph.nodes() if node not in self._taken)
@@ -85,14 +87,14 @@ class Fuser:
     def step(self, node: Node) -> Step:
         return Step(node.op_type, tuple(map(self.name, operands(node))), self.name(node.outputs[0]), attributes(node))
 
-    def add(self, kernel: Kernel, shape: Dims) -> Value:
+    def add(self, call: Call, shape: Dims) -> Value:
         """The result of a kernel."""
-        self.kernels.append(kernel.name)
-        return result_of(self.graph, kernel, self.values, shape)
+        self.kernels.append(call.kernel.name)
+        return result_of(self.graph, *call, self.values, shape)
 
-    def define(self, name: str, kernel: Kernel) -> None:
+    def define(self, name: str, call: Call) -> None:
         """Have a kernel compute a value."""
-        self.graph.replace(self.values[name], self.add(kernel, dims(self.values[name])))
+        self.graph.replace(self.values[name], self.add(call, dims(self.values[name])))
 
     def grow(self, epilogue: Epilogue, channel_axis: int, stored: Callable[[Value], Value] = lambda x: x) -> Epilogue:
         """Extend an epilogue by the longest run of operators of which only the last result is used elsewhere.

@@ -14,8 +14,9 @@ from shortrt.compiler.graph.recognition.layers import Conv, Filter, GroupNorm, P
 from shortrt.compiler.graph.selection.factors import Operands, choose_operands, repacked, rounded
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.layouts import channels_last, is_computed_last, replace_by_last
+from shortrt.compiler.graph.selection.reuse import Call
 from shortrt.dtypes import Array
-from shortrt.kernels.language.kernel import Kernel, Tensor
+from shortrt.kernels.language.kernel import Tensor
 from shortrt.kernels.layers import normalization, winograd
 from shortrt.kernels.layers.elements import elementwise
 from shortrt.kernels.layers.epilogue import Epilogue, Step
@@ -48,9 +49,9 @@ class Images:
     def _finish(self, result: Value, bias: Array | None = None) -> Epilogue:
         return self._fuser.grow(with_bias(self._fuser.name(result), bias), channel_axis=1, stored=self._channels_last)
 
-    def _define(self, epilogue: Epilogue, kernel: Kernel) -> None:
+    def _define(self, epilogue: Epilogue, call: Call) -> None:
         batch, channels, *image = dims(result := self._fuser.values[epilogue.result])
-        replace_by_last(self._graph, result, self._fuser.add(kernel, (batch, *image, channels)))
+        replace_by_last(self._graph, result, self._fuser.add(call, (batch, *image, channels)))
 
     def convolution(self, layer: Conv) -> str:
         machine, fuser, window, channels = self._machine, self._fuser, layer.window, self._operand(layer).shape[-1]
@@ -60,7 +61,7 @@ class Images:
             fuser, self._channels_last(layer.source), layer.weights, epilogue, alone
         )
         if alone:
-            self._define(epilogue, per_channel(machine, x, window, weights, epilogue, fill))
+            self._define(epilogue, self._fuser.write(per_channel, machine, x, window, weights, epilogue, fill))
             return "each channel is convolved alone"
         if self._winograd(chosen, window, epilogue):
             return (
@@ -69,7 +70,7 @@ class Images:
         if channels == depth < _FEW_CHANNELS and not chosen.are_integers and any(window.before + window.after):
             x, window = self._padded(x, window)
         x, weights, fill = rounded(fuser, machine, Operands(x, weights, fill))
-        self._define(epilogue, convolution(machine, x, window, weights, epilogue, fill))
+        self._define(epilogue, self._fuser.write(convolution, machine, x, window, weights, epilogue, fill))
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
 
     def filter(self, layer: Filter) -> str:
@@ -84,7 +85,7 @@ class Images:
         fuser.grow(epilogue, channel_axis=1, stored=self._channels_last)
         if depth < _FEW_CHANNELS and any(window.before + window.after):
             x, window = self._padded(x, window)
-        self._define(epilogue, convolution(self._machine, x, window, weights, epilogue))
+        self._define(epilogue, self._fuser.write(convolution, self._machine, x, window, weights, epilogue))
         return "it has one group, and its weights are packed on each call"
 
     def _winograd(self, given: Operands, window: Window, epilogue: Epilogue) -> bool:
@@ -99,30 +100,39 @@ class Images:
         groups = (x.shape[-1] or 0) // (depth := weights.shape[-2])
         if given.are_integers:  # with VNNI, a direct convolution of bytes is faster still
             if suits := x.element == "i16" and groups == 1 and winograd.suits_integers(machine, window, result, depth):
-                self._define(epilogue, winograd.in_blocks(machine, x, window, weights, 2, epilogue, fill))
+                self._define(
+                    epilogue, self._fuser.write(winograd.in_blocks, machine, x, window, weights, 2, epilogue, fill)
+                )
             return suits
         if not (m := winograd.choose_size(machine, window, result, depth, groups)):
             return False
         if groups > 1 or winograd.suits_blocks(m, result, depth):
-            self._define(epilogue, winograd.in_blocks(machine, x, window, weights, m, epilogue))
+            self._define(epilogue, self._fuser.write(winograd.in_blocks, machine, x, window, weights, m, epilogue))
             return True
 
-        def run(kernel: Kernel) -> Tensor:
-            shape = (batch, *(sizes.steps(size, m) for size in image), kernel.results[0].shape[-1])
-            return fuser.operand(fuser.add(kernel, shape))
+        def run(call: Call) -> Tensor:
+            shape = (batch, *(sizes.steps(size, m) for size in image), call.kernel.results[0].shape[-1])
+            return fuser.operand(fuser.add(call, shape))
 
-        tiles = run(winograd.to_tiles(machine, x, window, m))
-        products = run(dense(machine, tiles, Part(Weight(winograd.tile_weights(weights, m)), Epilogue(""))))
-        self._define(epilogue, winograd.from_tiles(machine, products, x, window, weights, m, epilogue))
+        tiles = run(self._fuser.write(winograd.to_tiles, machine, x, window, m))
+        products = run(
+            self._fuser.write(dense, machine, tiles, Part(Weight(winograd.tile_weights(weights, m)), Epilogue("")))
+        )
+        self._define(
+            epilogue, self._fuser.write(winograd.from_tiles, machine, products, x, window, weights, m, epilogue)
+        )
         return True
 
     def group_norm(self, layer: GroupNorm) -> str:
         fuser, machine, graph = self._fuser, self._machine, self._graph
         x, (batch, channels, *image) = fuser.operand(self._channels_last(layer.source)), dims(layer.source)
         runs = sizes.steps(sizes.product(image), normalization.RUN)
-        parts = fuser.operand(fuser.add(normalization.moments(machine, x), (batch, runs, 2, channels)))
+        parts = fuser.operand(
+            fuser.add(self._fuser.write(normalization.moments, machine, x), (batch, runs, 2, channels))
+        )
         both = fuser.add(
-            normalization.group_statistics(machine, parts, x, layer.groups, layer.epsilon), (2, batch, channels)
+            self._fuser.write(normalization.group_statistics, machine, parts, x, layer.groups, layer.epsilon),
+            (2, batch, channels),
         )
         epilogue = Epilogue("\0x", [Step("Widen", ("\0x", "\0factor", "\0mean"), fuser.name(layer.result))])
         for at, name in enumerate(("\0mean", "\0factor")):
@@ -130,7 +140,7 @@ class Images:
                 reshape(graph, pick(graph, both, 0, at), [batch, *[1] * len(image), channels])
             )
         fuser.grow(epilogue, channel_axis=1, stored=self._channels_last)
-        self._define(epilogue, elementwise(machine, x, epilogue))
+        self._define(epilogue, self._fuser.write(elementwise, machine, x, epilogue))
         return "its channels are last"
 
     def _padded(self, x: Tensor, window: Window) -> tuple[Tensor, Window]:
@@ -151,7 +161,7 @@ class Images:
             raise Unsuited("its divisor varies along the border")
         x, epilogue = self._operand(layer), self._finish(layer.result)
         weights = np.full((*window.sizes, x.shape[-1] or 0), 1 / taps) if layer.average else None
-        self._define(epilogue, per_channel(self._machine, x, window, weights, epilogue))
+        self._define(epilogue, self._fuser.write(per_channel, self._machine, x, window, weights, epilogue))
         return "its window is small"
 
     def resample(self, node: Node) -> bool:
@@ -168,7 +178,9 @@ class Images:
             places, weights = found.get(axis) or (reshape(graph, arange(graph, size, np.int32), [1, size]), None)
             axes.append(Taps(fuser.any_tensor(places), fuser.tensor(weights)))
         epilogue = self._finish(result)
-        self._define(epilogue, resample(self._machine, fuser.operand(channels_last(graph, x)), axes, epilogue))
+        self._define(
+            epilogue, self._fuser.write(resample, self._machine, fuser.operand(channels_last(graph, x)), axes, epilogue)
+        )
         return True
 
     def _remapped(self, node: Node) -> dict[int, tuple[Value, Value | None]] | None:

@@ -106,7 +106,9 @@ class _Selector(Fuser):
             epilogue.source, epilogue.scalars["\0scale"] = "\0unscaled", layer.scale
         self.grow(epilogue, channel_axis=-1)
         chosen = rounded(self, self._machine, choose_operands(self, layer.source, layer.weights.T, epilogue))
-        self.define(epilogue.result, dense(self._machine, chosen.x, Part(Weight(chosen.weights.T), epilogue)))
+        self.define(
+            epilogue.result, self.write(dense, self._machine, chosen.x, Part(Weight(chosen.weights.T), epilogue))
+        )
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
 
     def _matrices(self, layer: Matrices) -> str:
@@ -121,12 +123,12 @@ class _Selector(Fuser):
             given, flat = self.operand(x), reshape(self.graph, weights, dims(weights)[-2:])
             packed, epilogue = repacked(self, self._machine, flat, rows), Epilogue(self.name(layer.result))
             self.grow(epilogue, channel_axis=-1)
-            self.define(epilogue.result, repacked_dense(self._machine, given, packed, epilogue))
+            self.define(epilogue.result, self.write(repacked_dense, self._machine, given, packed, epilogue))
             return "its second factor is one matrix, which is packed on each call"
         shapes = [(1,) * (rank(layer.result) - rank(x)) + dims(x) for x in layer.factors]
         a, b = (self.operand(reshape(self.graph, x, shape)) for x, shape in zip(layer.factors, shapes, strict=True))
         epilogue = self.grow(Epilogue(self.name(layer.result)), channel_axis=-1)
-        self.define(epilogue.result, matrices(self._machine, a, b, epilogue))
+        self.define(epilogue.result, self.write(matrices, self._machine, a, b, epilogue))
         return "it multiplies two tensors"
 
     def _group_norm(self, layer: GroupNorm) -> str:
@@ -143,7 +145,9 @@ class _Selector(Fuser):
             epilogue.steps.append(Step(operator, (epilogue.result, f"\0{operator}"), result))
         self.take(*layer.nodes)
         self.grow(epilogue, channel_axis=-1)
-        self.define(epilogue.result, normalization_kernel(self._machine, x, layer.epsilon, layer.centered, epilogue))
+        self.define(
+            epilogue.result, self.write(normalization_kernel, self._machine, x, layer.epsilon, layer.centered, epilogue)
+        )
         return "it normalises the last axis"
 
     def _attention(self, layer: Attention) -> str:
@@ -168,6 +172,8 @@ class _Selector(Fuser):
         # A mask's dynamic axis may prove to be 1, but the scores' may not.
         self.graph.require_equal(dims(layer.scores), dims(self.values[epilogue.result]))
         self.take(*layer.nodes)
-        kernel = attention_kernel.attention(self._machine, given, layer.scale, epilogue, layer.axes, layer.zeros)
-        self.define(self.name(layer.result), kernel)
+        call = self.write(
+            attention_kernel.attention, self._machine, given, layer.scale, epilogue, layer.axes, layer.zeros
+        )
+        self.define(self.name(layer.result), call)
         return "a softmax stands between two products"
