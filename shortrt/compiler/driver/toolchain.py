@@ -86,18 +86,10 @@ class Toolchain:
         self._announce("generating code")
         if self._target.backend == "vulkan":  # IREE gives all functions of a shader one block of constants.
             groups = [[function] for group in groups for function in group]
-        # IREE would simplify a CPU's code again and again while it sets up the target, so that code joins afterwards.
-        joins_late = self._target.backend == "cpu" and self._is_cached
-        text = "\n".join(as_executable(f"kernels{at}", group, not joins_late) for at, group in enumerate(groups))
+        text = "\n".join(as_executable(f"kernels{at}", group) for at, group in enumerate(groups))
         with pipeline.context, ir.Location.unknown():
             module = pipeline.parse(text.encode(), "kernels", text=True, reached="stream")
             pipeline.advance("executable-sources")
-            holders = [op for op in irtools.descendants(module, skip="builtin.module") if op.name == "builtin.module"]
-            for holder, group in zip(holders, groups, strict=True) if joins_late else ():
-                code = ir.Module.parse("\n".join(function.definition for function in group))
-                for stub, definition in zip(irtools.children(holder), irtools.children(code.operation), strict=True):
-                    definition.move_before(stub)
-                    stub.erase()
             (device,) = [op.attributes["initial_value"] for op in irtools.children(module) if op.name == "util.global"]
             if self._target.backend == "cpu":
                 passes = f"hal.executable(hal.executable.variant(builtin.module({_TO_LLVM})))"
@@ -111,8 +103,8 @@ class Toolchain:
             batches = []
             for at, group in enumerate(groups):
                 binary, *_ = irtools.children(ir.SymbolTable(module)[f"kernels{at}"].operation)
-                data, kind = bytes(memoryview(binary.attributes["data"])), binary.attributes["format"].value
-                batches.append(Batch([function.name for function in group], kind, str(device), data))
+                code, kind = bytes(memoryview(binary.attributes["data"])), binary.attributes["format"].value
+                batches.append(Batch([function.name for function in group], kind, str(device), code))
         return batches
 
     def compile_program(self, text: str) -> bytes:

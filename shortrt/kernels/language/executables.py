@@ -71,7 +71,7 @@ def _from_words(x: Value, bits: int) -> str:
     return f"{text}\n{x} = arith.index_cast {whole} : i64 to index" if x.element == "index" else text
 
 
-def as_executable(name: str, functions: Sequence[Function], has_code: bool = True) -> str:
+def as_executable(name: str, functions: Sequence[Function]) -> str:
     exports = (f"hal.executable.export public @{f.name} ordinal({at}) {f.export}" for at, f in enumerate(functions))
-    definitions = (f.definition if has_code else f"func.func @{f.name}() {{ return }}" for f in functions)
+    definitions = (function.definition for function in functions)
     return "\n".join([f"hal.executable.source public @{name} {{", *exports, "builtin.module {", *definitions, "}", "}"])
