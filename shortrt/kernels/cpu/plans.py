@@ -34,7 +34,7 @@ def plan(machine: Machine, nest: Nest) -> Plan:
     last = next((loop for loop in candidates if stride(nest.address, loop) == 1), None)
     if last is not None and not own and not reductions and (square := _square(machine, nest, last, cost)):
         return Plan(shared, own, last, machine.lanes, None, *square)
-    unrolled = _interleaved(nest, along)
+    unrolled = _interleaved(nest, along, needed)
     # Each vector of a walk down columns is a cache line from another page, so it pays to take many at once.
     walks_down = along in needed or (bool(nest.running) and along in shared)
     most = 1 if unrolled or along in nest.serial else 8 if walks_down else 2
@@ -43,11 +43,13 @@ def plan(machine: Machine, nest: Nest) -> Plan:
     return Plan(shared, own, along, lanes, unrolled)
 
 
-def _interleaved(nest: Nest, along: Expr | None) -> Expr | None:
+def _interleaved(nest: Nest, along: Expr | None, needed: set[Expr]) -> Expr | None:
+    """It becomes the innermost loop, so no reduction that another loop repeats may depend on it."""
     step = along and stride(nest.address, along)
     if nest.serial or not isinstance(step, int) or not 1 < step <= WIDEST_STRIDE:
         return None
-    return next((n for n in nest.loops if n.detail.extent == step and stride(nest.address, n) == 1), None)
+    found = next((n for n in nest.loops if n.detail.extent == step and stride(nest.address, n) == 1), None)
+    return None if found in needed and not needed.issuperset(nest.loops) else found
 
 
 def _cost(machine: Machine, nest: Nest, along: Expr | None, needed: set[Expr]) -> float:
@@ -57,7 +59,7 @@ def _cost(machine: Machine, nest: Nest, along: Expr | None, needed: set[Expr]) -
     stored = 0.0
     if along is not None:
         is_whole = stride(nest.address, along) == 1
-        stored = 2 if is_whole else 6 if _interleaved(nest, along) else 6 * machine.lanes
+        stored = 2 if is_whole else 6 if _interleaved(nest, along, needed) else 6 * machine.lanes
         stored += 12 * (along in nest.serial)
     total = rounds(set(nest.loops)) * costs.per_element(machine, along, nest.value, stored=stored)
     for expr in parts(nest.value):
