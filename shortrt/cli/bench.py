@@ -94,7 +94,7 @@ def _print_profile(rows: list[dict[str, Any]]) -> None:
         flops, moved, name = row["gflops_per_second"], row["gigabytes_per_second"], row["name"]
         rate = f"{flops:.3g} GFLOP/s" if flops else f"{moved:.3g} GB/s" if moved else ""
         shape = "" if row["shape"] is None else f"[{', '.join('?' if n is None else str(n) for n in row['shape'])}]"
-        kernel = "IREE's" if "_dispatch_" in name else re.sub(r"_\d.*", "", name)
+        kernel = re.sub(r"_(\d.*|[0-9a-f]{16})$", "", name)  # without its sizes and its digest
         place = [headline(row["nodes"][0]) or name, kernel, shape] if row["nodes"] else [name, "", ""]
         return [*place, f"{row['launches']:g}", duration(row["seconds"]), f"{row['share']:.1%}", rate]
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +9,6 @@ from typing import Any, NamedTuple
 from shortrt.formats.mapping import map_file
 from shortrt.formats.vmfb.module import read_info
 
-# How the names of the kernels that multiply begin. Programs of release f50742f also have IREE's own.
-_PRODUCTS = re.compile(
-    r"(.*?_dispatch_\d+_)?(batch_)?(dense|conv|winograd|depthwise|matrices|attention|matmul|matvec|vecmat|reduce_)"
-)
 _OPERATIONS: dict[str, Callable[..., int]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
@@ -58,18 +53,13 @@ def place(origins: dict[str, Any], name: str, shapes: Sequence[Sequence[int]]) -
     def total(formulas: list[Any]) -> int | None:
         return value(["Add", *formulas]) or None
 
-    costs, uses = (
-        origins.get("costs", {}),
-        [each["nodes"] for each in origins.get("dispatches", ()) if each["name"] == name],
-    )
-    known = [found for nodes in uses if (found := [costs[node] for node in nodes if node in costs])]
-    multiplies = _PRODUCTS.match(name)
-    flops = total([each["flops"] for nodes in known for each in nodes]) if multiplies else None
-    nbytes = total([formula for nodes in known for formula in (nodes[0]["reads"], nodes[-1]["writes"])])
-    # Of a node's several dispatches, the last is taken to move its bytes.
-    last = {node: each["name"] for each in origins.get("dispatches", ()) for node in each["nodes"]}
-    nbytes = nbytes if all(last[node] == name for nodes in uses[:1] for node in nodes) else None
-    return Placed(uses, list(map(value, known[0][-1]["shape"])) if known else None, flops, nbytes)
+    costs = origins.get("costs", {})
+    uses = [each for each in origins.get("dispatches", ()) if each["name"] == name]
+    flops = total([costs[node]["flops"] for each in uses for node in each.get("products", ()) if node in costs])
+    nbytes = total([each.get("nbytes") for each in uses])
+    shapes_in_first = [costs[node]["shape"] for each in uses[:1] for node in each["nodes"] if node in costs]
+    shape = list(map(value, shapes_in_first[-1])) if shapes_in_first else None
+    return Placed([each["nodes"] for each in uses], shape, flops, nbytes)
 
 
 def headline(nodes: Sequence[str], most: int = 60) -> str:

@@ -28,6 +28,7 @@ class Dispatch:
     nodes: list[str]  # of the source, if that is a model
     inputs: list[TracedTensor] = field(default_factory=list)
     outputs: list[TracedTensor] = field(default_factory=list)
+    is_scratch: bool = False  # its outputs are only a step within a node
 
 
 class Tracer:
@@ -41,15 +42,16 @@ class Tracer:
 
     def __call__(self, key: str, tensors: list[Array]) -> None:
         # IREE's keys are "executable::export inputs" and "... outputs". shortrt adds a number and the source nodes, as
-        # JSON. Any other is the source's own trace.
-        match = re.fullmatch(r"(?:[^ ]*::)?@?(.*?)(?: #(\[.*\]))? (inputs|outputs)", key)
+        # JSON, and may say "scratch" for "outputs". Any other is the source's own trace.
+        match = re.fullmatch(r"(?:[^ ]*::)?@?(.*?)(?: #(\[.*\]))? (inputs|outputs|scratch)", key)
         name, mark, side = match.groups() if match else (key, None, "outputs")
         waiting = self._open.setdefault((name, mark), [])
-        if side == "outputs" and waiting:
+        if side != "inputs" and waiting:
             last = waiting.pop(0)
         else:
             self.dispatches.append(last := Dispatch(len(self.dispatches), name, json.loads(mark or "[]")[1:]))
             waiting += [last] * (side == "inputs")
+        last.is_scratch, side = side == "scratch", side.replace("scratch", "outputs")
         try:
             setattr(last, side, [self._note(last, f"{side[:-1]}{i}", tensor) for i, tensor in enumerate(tensors)])
         except Exception as error:  # it cannot pass through IREE's frames intact
@@ -71,8 +73,16 @@ class Tracer:
             raise self._error
 
     def first(self, *kinds: str) -> Dispatch | None:
-        """The first dispatch with any of `kinds` ("nans", "infs") in its outputs."""
-        return next((dispatch for dispatch in self.dispatches if total(dispatch.outputs, *kinds)), None)
+        """The first dispatch with any of `kinds` ("nans", "infs") in its outputs, if they reach its node's result."""
+        suspect = None
+        for dispatch in self.dispatches:
+            if suspect and suspect.nodes != dispatch.nodes:
+                suspect = None
+            if total(dispatch.outputs, *kinds):
+                suspect = suspect or dispatch
+                if not dispatch.is_scratch:
+                    return suspect
+        return None
 
 
 def total(tensors: list[TracedTensor], *kinds: str) -> int:

@@ -90,7 +90,7 @@ report = srt.check({str(path)!r})
 print(bool(report), report.recipe, report.rejected["kernels"])
 """
     done = run_broken("kernels/layers/panels.py", "step(i + j)", "step(i)", code)
-    assert done.stdout == "True simplified MatMul product\n", done.stderr
+    assert done.stdout == "True plain MatMul product\n", done.stderr
     assert "With the recipe 'kernels'" in done.stderr and "differs from ONNX Runtime" in done.stderr
 
 
@@ -138,14 +138,13 @@ def test_what_can_run_here_is_checked_and_the_rest_says_why(path, programs):
     with pytest.raises(srt.ArgumentError, match="does not run here"):
         srt.compile(path, f"cpu:{foreign}", check=[floats(1, 1, 8)])
     assert "chip by name" in made(srt.compile(path, "hip:gfx942")).reason
-    assert "changes the precision" in made(srt.compile(path, flags=["--iree-input-demote-f32-to-f16"])).reason
     assert made(srt.compile(programs / "add.mlir")) == ("plain", {}, "unchecked", "MLIR has no reference")
     for call in (lambda: srt.check(programs / "add.mlir"), lambda: srt.load(programs / "add.mlir", check=[1, 2])):
         with pytest.raises(srt.ArgumentError, match="has no reference"):
             call()
 
 
-@pytest.mark.parametrize(("kills", "recipe", "cached"), [(1, "kernels", True), (2, "simplified", False)])
+@pytest.mark.parametrize(("kills", "recipe", "cached"), [(1, "kernels", True), (2, "plain", False)])
 def test_a_killed_compiler_does_not_decide_what_is_cached(path, own_cache, monkeypatch, kills, recipe, cached):
     start, victims = process.subprocess.Popen, iter(range(kills))
 

@@ -128,23 +128,21 @@ def test_every_file_that_shapes_a_program_outdates_the_cache(kind, tmp_path, run
         def key():
             building.own_code.cache_clear()
             return building._key(source, target, (), {{}}, [])
-        for name, module in list(sys.modules.items()):
-            if name.startswith("shortrt."):
-                before = key()
-                with open(module.__file__, "a") as file:
-                    file.write("\\n")
-                print(name, key() != before, flush=True)
+        files = {{name: module.__file__ for name, module in sys.modules.items() if name.startswith("shortrt.")}}
+        if {kind!r} == "onnx":
+            files["support"] = {str(tmp_path / "shortrt/compiler/backend/support.mlir")!r}
+        for name, path in files.items():
+            before = key()
+            with open(path, "a") as file:
+                file.write("\\n")
+            print(name, key() != before, flush=True)
         os._exit(0)
     """)
     outdates = dict(map(str.split, done.stdout.splitlines()))
     assert len(outdates) > 25, done.stderr
-    # A machine, and the features of the CPU, reach the key as part of the recipe.
-    features = {"shortrt.formats", "shortrt.formats.vmfb", "shortrt.formats.vmfb.cpu"}
-    # The name of the seeding function is stored in users' files, and so never changes.
-    names = {f"shortrt.formats.vmfb.{name}" for name in ("module", "container", "parameters")}
-    idle = {"shortrt.files", "shortrt.version", *features, *names} | (
-        {"shortrt.kernels", "shortrt.kernels.targets.machine"} if kind == "mlir" else set()
-    )
+    idle = {"shortrt.files", "shortrt.version", "shortrt.formats"}
+    if kind == "mlir":  # The features of the CPU reach the key as part of the target, and only a model has a machine.
+        idle |= {name for name in outdates if name.startswith(("shortrt.formats.vmfb", "shortrt.kernels"))}
     assert {name for name, changes in outdates.items() if changes == "False"} == idle
 
 

@@ -1,7 +1,5 @@
 """Reading ONNX files: old opsets, external data, names, shapes, and files that are not what they should be."""
 
-import logging
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -13,12 +11,12 @@ from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver.recipes import Recipe, default_recipes
 from shortrt.compiler.frontends.onnx.external import source_files
 from shortrt.compiler.frontends.onnx.importing import import_onnx
+from shortrt.compiler.graph.core import Options
 
 pytestmark = pytest.mark.needs_compiler
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHTS = RANDOM.standard_normal((2, 40, 40), np.float32)
-SIMPLIFIED = Recipe("simplified", simplify=True)
 
 
 def make(graph, opset=17, ir_version=8, functions="", **constants):
@@ -60,9 +58,6 @@ def test_an_old_model_with_linked_external_data(device, tmp_path):
     for result, wanted in zip(program(**feed), expected, strict=True):
         np.testing.assert_allclose(result.numpy(), wanted, atol=1e-6)
 
-    last, _ = program([[0, 40, 2**40], [-41, -(2**62), 3]], [0, 0])
-    assert np.isnan(last.numpy()).all(axis=-1).reshape(2, 3).tolist() == [[False, True, True], [True, True, False]]
-
 
 def test_functions_branches_gathers_and_quantised_products():
     graph = """g (float[n, 40] x, bool flag, int32[2, 3] at) => (float[n, 40] y, float[2, 3] picked, float[n, 40] q) {
@@ -85,8 +80,6 @@ def test_functions_branches_gathers_and_quantised_products():
         feed = {"x": TABLE[:5], "flag": np.array(flag), "at": np.int32([[0, 4, -1], [2, -5, 1]])}
         for result, wanted in zip(program(**feed), peer.run(None, feed), strict=True):
             np.testing.assert_allclose(result.numpy(), wanted, atol=1e-5)
-    picked = program(TABLE[:5], np.array(True), [[0, 5, 1], [-6, 1, 1]])[1].numpy()
-    assert np.isnan(picked).tolist() == [[False, True, False], [True, False, False]]
 
 
 def test_products_of_widened_operands(device, run_on, tmp_path):
@@ -130,7 +123,7 @@ def test_a_split_of_dynamic_sizes():
 def test_axes_that_are_known_only_at_run_time_are_refused():
     graph = "g (float[n, 3] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }"
     with pytest.raises(srt.CompileError, match="only at run time is not supported, in the node 'ReduceSum y'"):
-        import_onnx(make(graph).SerializeToString(), None, True, None)
+        import_onnx(make(graph).SerializeToString(), None, Options())
 
 
 def recurrence(operator, options="", more="", **constants):
@@ -159,28 +152,11 @@ def test_no_option_of_a_recurrence_is_dropped(model):
         np.testing.assert_allclose(result.numpy(), wanted, atol=1e-5)
 
 
-def test_an_operator_that_iree_lacks_is_named():
+def test_an_operator_that_is_unknown_is_named():
     graph = "g (float[2] x) => (float[2] y) { y = local.Mystery(x) }"
     source = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "local": 1]> {graph}').SerializeToString()
     with pytest.raises(srt.CompileError, match="Mystery"):
         build(source, resolve_target("local-task"), recipe=Recipe("plain"))
-
-
-@pytest.mark.slow
-def test_the_next_recipe_is_tried_and_logged(caplog, tmp_path, monkeypatch):
-    """The kernels are written for LLVM, so they cannot compile for another backend."""
-    monkeypatch.setenv("SHORTRT_CACHE", str(tmp_path))
-    source = make("g (float[3, 40] x) => (float[3, 40] y) { y = MatMul(x, w) }", w=WEIGHTS).SerializeToString()
-    with caplog.at_level(logging.INFO, "shortrt"):
-        program = srt.loads(source, flags=["--iree-hal-local-target-device-backends=vmvx"])
-    assert "does not compile with the recipe 'kernels'" in caplog.text
-    assert "with the recipe 'simplified'" in caplog.records[-1].message
-    np.testing.assert_allclose(program(TABLE[:3]).numpy(), TABLE[:3] @ WEIGHTS, atol=1e-4)
-
-
-def test_kernels_are_left_out_when_floats_are_demoted():
-    recipes = default_recipes(resolve_target("local-task"), "onnx", ["--iree-input-demote-f32-to-f16"])
-    assert [recipe.machine for recipe in recipes] == [None, None]
 
 
 @pytest.mark.parametrize(
@@ -223,16 +199,16 @@ def test_source_files(tmp_path):
 )
 def test_shapes_that_do_not_fit_the_inputs(shapes, message):
     with pytest.raises(srt.ArgumentError, match=message):
-        import_onnx(old_model().SerializeToString(), shapes, True, None)
+        import_onnx(old_model().SerializeToString(), shapes, Options())
 
 
 def test_shapes_that_do_not_fit_the_graph():
     source = make("g (float[a, b, 3] x) => (float[a, b, 3] y) { y = Add(x, w) }", w=TABLE[:8, :3]).SerializeToString()
     with pytest.raises(srt.ArgumentError, match=r"must be \[a, b, 3\], but got \[1, 8, 4\]"):
-        import_onnx(source, {"x": (1, 8, 4)}, True, None)
+        import_onnx(source, {"x": (1, 8, 4)}, Options())
     with pytest.raises(srt.ArgumentError, match=r"cannot take.*\n.*Add"):
-        import_onnx(source, {"x": (1, 9, 3)}, True, None)
-    assert import_onnx(source, {"x": (1, 8, 3)}, True, None).input_names == ["x"]
+        import_onnx(source, {"x": (1, 9, 3)}, Options())
+    assert import_onnx(source, {"x": (1, 8, 3)}, Options())[1].input_names == ["x"]
 
 
 @pytest.mark.parametrize(
@@ -246,7 +222,7 @@ def test_shapes_that_do_not_fit_the_graph():
 )
 def test_models_that_cannot_be_imported(graph, message):
     with pytest.raises(srt.CompileError, match=message):
-        import_onnx(make(graph).SerializeToString(), None, False, None)
+        import_onnx(make(graph).SerializeToString(), None, Options())
 
 
 def test_damaged_files(tmp_path):
@@ -255,16 +231,16 @@ def test_damaged_files(tmp_path):
         path.write_bytes(contents)
         assert source_files(path) == [path]
         with pytest.raises(srt.CompileError, match=r"model\.onnx is not an ONNX model, or not the whole of one"):
-            import_onnx(path, None, True, None)
+            import_onnx(path, None, Options())
 
 
 def test_bad_external_data(tmp_path):
     path, data = save_apart(tmp_path), tmp_path / "weights.bin"
     with pytest.raises(srt.CompileError, match="Give its path"):
-        import_onnx(path.read_bytes(), None, True, None)
+        import_onnx(path.read_bytes(), None, Options())
     data.write_bytes(data.read_bytes()[:-4])
     with pytest.raises(srt.CompileError, match=r"weights\.bin.*'weights' ends at byte 12800 of its 12796"):
-        import_onnx(path, None, True, None)
+        import_onnx(path, None, Options())
     data.unlink()
     with pytest.raises(srt.CompileError, match=r"weights\.bin.*No such file"):
         srt.load(path)

@@ -10,7 +10,6 @@ import time
 import pytest
 
 import shortrt as srt
-from shortrt.compiler.driver.diagnostics import by_node
 
 from onnx_support import floats, parse
 
@@ -43,18 +42,14 @@ def test_refusals_that_depend_on_sizes_are_gathered_too():
 
 
 def test_a_failure_inside_iree_names_the_node_and_shows_no_mlir(caplog):
-    model = parse("(float[2, 4] x) => (int4[2, 4] y) { t = Neg(x)  [odd] y = Cast<to = 22>(t) }", opset=21)
-    with (
-        caplog.at_level(logging.DEBUG, "shortrt"),
-        pytest.raises(srt.CompileError, match="the node 'Cast odd'") as refusal,
-    ):
-        srt.loads(model.SerializeToString())
-    assert "torch." not in str(refusal.value) and "torch." in caplog.text
-
-
-def test_a_name_with_quotes_is_read_back_from_a_diagnostic():
-    text = r"""error: loc(callsite("-":3:4 at "Conv \22a\22 \C3\A9")): failed to legalize operation 'torch.x': %1"""
-    assert by_node(text) == """IREE fails at the node 'Conv "a" é' (failed to legalize operation)."""
+    """This family of GPUs has no float64."""
+    model = parse(
+        "(float[n] x) => (float[n] a, double[n] b, float[n] c) { a = Neg(x) [odd] b = Cast<to = 11>(x) c = Exp(x) }"
+    )
+    with caplog.at_level(logging.DEBUG, "shortrt"), pytest.raises(srt.CompileError) as refusal:
+        srt.compile(model, "vulkan:valhall4")
+    assert "IREE fails on the kernel for 'Cast odd'." in str(refusal.value)
+    assert "error:" not in str(refusal.value) and "error:" in caplog.text
 
 
 def slow_source(path):

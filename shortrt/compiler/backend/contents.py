@@ -41,7 +41,7 @@ class Contents:
     functions: dict[str, Function] = field(default_factory=dict)  # by name
     segments: list[Segment] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
-    dispatches: list[dict[str, Any]] = field(default_factory=list)  # each one's `name` and source `nodes`
+    dispatches: list[dict[str, Any]] = field(default_factory=list)  # each one's `name` and account
     layers: list[str] = field(default_factory=list)  # the kernel of each dispatch that is a layer's
     _written: dict[Kernel, Function] = field(default_factory=dict)
     _numbers: dict[str, int] = field(default_factory=dict)

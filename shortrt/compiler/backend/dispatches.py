@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from onnx_ir import Node, Value
 
-from shortrt.compiler.backend import limits, nodes, positions
+from shortrt.compiler.backend import accounts, limits, nodes, positions
+from shortrt.compiler.backend.accounts import Account
 from shortrt.compiler.backend.arena import Storage
 from shortrt.compiler.backend.commands import Commands
 from shortrt.compiler.backend.contents import Contents
@@ -17,8 +18,9 @@ from shortrt.compiler.backend.steps import Step
 from shortrt.compiler.backend.tracing import Traced
 from shortrt.compiler.backend.vm import BUFFER, Number
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, dims, dtype, kind, label
-from shortrt.compiler.graph.sizes import Size
+from shortrt.compiler.graph.core import Graph, dims, dtype, label
+from shortrt.compiler.graph.costs import spelled
+from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.kernels.language import values as language
 from shortrt.kernels.language.kernel import Buffer, Kernel
 from shortrt.kernels.language.pointers import WIDTHS
@@ -56,7 +58,8 @@ class Dispatcher:
         (target,) = memory.take(step.takes, step.shares) or [memory.like(result)]
         storages = {TARGET: target} | {name: memory.of(value) for name, value in traced.buffers.items()}
         bindings = self._bindings(launch.kernel, storages)
-        self._compute(step.node, launch, traced.nodes, list(traced.buffers.values()), bindings, target)
+        account = accounts.of_nest(traced, result)
+        self._compute(step.node, launch, account, list(traced.buffers.values()), bindings, target)
 
     def overwrite(self, value: Value, source: Storage, target: Storage) -> None:
         """Copy the new value of memory that outlives the call."""
@@ -64,7 +67,7 @@ class Dispatcher:
             self._memory.copy(source, target)
             return
         launch = self._for_nest("update", guarded_copy(value), {})
-        self._launch(launch, [], self._bindings(launch.kernel, {SOURCE: source, TARGET: target}))
+        self._launch(launch, Account(), self._bindings(launch.kernel, {SOURCE: source, TARGET: target}))
 
     def _for_nest(self, name: str, nest: Nest, given: Mapping[str, Size]) -> Launch:
         kernel, meanings = nest_kernel(self._machine, name, nest)
@@ -103,7 +106,8 @@ class Dispatcher:
                 storages[buffer] = memory.new(nbytes, sizes.likely(byte_count(node.outputs[0])))
         self._contents.layers.append(kernel.name)
         bindings = [storages[buffer] for buffer in kernel.buffers()]
-        self._compute(node, Launch(kernel, numbers), [node], given, bindings, storages[kernel.outputs[0]])
+        account = accounts.of_layer(self._graph, node, kernel.name)
+        self._compute(node, Launch(kernel, numbers), account, given, bindings, storages[kernel.outputs[0]])
 
     def _given(self, launch: Launch) -> dict[str, Number]:
         given = {name: self._memory.size(size) for name, size in launch.numbers.items()}
@@ -122,34 +126,35 @@ class Dispatcher:
         self,
         node: Node,
         launch: Launch,
-        computed: Sequence[Node],
+        account: Account,
         inputs: Sequence[Value],
         bindings: list[Storage],
         target: Storage,
     ) -> None:
-        memory, sources = self._memory, self._sources(computed)
+        memory, sources = self._memory, sorted(account.nodes, key=lambda name: self._order.get(name, LASTING))
         for buffer, storage in zip(launch.kernel.buffers(), bindings, strict=True) if self._machine.most_bytes else ():
             most = min(self._machine.most_bytes, limits.MOST_IN_32_BITS * WIDTHS[buffer.pointer.element])
             self._require_at_most(storage.nbytes, most, "bytes", node)
-        before = [self._staged(x, memory.of(x)) for x in inputs] if self._traces else []
-        name = self._launch(launch, sources, bindings)
+        before = [self._staged(x, dims(x), memory.of(x)) for x in inputs] if self._traces else []
+        name = self._launch(launch, account._replace(nodes=sources), bindings)
         memory.define(node.outputs[0], target)
         if self._traces:
-            after = self._staged(node.outputs[0], target)
+            after = self._staged(node.outputs[0], accounts.shape_to_show(node), target)
             memory.flush()
             self._f.call("catch_up")
             key = f"kernels::{name} #{json.dumps([len(self.launches), *sources])}"
             self._commands.show(f"{key} inputs", before)
-            self._commands.show(f"{key} outputs", [after])
+            self._commands.show(f"{key} {'scratch' if accounts.is_scratch(node) else 'outputs'}", [after])
 
-    def _launch(self, launch: Launch, sources: Sequence[str], bindings: list[Storage]) -> str:
+    def _launch(self, launch: Launch, account: Account, bindings: list[Storage]) -> str:
         """Gives the name of the dispatch."""
         f, memory, kernel = self._f, self._memory, launch.kernel
         number, function = self._contents.function(kernel)
         given = self._given(launch)
         indices, grid = kernel.indices(), in_kernel(f, given)(kernel.grid)
         words = [f.i32(given[indices[at].name], shift) for at, shift in function.words]
-        self._contents.dispatches.append({"name": function.name, "nodes": sources})
+        facts = account._replace(nbytes=spelled(self._graph, account.nbytes))._asdict()
+        self._contents.dispatches.append({"name": function.name, **facts})
         self.launches.append(launch)
         if function.reads_table:
             table, written = memory.new(4 * len(words), 4 * len(words)), words
@@ -158,16 +163,8 @@ class Dispatcher:
         memory.later(lambda: self._commands.dispatch(number, grid, words, bindings))
         return function.name
 
-    def _staged(self, value: Value, storage: Storage) -> str:
+    def _staged(self, value: Value, shape: Dims, storage: Storage) -> str:
         """A view of a copy that the host can read."""
         copy = self._commands.on_host(storage.nbytes)
         self._memory.copy(storage, copy)
-        return self._commands.view(copy, dtype(value), list(map(self._memory.size, dims(value))))
-
-    def _sources(self, computed: Sequence[Node]) -> list[str]:
-        """The nodes of the source that a dispatch computes, in the model's order."""
-        names = dict.fromkeys(map(label, computed))
-        for node in computed:
-            if kind(node) == nodes.KERNEL and (choice := self._graph.choices.get(label(node))):
-                names |= dict.fromkeys(choice.fused)
-        return sorted(names, key=lambda name: self._order.get(name, LASTING))
+        return self._commands.view(copy, dtype(value), list(map(self._memory.size, shape)))

@@ -13,7 +13,7 @@ Formula = Any
 
 def costs(graph: Graph) -> dict[str, dict[str, Formula]]:
     """By source node: its result's `shape`, its `flops`, and the bytes that it `reads` and `writes`."""
-    inputs, found = list(graph.model.graph.inputs), dict[str, dict[str, Any]]()
+    found: dict[str, dict[str, Any]] = {}
     for node in graph.nodes():
         if (
             kind(node) in (f"{OWN}.Require", f"{OWN}.Results")
@@ -30,19 +30,20 @@ def costs(graph: Graph) -> dict[str, dict[str, Formula]]:
         reads = _nbytes(result) if kind(node) in ("Gather", f"{OWN}.Take") else sum(map(_nbytes, outside))
         own |= {"shape": dims(result), "writes": _nbytes(result), "reads": own["reads"] + reads}
         own["flops"] += _flops(node)
+    return {name: {key: spelled(graph, size) for key, size in own.items()} for name, own in found.items()}
 
-    def spell(size: Any) -> Formula:
-        if isinstance(size, tuple):
-            return list(map(spell, size))
-        if isinstance(size, int) or size.is_Integer:
-            return int(size)
-        if size.is_Symbol:
-            origin = graph.origins.get(size)
-            known = origin and not origin.is_element and origin.value in inputs
-            return ["axis", inputs.index(origin.value), origin.position] if origin and known else None
-        return [type(size).__name__, *map(spell, size.args)]
 
-    return {name: {key: spell(size) for key, size in own.items()} for name, own in found.items()}
+def spelled(graph: Graph, size: Any) -> Formula:
+    """A size, or a tuple of them."""
+    if isinstance(size, tuple):
+        return [spelled(graph, each) for each in size]
+    if isinstance(size, int) or size.is_Integer:
+        return int(size)
+    if size.is_Symbol:
+        origin, inputs = graph.origins.get(size), graph.model.graph.inputs
+        known = origin and not origin.is_element and origin.value in inputs
+        return ["axis", inputs.index(origin.value), origin.position] if origin and known else None
+    return [type(size).__name__, *spelled(graph, size.args)]
 
 
 def _nbytes(value: Value) -> Any:
