@@ -1,4 +1,4 @@
-"""Guards, repairs and refusals inside If, Loop and Scan, and the loops themselves."""
+"""Faults and refusals inside If, Loop and Scan, and the loops themselves."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from onnx_support import assert_agrees, floats, parse
 pytestmark = pytest.mark.needs_compiler
 
 
-def test_repairs_and_guards_in_a_branch(run_python):
+def test_a_fault_in_a_branch_counts_only_if_that_runs():
     model = parse(
         """(bool flag, float[b, s, 4] x, uint8[3] u, int64[2] at) => (float[?, 4] y, uint8[3] q) {
             y, q = If(flag) <
@@ -28,14 +28,9 @@ def test_repairs_and_guards_in_a_branch(run_python):
         three=np.uint8(3),
     )
     x, u = floats(3, 5, 4), np.uint8([7, 128, 255])
-    assert_agrees(model, [True, x, u, [14, -15]], [False, x, u, [0, 0]])
-    done = run_python(f"""
-        import numpy as np, shortrt as srt
-        program = srt.loads({model.SerializeToString()!r}, check=False)
-        y, _ = program(True, np.ones((3, 5, 4), "f4"), [1] * 3, [2, 1 << 40])
-        print(y.numpy()[:, 0])
-    """)
-    assert done.stdout == "[ 1. nan]\n", done.stderr
+    program = assert_agrees(model, [True, x, u, [14, -15]], [False, x, u, [0, 1 << 40]])
+    with pytest.raises(srt.ArgumentError, match="out of range in Gather picked"):
+        program(True, x, u, [2, 1 << 40])[0].numpy()
 
 
 def test_a_refusal_in_a_body_names_its_node():

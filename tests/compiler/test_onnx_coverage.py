@@ -135,7 +135,7 @@ def test_walks_along_dynamic_axes(on):
 
 def test_products_of_two_tensors(on):
     net = Net()
-    scores = net.LogSoftmax(net.input(4, 7, 7))  # IREE's data tiling loses most of this product
+    scores = net.LogSoftmax(net.input(4, 7, 7))
     outputs = [net.MatMul(scores, net.input(4, 7, 3)), net.MatMul(net.input("b", 1, "m", "k"), net.input(3, "k", "n"))]
     agree(net, outputs, {"b": 2, "m": 13, "k": 5, "n": 37}, {"b": 1, "m": 1, "k": 1, "n": 1}, device=on)
 

@@ -23,18 +23,19 @@ SIZES = [{"b": 2, "n": 37, "m": 150}, {"b": 1, "n": 1, "m": 1}, {"b": 3, "n": 64
 
 
 CASES = {}
+SOFTMAX = ["Reduce", "Sub", "Exp", "Reciprocal", "Mul"]
 
 
 def case(*kernels, left=(), quick=False):
-    """Register a case, with the kernels that it becomes and the standard operators that remain."""
+    """Register a case, with the kernels that it becomes and the primitives that remain."""
     return lambda function: CASES.setdefault(function.__name__, (function, sorted(kernels), set(left), quick))
 
 
 @case("dense", quick=True)
 def dense_with_gelu_and_residual(net):
-    x = net.Add(net.weights(50), net.MatMul(net.input("b", "n", 19), net.weights(19, 50)))
+    x = net.Add(net.weights(50), net.MatMul((source := net.input("b", "n", 50)), net.weights(50, 50)))
     gelu = net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, 2**0.5)), 1.0)), 0.5)
-    return net.Add(gelu, net.input("b", "n", 50))
+    return net.Add(gelu, source)
 
 
 @case("dense")
@@ -55,7 +56,7 @@ def every_activation(net):
     return functools.reduce(net.Sub, parts)
 
 
-@case("dense", left=["Softmax", "Add", "Relu"])
+@case("dense", left=[*SOFTMAX, "Add", "Relu"])
 def product_that_is_also_used_elsewhere(net):
     x = net.Add(net.MatMul(net.input(5, 4), net.weights(4, 5)), net.weights(5))
     return net.Add(net.Relu(x), net.Softmax(x))
@@ -66,7 +67,7 @@ def bias_along_the_rows(net):
     return net.Add(net.MatMul(net.input(5, 4), net.weights(4, 5)), net.weights(5, 1))
 
 
-@case("dense", left=["Greater", "Where"])
+@case("dense")
 def clip_without_a_lower_bound(net):
     return net.Clip(net.MatMul(net.input(5, 4), net.weights(4, 5)), "", 0.3)
 
@@ -164,16 +165,17 @@ def one_and_three_dimensions(net):
     return line, net.Conv(net.input(1, 2, 4, 5, 6), net.weights(3, 2, 2, 3, 2))
 
 
-@case("depthwise", "convolution", "concatenate", left=["Transpose", "ReduceMean", "Mul"])
+@case("depthwise", "convolution", left=["Transpose", "Reduce", "Div", "Mul", "Concat"])
 def squeeze_and_excite(net):
     x = net.Clip(net.Conv(net.input(2, 20, 6, 5), net.weights(20, 1, 3, 3), group=20, pads=[1] * 4), 0.0, 0.6)
     gate = net.Sigmoid(net.Conv(net.GlobalAveragePool(x), net.weights(20, 20, 1, 1)))
     return net.Concat(net.Mul(x, gate), net.Mul(x, net.weights(5)), axis=1)
 
 
-@case("max_pool", "depthwise", left=["Transpose"])
+@case("convolution", "max_pool", "depthwise", left=["Transpose"])
 def pools(net):
-    x = net.MaxPool(net.input(1, 5, 10, 11), kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1)
+    x = net.Conv(net.input(1, 5, 10, 11), net.weights(5, 5, 1, 1))
+    x = net.MaxPool(x, kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1)
     return net.AveragePool(x, kernel_shape=[2, 3], pads=[1] * 4, count_include_pad=1)
 
 
@@ -223,7 +225,7 @@ def keys_transposed_with_their_heads_merged(net):
     return net.MatMul(net.Reshape(net.Softmax(net.Flatten(scores, axis=3)), [2, 3, 7, 5]), net.input(2, 3, 5, 4))
 
 
-@case(left=["Reshape", "Transpose", "Softmax"])
+@case(left=["Reshape", "Transpose", *SOFTMAX])
 def reshapes_that_only_look_like_those(net):
     flat = net.Transpose(net.Reshape(net.input(2, 3, 5, 4), [6, 4, 5]), perm=[0, 2, 1])
     softmax = net.Softmax(net.Flatten(net.input(2, 3, 4), axis=1))
@@ -237,7 +239,7 @@ def attention_whose_scale_saves_it_from_overflow(net):
     return net.MatMul(net.Softmax(net.MatMul(x, x)), x)
 
 
-@case("dense", "dense", left=["If", "Greater", "ReduceSum"])
+@case("dense", "dense", left=["If", "Greater", "Reduce", "Reshape"])
 def products_in_branches(net):
     x = net.input("n", 6)
     then, otherwise = (net.body(lambda: net.Relu(net.MatMul(x, net.weights(6, 3)))) for _ in range(2))

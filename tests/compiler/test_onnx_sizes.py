@@ -147,11 +147,11 @@ def test_slices_pads_and_repeats_of_dynamic_axes(device):
     assert_agrees(model, [floats(3, 7), floats(3, 1)], [floats(2, 4), floats(1, 1)], device=device)
 
 
-def test_a_dynamic_axis_that_would_broadcast_is_refused_also_where_only_its_size_is_used():
+def test_a_dynamic_axis_broadcasts_or_is_refused_also_where_only_its_size_is_used():
     model = parse("(float[n] a, float[m] b) => (int64[1] size) { sum = Add(a, b) size = Shape(sum) }")
-    program = assert_agrees(model, [floats(3), floats(3)], [floats(3), floats(1)])
+    program = assert_agrees(model, [floats(3), floats(3)], [floats(3), floats(1)], [floats(1), floats(3)])
     with pytest.raises(srt.ArgumentError, match="sizes do not agree"):
-        program(floats(1), floats(3))
+        program(floats(2), floats(3))
 
 
 def test_sequences_become_tensors():

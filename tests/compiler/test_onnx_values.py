@@ -38,7 +38,8 @@ def test_long_sums_keep_their_digits(device):
 
 
 FAULTY = """(float[n, 3] x, int64[2] rows, int32[2, 3] cells, int64[1, 2] points, int64[2, 3] places, int64[1, 1] lines,
-    int32[4] divisors, uint8[4] moduli) => (float[] a, float[] b, float[] c, float[] d, float[] e, int32[] f, uint8[] g) {
+    int32[4] divisors, uint8[4] moduli)
+    => (float[] a, float[] b, float[] c, float[] d, float[] e, int32[] f, uint8[] g) {
     [rows] gathered = Gather(x, rows)
     a = Tanh(gathered)
     [cells] b = GatherElements(x, cells)

@@ -9,6 +9,7 @@ import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver.recipes import default_recipes
 from shortrt.compiler.frontends.onnx.importing import import_onnx
+from shortrt.compiler.graph.core import Options
 from shortrt.compiler.graph.recognition.levels import weight_levels
 from shortrt.formats.vmfb import cpu
 from shortrt.kernels.targets.machine import SPELLED_OUT, Instructions, Machine
@@ -57,8 +58,8 @@ def quantized(form, folder):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_on_each_machine(form, machine, tmp_path):
     (path, exact, feeds), target = quantized(form, tmp_path), resolve_target("local-task")
-    layers = import_onnx(path, None, True, MACHINES[machine]).origins["layers"]
-    assert sum("integers" in layer["why"] for layer in layers) == (2 if form == "dynamic" else 4)
+    graph, _ = import_onnx(path, None, Options(machine=MACHINES[machine]))
+    assert sum("integers" in choice.why for choice in graph.choices.values()) == (2 if form == "dynamic" else 4)
     recipe = default_recipes(target, "onnx")[0]._replace(machine=MACHINES[machine])
     program = srt.load(build(path, target, recipe=recipe))
     for feed in feeds:
