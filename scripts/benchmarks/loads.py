@@ -10,6 +10,8 @@ from pathlib import Path
 import onnx
 from architectures.catalogue import ARCHITECTURES
 
+from shortrt.compiler.backend.library import Batch
+
 from benchmarks.checkouts import HERE, Work, empty_folder, loaded
 from benchmarks.harness import Row, peak_mib, settings
 from benchmarks.operations.definition import Case, Dynamic, floats, weights
@@ -41,6 +43,10 @@ def _with_other_weights(work: Work, folder: Path) -> Work:
     return work._replace(model=path)
 
 
+def _kernels_in(cache: Path) -> int:
+    return sum(len(Batch.from_bytes(path.read_bytes()).names) for path in cache.rglob("*.kernels"))
+
+
 def _peak(work: Work, cache: Path, engine: str) -> float:
     """Of a process that loads the model, from a filled cache, and calls it once."""
     with work.command(HERE, cache, engine=engine) as command:
@@ -53,8 +59,10 @@ def _model(name: str, work: Work) -> Iterator[Row]:
     with empty_folder() as cache:
         with loaded(work, HERE, cache) as side:
             first, faults = side.load_seconds, side.page_faults()
+        kernels = _kernels_in(cache)
         with empty_folder() as folder, loaded(_with_other_weights(work, folder), HERE, cache) as side:
             second = side.load_seconds
+        compiled = _kernels_in(cache) - kernels
         ours, theirs = _peak(work, cache, "shortrt"), _peak(work, cache, "onnxruntime")
     if before:
         yield Row(f"{name}, first load", first, "the baseline", before, target=_TARGETS.get(name))
@@ -62,6 +70,7 @@ def _model(name: str, work: Work) -> Iterator[Row]:
     else:
         yield Row(f"{name}, first load", first)
         yield Row(f"{name}, other weights", second, "its first load", first)
+    yield Row(f"{name}, kernels compiled for other weights", compiled, unit="kernels", target=0)
     yield Row(f"{name}, page faults in a warm call", faults, unit="faults", target=0)
     yield Row(f"{name}, peak memory", ours, ONNX_RUNTIME, theirs, unit="MiB", target=1)
 

@@ -48,7 +48,69 @@ BY_FILE: dict[str, list[Fault]] = {
     "kernels/arithmetic/activations.py": [
         Fault("GELU's fit is used beyond its range", "gelu", "near = k.at_most(x, _TAIL)", "near = x"),
         Fault("HardSwish has HardSigmoid's slope", "hard swish", "x, 1 / 6)", "x, 0.2)"),
+        Fault(
+            "Softplus stops at 20", "softplus", "return relu(x) + log1p", "return x.code.at_most(relu(x), 20) + log1p"
+        ),
         Fault("ReLU stops at 6", "dense", "x.code.at_least(x, 0)", "x.code.at_most(x.code.at_least(x, 0), 6)"),
+    ],
+    "kernels/arithmetic/logarithms.py": [
+        Fault("Asinh loses its sign", "asinh", "square + 1) + 1)), x)", "square + 1) + 1)), size)"),
+    ],
+    "kernels/arithmetic/angles.py": [
+        Fault("whole turns are taken off coarsely", "sine", "pieces(PI / 2, half, 4)", "[1.5707]"),
+    ],
+    "kernels/arithmetic/integers.py": [
+        Fault("a remainder has the dividend's sign", "remainder", "if fmod or not self._is_signed:", "if True:"),
+    ],
+    "kernels/primitives/reductions.py": [
+        Fault(
+            "lanes past the end join a sum",
+            "softmax",
+            "if inner.mask is not None and inner.mask is not",
+            "if False and inner.mask is not",
+        ),
+        Fault(
+            "each block of a long sum replaces the last",
+            "column sums",
+            "total[0] += arithmetic",
+            "total[0] = arithmetic",
+        ),
+    ],
+    "kernels/primitives/scans.py": [
+        Fault("a running sum forgets earlier vectors", "running sum", "total[0] = pair(total[0], x[", "total[0] = (x["),
+    ],
+    "kernels/primitives/accesses.py": [
+        Fault("the back half of a strided vector is shifted", "steps", "else at + stride - 1 for", "else at for"),
+    ],
+    "kernels/cpu/sorts.py": [
+        Fault("a displaced key is lost", "top", "best[at - 2], new) if slot else new", "new, new) if slot else new"),
+    ],
+    "compiler/backend/elements.py": [
+        Fault("a negative index is the first", "embedding", 'apply("Add", index, length), index)', "zero, index)"),
+    ],
+    "compiler/backend/tracing.py": [
+        Fault(
+            "the parts of a concatenation all start at 0", "concatenation", "positions.shifted(at, -start) if", "at if"
+        ),
+        Fault(
+            "a transposition is inverted", "transposition", "place.axes[order.index(axis)]", "place.axes[order[axis]]"
+        ),
+    ],
+    "compiler/backend/arena.py": [
+        Fault(
+            "a result overlaps what its kernel reads",
+            "layers",
+            "(firsts <= storage.last) & (lasts >= storage.first)",
+            "(firsts < storage.last) & (lasts > storage.first)",
+        ),
+    ],
+    "compiler/backend/memory.py": [
+        Fault(
+            "a scatter overwrites what is still needed",
+            "kept scatter",
+            "if is_needed or not is_ours:",
+            "if not is_ours:",
+        ),
     ],
     "kernels/layers/epilogue.py": [
         Fault(
@@ -130,14 +192,6 @@ BY_FILE: dict[str, list[Fault]] = {
             'k.compare("ule", coordinate, size)',
         ),
     ],
-    "kernels/layers/moving.py": [
-        Fault(
-            "a concatenation repeats a vector",
-            "concatenation",
-            "(result + column).store((start + column).load())",
-            "(result + column).store(start.load())",
-        ),
-    ],
     "kernels/layers/recurrent.py": [
         Fault("two gates are swapped", "lstm", "enters, leaves, stays = ", "enters, stays, leaves = "),
         Fault(
@@ -163,16 +217,7 @@ BY_FILE: dict[str, list[Fault]] = {
         Fault("a tie between neighbours goes up", "nearest", '("Ceil", -0.5))', '("Floor", 0.5))'),
     ],
     f"{_OPERATORS}/indices.py": [
-        Fault("a negative index is the first", "embedding", 'graph.add("Add", safe, counts), safe)', "0, safe)"),
-        Fault(
-            "the last row of a table is out of reach",
-            "embedding",
-            "graph.integers(lengths - 1)",
-            "graph.integers(lengths - 2)",
-        ),
-        Fault(
-            "a scatter loses its reduction", "scatter", "*updates, **changes)", "*updates, **changes, reduction=None)"
-        ),
+        Fault("a scatter loses its reduction", "scatter", "places, operator, is_checked)", 'places, "", is_checked)'),
     ],
     f"{_OPERATORS}/quantization.py": [
         Fault("quantising rounds down", "quantised", 'y = graph.add("Round", y)', 'y = graph.add("Floor", y)'),
@@ -186,35 +231,14 @@ BY_FILE: dict[str, list[Fault]] = {
     ],
     f"{_OPERATORS}/reductions.py": [
         Fault(
-            "a sum of exponentials overflows",
-            "log sum",
-            "graph.cast(top, np.float32)), 0, top)",
-            "graph.cast(top, np.float32)), 0, top * 0)",
-        ),
-        Fault(
             "a float16 mean is 3% too large",
             "half sum",
             "        x = _wide(graph, x)\n",
             "        x = _wide(graph, x) * 1.03\n",
         ),
     ],
-    f"{_OPERATORS}/elementary.py": [
-        Fault(
-            "Softplus overflows",
-            "softplus",
-            'add("Add", add("Relu", x), log1p(graph, add("Exp", add("Neg", add("Abs", x)))))',
-            'add("Log", add("Add", add("Exp", x), 1))',
-        ),
-        Fault("Asinh loses its sign", "asinh", 'add("Neg", value), value)', "value, value)"),
-        Fault("whole turns are taken off coarsely", "sine", "_pieces(_TAU, 4)", "_pieces(_TAU, 1)"),
-    ],
-    f"{_OPERATORS}/integers.py": [
-        Fault(
-            "an integer's negation ignores its sign",
-            "negation",
-            'graph.add("Sub", 0, x) if',
-            'graph.add("Sub", 0, graph.add("Abs", x)) if',
-        ),
+    f"{_OPERATORS}/lowering.py": [
+        Fault("a sum of exponentials overflows", "log sum", '"IsInf", top), 0, top)', '"IsInf", top), 0, top * 0)'),
     ],
     f"{_OPERATORS}/padding.py": [
         Fault(
@@ -226,13 +250,7 @@ BY_FILE: dict[str, list[Fault]] = {
     ],
     f"{_OPERATORS}/ordering.py": [
         Fault("an exclusive sum is inclusive", "running sum", 'if options.get("exclusive"):', "if False:"),
-        Fault(
-            "negative floats sort by their size",
-            "top",
-            'graph.add("Less", x, 0), -size, size)',
-            'graph.add("Less", x, 0), size + -(2**31), size)',
-        ),
-        Fault("the first of equal maxima is taken", "last maximum", 'bool(options.get("select_last_index"))', "False"),
+        Fault("the first of equal maxima is taken", "last maximum", 'options.get("select_last_index")', "False"),
         Fault("a zero counts as not zero", "nonzero", 'graph.add("Equal", x, 0))', 'graph.add("Equal", x, 1e9))'),
     ],
     f"{_OPERATORS}/shaping.py": [

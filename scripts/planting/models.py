@@ -76,11 +76,24 @@ GRAPHS = {
     "softplus": _unary("Softplus(x)"),
     "asinh": _unary("Asinh(x)"),
     "sine": _unary("Sin(x)"),
-    "negation": _unary("Neg(x)", "int32"),
+    "remainder": _unary("Mod(x, three)", "int32", "<int32 three = {3}>"),
+    "softmax": _unary("Softmax(x)"),
+    "column sums": _unary("ReduceSum(x, first)", constants="<int64[1] first = {0}>"),
+    "transposition": "(float[n, 4, 4, 4] x) => (float[n, 4, 4, 4] y) { y = Transpose<perm = [0, 2, 3, 1]>(x) }",
+    "layers": """(float[n, 22] x) => (float[n, 22] y) {
+        a = MatMul(x, w_22x300)
+        b = MatMul(a, w_300x300)
+        y = MatMul(b, w_300x22)
+    }""",
+    "kept scatter": """(float[n, 4] x, int64[e, 4] at, float[e, 4] new) => (float[n, 4] y) {
+        h = MatMul(x, w_4x4)
+        changed = ScatterElements<reduction = "add">(h, at, new)
+        y = Add(h, changed)
+    }""",
     "reflection": _unary('Pad<mode = "reflect">(x, pads)', constants="<int64[4] pads = {0, 1, 0, 2}>"),
     "running sum": _unary("CumSum<exclusive = 1>(x, last)", constants="<int64 last = {1}>"),
     "steps": _unary("Slice(x, a, b, a, c)", constants="<int64[1] a = {1}, int64[1] b = {999}, int64[1] c = {2}>"),
-    "top": "(float[n, 9] x) => (float[n, 3] y, int64[n, 3] at) <int64[1] k = {3}> { y, at = TopK(x, k) }",
+    "top": "(float[9, n] x) => (float[3, n] y) <int64[1] k = {3}> { y, at = TopK<axis = 0>(x, k) }",
     "last maximum": "(float[n, m] x) => (int64[n, 1] y) { y = ArgMax<axis = 1, select_last_index = 1>(x) }",
     "nonzero": "(float[n, m] x) => (int64[2, ?] y) { y = NonZero(x) }",
     "beside noise": """(float[n, 22] x) => (float[n, 22] noise, float[n, 37] y) {

@@ -7,4 +7,4 @@ def test_every_fault_can_be_planted_and_every_model_has_one():
     faults = [(file, fault) for file, each in BY_FILE.items() for fault in each]
     for file, fault in faults:
         compile(planted_faults.planted(file, fault), file, "exec")
-    assert len(faults) >= 40 and {fault.model for _, fault in faults} == set(GRAPHS)
+    assert len(faults) >= 50 and {fault.model for _, fault in faults} == set(GRAPHS)
