@@ -15,17 +15,16 @@ _KNOWN = [
     ("an index is out of range", r"_unsafe_masked_index.*", "negative integers"),
     (
         "one formula gives NaN where the other gives an infinity or a limit",
-        r"(var|std)_mean.*|.*(batch|group|instance|layer)_norm.*|lerp|_softmax_backward_data|.*prelu|.*_attention",
+        r"(var|std)_mean.*|.*(batch|group|instance|layer)_norm.*|_softmax_backward_data|.*_attention",
         _INFINITE,
     ),
     (
         "only one of the two multiplies a NaN or an infinity by a weight of zero",
-        r".*(conv_transpose|interpolate|upsample).*|fft\..*|stft",
+        r".*_aa|interpolate to one row|fft\..*|stft",
         _NOT_FINITE,
     ),
     ("PyTorch's product overflows on the way", r"prod", "large: .* instead of nan"),
     ("terms of 10^9 cancel, after sums in another order", r".*conv_transpose[23]d", r"large: .* in [12] of"),
-    ("PyTorch drops a NaN", r".*multi_margin_loss", _NOT_FINITE),
     ("PyTorch does not say which pixel lies at NaN", r".*grid_sample.*", f"({_NOT_FINITE}): .* instead of (?!nan)"),
 ]
 

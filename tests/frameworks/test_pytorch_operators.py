@@ -22,7 +22,8 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "torch_operators.py"
 SAMPLE = [
     "addmm", "aminmax", "argmax", "atan2", "cummax", "cumprod", "diagonal", "erfc", "logaddexp",
     "logcumsumexp", "nanmean", "nn.functional.grid_sample", "nn.functional.multilabel_margin_loss",
-    "scatter_reduce.amax", "sign", "signbit",
+    "lerp", "nn.functional.conv_transpose1d", "nn.functional.multi_margin_loss", "scatter_reduce.amax", "sign",
+    "signbit",
 ]  # fmt: skip
 
 

@@ -35,7 +35,7 @@ def gpt2(torch):
     [
         (group_norm, {"convolution": 1, "moments": 1, "group_statistics": 1, "elementwise": 1}),
         (encoder_layer, {"dense": 4, "attention": 1, "normalization": 2}),
-        (gpt2, {"dense": 4, "attention": 1, "normalization": 3, "running": 1}),
+        (gpt2, {"dense": 4, "attention": 1, "normalization": 3}),
     ],
 )
 def test_it_runs_right_on_the_kernels(build, kernels, tmp_path):
@@ -48,3 +48,21 @@ def test_it_runs_right_on_the_kernels(build, kernels, tmp_path):
     torch.onnx.export(module.eval(), (torch.from_numpy(example),), path, dynamo=True, dynamic_shapes=[axes])
     assert made(srt.compile(path)) == ("kernels", kernels, "match", "")
     np.testing.assert_allclose(srt.load(path)(x).numpy(), module(torch.from_numpy(x)).detach(), rtol=0, atol=1e-4)
+
+
+def test_efficientnet_whose_pool_is_far_larger_than_its_image(tmp_path):
+    import torch
+    import transformers
+
+    stages = {"in_channels": [32, 16], "out_channels": [16, 24], "kernel_sizes": [3, 5], "strides": [1, 2]}
+    stages |= {"num_block_repeats": [1, 1], "expand_ratios": [1, 6]}
+    config = transformers.EfficientNetConfig(width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, **stages)
+    torch.manual_seed(0)
+    net, x = transformers.EfficientNetForImageClassification(config).eval(), floats(2, 3, 33, 40)
+    for layer in net.modules():  # As it is initialised, every result is all but zero.
+        if hasattr(layer, "reset_parameters"):
+            layer.reset_parameters()
+    torch.onnx.export(net, (torch.from_numpy(x),), path := tmp_path / "model.onnx", dynamo=True)
+    recipe, _, verdict, _ = made(srt.compile(path))
+    assert (recipe, verdict) == ("kernels", "match")
+    np.testing.assert_allclose(srt.load(path)(x).numpy(), net(torch.from_numpy(x)).logits.detach(), 1e-4, 1e-6)

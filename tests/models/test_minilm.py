@@ -85,7 +85,8 @@ def test_dynamic_shapes(peer):
         model(**encode(SENTENCES, 13) | {"attention_mask": np.ones((3, 12), np.int64)}).numpy()
     feed = encode(SENTENCES, 13)
     feed["input_ids"][1, 4] = 10**9
-    assert np.isnan(model(**feed).numpy()).any(axis=(1, 2)).tolist() == [False, True, False]
+    with pytest.raises(srt.ArgumentError, match="out of range in Gather /embeddings/word_embeddings/Gather"):
+        model(**feed).numpy()
 
 
 def test_more_tokens_than_positions():

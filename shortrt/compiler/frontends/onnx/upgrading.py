@@ -1,4 +1,4 @@
-"""Bringing a model to the form that the passes and IREE's importer expect: no functions, and a recent opset."""
+"""Bringing a model to the form that the passes expect: no functions, and a recent opset."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from onnx import ModelProto, helper
 from shortrt.compiler.frontends.onnx.reading import all_nodes
 from shortrt.errors import CompileError
 
-OPSET = 17  # IREE's importer knows few operators in their older forms
+OPSET = 17  # the rewrites know operators only in their forms from here on
 _RUNTIME = "com.microsoft"
 _WEIGHT = 1024  # elements. Smaller constants may be shapes or axes, which the converter reads.
 

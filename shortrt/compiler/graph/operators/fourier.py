@@ -141,8 +141,10 @@ def _short(graph: Graph, x: Value, bins: int, sign: int) -> Value:
     matrix = _roots(count, bins, count, sign)[:, None] * np.array([[1], [1j]])[:parts]
     if parts == 1 and count.bit_count() > 1:
         # PyTorch exports the angle of a negative number as -pi unless its imaginary part is above zero. At these
-        # lengths ONNX Runtime's rounding lifts it there, and vocoders rely on that. So a real bin leans the same way.
-        matrix[..., (2 * np.arange(bins)) % count == 0] *= 1 - 2.0**-40 * 1j
+        # lengths ONNX Runtime's rounding lifts it there, and vocoders rely on that. The first bin leans the same way.
+        matrix[..., 0] *= 1 - 2.0**-40 * 1j
+    if parts == 1:  # The middle bin is real, where the sine of a rounded pi is not quite zero.
+        matrix.imag[..., 2 * np.arange(bins) == count] = 0
     matrix = matrix.view(np.float64).reshape(count * parts, 2 * bins).astype(dtype(x))
     return reshape(graph, graph.add("MatMul", reshape(graph, x, [*rows, count * parts]), matrix), [*rows, bins, 2])
 

@@ -1,1 +1,1 @@
-"""JAX: its StableHLO is translated into a graph, or else left to IREE."""
+"""JAX: its StableHLO is translated into a graph."""
