@@ -45,7 +45,7 @@ def test_kernels_and_their_reasons(cli, model):
     cli("compile", model)
     rows = [" ".join(line.split()) for line in cli("inspect", "model.vmfb").out.splitlines()]
     assert "MatMul first + Relu dense its weights are constants" in rows
-    assert "Gemm turned repack, dense its second factor is one matrix, which is packed on each call" in rows
+    assert "MatMul last repack, dense its second factor is one matrix, which is packed on each call" in rows
 
 
 @pytest.mark.slow

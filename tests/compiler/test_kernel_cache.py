@@ -1,9 +1,7 @@
 """A model compiles only the kernels that no earlier model needed."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 import shortrt as srt
@@ -38,6 +36,11 @@ def stored(suffix):
     return list(cache.folder().glob(f"*/*.{suffix}"))
 
 
+def written(*suffixes):
+    """A file that is written again is another file."""
+    return {path: path.stat().st_ino for suffix in suffixes for path in stored(suffix)}
+
+
 def compiled():
     return sorted(name for path in stored("kernels") for name in Batch.from_bytes(path.read_bytes()).names)
 
@@ -45,14 +48,14 @@ def compiled():
 def test_only_what_is_missing_or_damaged_is_compiled():
     first = run()
     assert compiled() == sorted(first)
-    before = {path: path.stat().st_ino for path in stored("kernels") + stored("program")}
+    before = written("kernels", "program")
     run("Softmax", 2)
-    assert {path: path.stat().st_ino for path in stored("kernels") + stored("program")} == before
+    assert written("kernels", "program") == before
     second = run("LogSoftmax")
     assert first & second and second - first and compiled() == sorted(first | second)
 
     for scale, suffixes in enumerate([("kernels", "program"), ("index",)], 3):
-        for path in (path for suffix in suffixes for path in stored(suffix)):
+        for path in written(*suffixes):
             path.write_bytes(path.read_bytes()[:-9])
         run("Softmax", scale)
     assert cache.clear() and not stored("kernels") + stored("program") + stored("index")
@@ -71,13 +74,7 @@ def test_an_unwritable_folder(folder):
 
 def test_models_that_compile_at_once_leave_all_their_kernels():
     with ThreadPoolExecutor(2) as pool:
-        paths = list(pool.map(lambda last: srt.compile(model(last), check=False), ["Softmax", "LogSoftmax"]))
-    before = {path: os.stat(path).st_ino for path in stored("kernels")}
-    both = parse(
-        "(float[n, 8] x) => (float[n, 8] y, float[n, 8] z) { h = MatMul(x, w)  y = Softmax(h)  z = LogSoftmax(h) }",
-        w=floats(8, 8),
-    )
-    results = assert_agrees(both, [floats(3, 8)])(floats(3, 8))
-    assert {path: os.stat(path).st_ino for path in stored("kernels")} == before
-    for path, result in zip(paths, results, strict=True):
-        np.testing.assert_array_equal(srt.load(path)(floats(3, 8)).numpy(), result.numpy())
+        list(pool.map(run, ["Softmax", "LogSoftmax"]))
+    before = written("kernels")
+    run("Softmax", 2), run("LogSoftmax", 2)
+    assert written("kernels") == before

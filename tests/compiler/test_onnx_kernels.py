@@ -198,7 +198,7 @@ def padding_that_a_convolution_cannot_take(net):
     return net.Conv(ones, net.weights(5, 8, 3, 3)), net.Conv(channels, net.weights(5, 8, 3, 3))
 
 
-@case("normalization", left=["Reshape", "Mul", "Add"])
+@case(left=["Reshape", "Reduce", "Sub", "Div", "Mul", "Add", "Sqrt", "Reciprocal", "Sizes", "Cast"])
 def group_norm_as_pytorch_exports_it(net):
     x = net.input("b", 6, "m")
     y = net.InstanceNormalization(net.Reshape(x, [0, 2, -1]), net.weights(2), net.weights(2))

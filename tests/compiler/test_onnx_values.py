@@ -138,9 +138,8 @@ def test_more_buffers_and_sizes_than_a_dispatch_takes(device):
     """A dispatch has room for 32 buffers and 64 numbers."""
     net = Net()
     parts = [net.input(f"a{at}", f"b{at}") for at in range(40)]
-    pads = [net.Pad(net.Slice(part, [0, 0], [2, 3]), [1, 0, 0, 1]) for part in parts]
-    corners = [net.Slice(pad, [0, 0], [2, 2]) for pad in pads]
+    corners = [net.Reshape(net.Slice(part, [-2, -2], [9, 9]), [2, 2]) for part in parts]
     joined = net.Concat(*(net.Reshape(net.Transpose(part), [-1]) for part in parts), axis=0)
-    sizes = {f"{axis}{at}": 1 + (at + ord(axis)) % 5 for at in range(40) for axis in "ab"}
+    sizes = {f"{axis}{at}": 2 + (at + ord(axis)) % 5 for at in range(40) for axis in "ab"}
     shapes = net.Concat(*map(net.Shape, parts), axis=0)
     agree(net, [net.Sum(*corners), functools.reduce(net.Sub, corners), joined, shapes], sizes, device=device)

@@ -169,7 +169,7 @@ def _gemm(graph: Graph, node: Node) -> Dims | None:
     other, columns = dims(b)[:: -1 if options.get("transB") else 1]
     graph.require_equal([depth], [other])
     for size, whole in zip(reversed(dims(c) if c else ()), (columns, rows), strict=False):
-        graph.require_equal([whole if size == 1 else size], [whole])
+        graph.require(sizes.either([sizes.equal(size, whole), sizes.equal(size, 1)]))
     return rows, columns
 
 

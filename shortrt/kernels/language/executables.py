@@ -11,7 +11,7 @@ from shortrt.kernels.language.values import Value, listed
 
 _NAME = "\0"  # stands for a function's name until that is known
 _MOST_ON_CPU, _MOST_ON_GPU = 64, 24  # constants of a dispatch. Vulkan promises 32, of which IREE takes some.
-_TABLE = "memref<?xi32, #hal.descriptor_type<storage_buffer>>"
+_CPU_TABLE, _GPU_TABLE = "memref<?xi32>", "memref<?xi32, #hal.descriptor_type<storage_buffer>>"
 # The host program chooses the grid. Without this, IREE would take it for one workgroup, and each one's place for 0.
 _ANY_GRID = """ count(%device: !hal.device, %x: index, %y: index, %z: index) -> (index, index, index) {
     hal.return %x, %y, %z : index, index, index }"""
@@ -39,15 +39,15 @@ def as_function(k: Kernel) -> Function:
     bindings = listed(["#hal.pipeline.binding<storage_buffer>"] * (len(k.buffers()) + reads_table))
     layout = f"<constants = {0 if reads_table else len(words)}, bindings = [{bindings}]>"
 
-    lines = []
+    lines, table_type = [], _GPU_TABLE if k.machine.gpu else _CPU_TABLE
     if reads_table:
         table = subspan(len(k.buffers())).replace("%zero", "%start")
         lines.append(f"%start = arith.constant 0 : index\n%words = arith.constant {len(words)} : index")
-        lines.append(f"%table = {table} {_TABLE}{{%words}}")
+        lines.append(f"%table = {table} {table_type}{{%words}}")
     for n, (at, shift) in enumerate(words):
         if reads_table:
             lines.append(
-                f"%at{n} = arith.constant {n} : index\n{used[at]}_{shift} = memref.load %table[%at{n}] : {_TABLE}"
+                f"%at{n} = arith.constant {n} : index\n{used[at]}_{shift} = memref.load %table[%at{n}] : {table_type}"
             )
         else:
             lines.append(f"{used[at]}_{shift} = hal.interface.constant.load layout({layout}) ordinal({n}) : i32")

@@ -84,8 +84,6 @@ def _einsum(graph: Graph, node: Node) -> Result:
         """With each name once and at its full size, and without those that nothing else needs."""
         x, names = term
         kept = list(dict.fromkeys(names))
-        for name, own in zip(names, dims(x), strict=True):
-            graph.require_equal([size[name] if own == 1 else own], [size[name]])
         x = expand(graph, x, [size[name] for name in names])
         if kept != names:
             x = indexed(graph, x, [size[name] for name in kept], lambda *at: [at[kept.index(name)] for name in names])

@@ -56,7 +56,7 @@ def _may_grow(known: Array, shape: Sequence[Size]) -> bool:
 
 
 def expand(graph: Graph, x: Value, shape: Sequence[Size]) -> Value:
-    """Repeat the axes of `x` that have the size 1. Each other one must have its size in `shape` already."""
+    """Repeat the axes of `x` that have the size 1. Each other one must have its size in `shape` when it runs."""
     shape = tuple(map(sizes.normal, shape))
     if sizes.product(shape) == sizes.product(dims(x)):
         return reshape(graph, x, shape)
