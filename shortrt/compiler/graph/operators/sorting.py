@@ -8,7 +8,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, Result, constant, dims, dtype, operands, rank
+from shortrt.compiler.graph.core import Choice, Graph, Result, constant, dims, dtype, label, operands, rank
 from shortrt.compiler.graph.operators.bodies import loop
 from shortrt.compiler.graph.operators.primitives import looked_up, scattered
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
@@ -159,4 +159,6 @@ def _write(graph: Graph, kernel: Callable[..., Kernel], target: Value, *given: A
         Tensor("", sizes.where_fixed(dims(x)), stored_type(dtype(x))) if isinstance(x, Value) else x
         for x in (target, *given)
     ]
-    return graph.own("Kernel", values, (), dtype(target), dims(target), kernel=kernel(graph.device, *arguments))
+    written = kernel(graph.device, *arguments)
+    graph.choices[label(graph.cursor)] = Choice([written.name], "it puts elements in order")
+    return graph.own("Kernel", values, (), dtype(target), dims(target), kernel=written)
