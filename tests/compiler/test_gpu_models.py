@@ -1,10 +1,12 @@
 """Models on a GPU's schedules: many workgroups, long loops, empty axes, faults, and targets that lack some types."""
 
+import json
+
 import numpy as np
 import pytest
 
 import shortrt as srt
-from shortrt.compiler import build, resolve_target
+from shortrt.compiler import build, contracts, resolve_target
 from shortrt.compiler.driver.targets import vulkan_target
 from shortrt.hal.chips import vulkan_chip
 
@@ -52,6 +54,21 @@ def test_any_sizes_and_a_fault(gpu):
     with pytest.raises(srt.Error, match="an index is out of range in Gather"):
         program(floats(7, 5), np.array([[7]]))[3].numpy()
     assert program(*arguments(7, 3))[0].numpy().shape == (7, 5)
+
+
+def test_a_scatter_with_a_fault_leaves_the_state(gpu):
+    text = """(int64[n] at, float[n] more, float[9] counts) => (float[9] y, float[9] new) {
+        new = ScatterElements<reduction = "add">(counts, at, more)
+        y = Neg(new)
+    }"""
+    model, contract = parse(text, start=np.zeros(9, np.float32)), contracts.Contract("", ["y"], state=["start"])
+    model.metadata_props.add(key=contracts.KEY, value=json.dumps(contract))
+    program = srt.loads(model.SerializeToString(), gpu, check=False)
+    at, ones = np.arange(900) % 9, np.ones(900, np.float32)
+    assert program(at, ones).numpy().tolist() == [-100] * 9
+    with pytest.raises(srt.Error, match="an index is out of range in ScatterElements"):
+        program(np.append(at[1:], 9), ones).numpy()
+    assert program(at, ones).numpy().tolist() == [-200] * 9
 
 
 def test_parts_that_are_read_alike(gpu):
