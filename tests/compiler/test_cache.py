@@ -266,6 +266,16 @@ def test_a_kill_in_mid_write_leaves_no_entry_and_no_lock(folder, run_python):
     assert files(folder) == [entry]
 
 
+def test_a_draft_outlasts_another_writers_entry_unless_it_is_abandoned():
+    with cache.draft("key") as draft:
+        draft.write_bytes(b"ours")
+        cache.store("key", b"theirs")
+        assert draft.exists()
+        os.utime(draft, (0, 0))
+        cache.store("key", b"theirs")
+        assert not draft.exists()
+
+
 def test_a_full_disk_leaves_no_half_file(folder, tmp_path, run_python):
     code = """
         import resource

@@ -31,7 +31,7 @@ def first_sound_build(
     recipes: Sequence[Recipe],
     check: Check,
     earlier: Path | None,
-    draft: Path,
+    draft: Path | None = None,
 ) -> tuple[Path | bytes, bool]:
     """A .vmfb, which may lie in `draft`, and whether chance had a part in it.
 

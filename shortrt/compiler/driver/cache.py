@@ -7,6 +7,7 @@ Compiled kernels and host programs, from which models are put together, are entr
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -19,7 +20,8 @@ from shortrt.errors import CompileError, LoadError
 from shortrt.files import atomic_write, exclusive_lock
 
 _FORMAT = "v1"
-_PARTIAL = ".partial"
+_PARTIAL, _DRAFT = ".partial", ".draft"
+_ABANDONED = 24 * 3600  # seconds, after which no process is still at work on a draft
 _CONTENTS = "contents"
 _ADVICE = "Make room there, or set SHORTRT_CACHE to another folder."
 
@@ -75,7 +77,7 @@ def _discard(file: Path) -> None:
 @contextmanager
 def draft(key: str) -> Iterator[Path]:
     """The name of a file in which the entry for a key can be prepared, if the cache can be written."""
-    file = folder() / key / f"{os.urandom(6).hex()}{_PARTIAL}"
+    file = folder() / key / f"{os.urandom(6).hex()}{_DRAFT}"
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
     upkeep.use(file.parent, user := Event())
@@ -222,11 +224,17 @@ def _publish(root: Path, key: str, program: Path | bytes, suffix: str = ".vmfb")
         with atomic_write(entry) as file, open(program, "rb") as source:
             shutil.copyfileobj(source, file)
     for other in entry.parent.iterdir():
-        # What a killed writer left, and damaged entries. A sound one stays: another process may be about to open it.
         with suppress(OSError):
-            if other.suffix == _PARTIAL or (other != entry and digest(other) != other.stem):
+            if other != entry and _is_litter(other):
                 other.unlink()
     return entry
+
+
+def _is_litter(file: Path) -> bool:
+    """What a killed writer left, or a damaged entry. A sound one stays: another process may be about to open it."""
+    if file.suffix == _DRAFT:
+        return file.stat().st_mtime < time.time() - _ABANDONED
+    return file.suffix == _PARTIAL or digest(file) != file.stem
 
 
 _spares: list[Path] = []
