@@ -8,7 +8,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.backend import nodes, positions
 from shortrt.compiler.backend.memory import byte_count
-from shortrt.compiler.backend.tracing import Traced
+from shortrt.compiler.backend.nests import Traced
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import OWN, Graph, dims, dtype, kind, label
 from shortrt.compiler.graph.sizes import Dims, Size

@@ -14,8 +14,8 @@ from shortrt.compiler.backend.contents import Contents
 from shortrt.compiler.backend.formulas import in_kernel
 from shortrt.compiler.backend.lasting import SOURCE, guarded_copy
 from shortrt.compiler.backend.memory import LASTING, Memory, byte_count
+from shortrt.compiler.backend.nests import Traced
 from shortrt.compiler.backend.steps import Step
-from shortrt.compiler.backend.tracing import Traced
 from shortrt.compiler.backend.vm import BUFFER, Number
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, dims, dtype, label

@@ -26,11 +26,11 @@ def converted(x: Expr, dtype: DType) -> Expr:
 
 
 def within(index: Expr, length: Expr) -> tuple[Expr, Expr]:
-    """An index that may count from the end as one from the start, or 0 if it is out of range, and whether it is not."""
+    """An index that may count from the end as one from the start, and whether it is in range."""
     zero = constant(0, index.dtype)
     index = apply("Where", apply("Less", index, zero), apply("Add", index, length), index)
     is_valid = apply("Less", *(make("bitcast", np.dtype(np.uint64), [each]) for each in (index, length)))
-    return apply("Where", is_valid, index, zero), is_valid
+    return index, is_valid
 
 
 def nibble(byte: Expr, half: Expr, dtype: DType) -> Expr:

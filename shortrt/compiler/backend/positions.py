@@ -134,7 +134,7 @@ def divide(position: Expr, divisor: Size) -> tuple[Expr, Expr]:
 
 def _ask_for_split(position: Expr, divisor: Size) -> None:
     for term, factor in terms(position):
-        inner = sizes.exactly(divisor, factor) if term.op == "loop" and term.detail.is_whole else None
+        inner = sizes.exactly(divisor, factor) if term.op == "loop" and term.detail.may_split else None
         if inner is not None and sizes.exactly(extent(term), inner) not in (None, 0, 1):
             raise Split(term, inner)
 

@@ -1,6 +1,7 @@
 """What a model's program tells the runtime about itself. docs/compiling.md has the formats."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -14,10 +15,12 @@ from shortrt.compiler.backend.vm import Function
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, dims, dtype, kind, operands
 from shortrt.compiler.graph.operators.bodies import ending
+from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import TO_MLIR
 from shortrt.dtypes import kind as kind_of_type
 
 SIGNATURE_VERSION = ORIGINS_VERSION = 1
+_BOUNDS = [2**n for n in range(21)]
 _READ_SIZE = 1024  # a guess at a size that depends on the values of the inputs
 # In the units of a kernel's work, about twice what other threads cost: to wake them and hear back, and for a dispatch.
 _HANDING_OVER, _DISPATCH = 400_000, 20_000
@@ -29,7 +32,7 @@ def reflection(graph: Graph, interface: contracts.Interface, entry: Entry, is_gp
     is_static = all(sizes.is_fixed(dims(value)) for value in inputs)
     stateful = bool(interface.state) or interface.is_random
     may_be_small = not stateful and not is_gpu
-    bounds = takewhile(lambda bound: may_be_small and _is_small(entry, bound), (4**n for n in range(1, 8)))
+    bounds = takewhile(lambda bound: may_be_small and _is_small_up_to(entry, inputs, bound), _BOUNDS)
     signature = {
         "version": SIGNATURE_VERSION,
         "inputs": [
@@ -42,7 +45,7 @@ def reflection(graph: Graph, interface: contracts.Interface, entry: Entry, is_gp
         ],
         **_axes(graph, inputs),
         "stateful": stateful,
-        "small": is_static and may_be_small and _is_small(entry, _READ_SIZE),
+        "small": is_static and may_be_small and _is_small(entry, {}),
         "small_up_to": 0 if is_static else max(bounds, default=0),
         "parameters": [],
         "unaligned": not is_gpu,
@@ -90,13 +93,25 @@ def _axes(graph: Graph, inputs: Sequence[Value]) -> dict[str, Any]:
     return {"equal_axes": list(distinct.values()), "fixed_axes": [(*places[size], n) for size, n in fixed.items()]}
 
 
-def _is_small(entry: Entry, bound: int) -> bool:
-    """Whether one thread is done as soon as several, with every dynamic size as large as `bound`."""
+def _is_small(entry: Entry, axes: Mapping[Size, int]) -> bool:
+    """Whether one thread is done as soon as several, with these sizes for the dynamic axes."""
     f, left = Function(), _HANDING_OVER * (1 + entry.waits) + _DISPATCH * len(entry.launches)
-    size = Formulas(f, lambda _: bound)
+    size = Formulas(f, lambda symbol: axes.get(symbol, _READ_SIZE))
     for kernel, numbers in entry.launches:
         given = {name: size(formula) for name, formula in numbers.items()}
         left -= abs(int(in_kernel(f, given | {kernel.workers.name: 1})(kernel.work)))
         if left < 0:
             return False
     return True
+
+
+def _is_small_up_to(entry: Entry, inputs: Sequence[Value], bound: int) -> bool:
+    """The dynamic axes of each input multiply to `bound`. The most work is likely where one of them is all of it."""
+    dynamic = [[size for size in dims(value) if not isinstance(size, int)] for value in inputs]
+    for longest in range(max(map(len, dynamic))):
+        axes = {
+            size: bound if at == min(longest, len(own) - 1) else 1 for own in dynamic for at, size in enumerate(own)
+        }
+        if not _is_small(entry, axes):
+            return False
+    return _is_small(entry, {size: math.ceil(bound ** (1 / len(own))) for own in dynamic for size in own})

@@ -7,7 +7,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.backend import nodes
 from shortrt.compiler.backend.fusion import Fused
-from shortrt.compiler.backend.tracing import Traced, trace
+from shortrt.compiler.backend.nests import Traced, trace
 from shortrt.compiler.graph.core import bodies, kind
 
 

@@ -104,6 +104,9 @@ OPERATORS: dict[str, Operator] = {
     **{f"Bitwise{name}": Operator(1, None, _same(formula), formula) for name, formula in _LOGIC.items()},
     "BitShift": Operator(3, None, Integers.shift),
     "Exp": Operator(18, exponentials.exp),
+    # Two short cuts for a softmax, which ONNX lacks: a maximum that passes over NaN, and e^x for x <= 0.
+    "MaxOfNumbers": Operator(1, lambda a, b: a.code.at_least(a, b)),
+    "ExpOfNegative": Operator(12, exponentials.exp_of_negative),
     "Expm1": Operator(20, exponentials.expm1),
     "Sinh": Operator(36, exponentials.sinh),
     "Cosh": Operator(28, exponentials.cosh),

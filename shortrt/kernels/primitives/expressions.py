@@ -50,6 +50,7 @@ class Span(NamedTuple):
     extent: Size  # the variable stays below it
     likely: int  # a guess at the extent, which only steers the schedule
     is_whole: bool = True  # it runs from 0 to the extent
+    may_split: bool = False  # into two loops, while the nest is being made
 
 
 class Nest(NamedTuple):

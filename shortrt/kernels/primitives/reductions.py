@@ -18,16 +18,19 @@ BLOCK = 32  # terms that a lane adds up before they join the total
 _TOGETHER = 4  # vectors, so that a step need not wait for the last
 
 
-def identity(k: Code, operator: str, dtype: DType, lanes: int) -> Value:
+def neutral(operator: str, dtype: DType) -> float:
     """The result of combining no elements."""
-    number: float = int(operator == "Mul")
-    if operator in ("LogAddExp", "Max", "Min") and dtypes.kind(dtype) == "f":
-        number = np.inf if operator == "Min" else -np.inf
-    elif operator in ("Max", "Min") and dtypes.kind(dtype) == "b":
-        number = operator == "Min"
-    elif operator in ("Max", "Min"):
-        number = ml_dtypes.iinfo(dtype).max if operator == "Min" else ml_dtypes.iinfo(dtype).min
-    x = arithmetic.constant(k, number, dtype)
+    if operator in ("Add", "Mul"):
+        return int(operator == "Mul")
+    if dtypes.kind(dtype) == "b":
+        return operator == "Min"
+    if dtypes.kind(dtype) == "f":
+        return np.inf if operator == "Min" else -np.inf
+    return int(ml_dtypes.iinfo(dtype).max if operator == "Min" else ml_dtypes.iinfo(dtype).min)
+
+
+def identity(k: Code, operator: str, dtype: DType, lanes: int) -> Value:
+    x = arithmetic.constant(k, neutral(operator, dtype), dtype)
     return k.lift(x, x.element, lanes)
 
 

@@ -15,7 +15,7 @@ from shortrt.compiler.graph.operators.reductions import AROUND, REDUCTIONS, is_n
 from shortrt.compiler.graph.operators.shaping import SHAPING, reshape
 from shortrt.compiler.graph.operators.tensors import indexed, new_axis, number, run_kernel
 from shortrt.compiler.graph.sizes import Size
-from shortrt.dtypes import TO_MLIR
+from shortrt.dtypes import BITS, TO_MLIR
 from shortrt.kernels.layers.epilogue import Epilogue
 from shortrt.kernels.layers.product import matrices
 
@@ -53,19 +53,19 @@ def _reduction(graph: Graph, node: Node) -> Result:
 def _softmax(graph: Graph, node: Node) -> Result:
     """A SafeSoftmax gives zeros where every element is -inf."""
     add, (x,), axes = graph.add, operands(node), [attributes(node).get("axis", -1)]
-    top, is_safe = combined(graph, "Max", x, axes), node.op_type == "SafeSoftmax"
+    top, is_safe = combined(graph, "MaxOfNumbers", x, axes), node.op_type == "SafeSoftmax"
     shifted = x - (add("Where", add("Equal", top, -np.inf), 0, top) if is_safe else top)
-    total = combined(graph, "Add", weights := add("Exp", shifted), axes)
+    total = combined(graph, "Add", weights := add("ExpOfNegative", shifted), axes)
     return add("Mul", weights, add("Reciprocal", add("Where", add("Equal", total, 0), 1, total) if is_safe else total))
 
 
 def _log_softmax(graph: Graph, node: Node) -> Result:
     """The largest term is 1, and is kept out of the sum so that a small loss keeps its digits."""
     add, (x,), axes = graph.add, operands(node), [attributes(node).get("axis", -1)]
-    shifted = x - combined(graph, "Max", x, axes)
+    shifted = x - combined(graph, "MaxOfNumbers", x, axes)
     is_top = add("Equal", shifted, 0)
     ties = combined(graph, "Add", add("Where", is_top, graph.constant(1, dtype(x)), 0), axes) - 1
-    others = combined(graph, "Add", add("Where", is_top, 0, add("Exp", shifted)), axes)
+    others = combined(graph, "Add", add("Where", is_top, 0, add("ExpOfNegative", shifted)), axes)
     return add("Sub", shifted, add("Log1p", others + ties))
 
 
@@ -112,7 +112,7 @@ def _convolution(graph: Graph, node: Node) -> Result:
 
 def _concatenation(graph: Graph, node: Node) -> Result:
     """Each of many parts is written into its place by a dispatch of its own."""
-    if len(node.inputs) <= _MOST_PARTS:
+    if len(node.inputs) <= _MOST_PARTS or BITS.get(dtype(node.outputs[0])) == 4:
         return None
     shape, element = dims(node.outputs[0]), dtype(node.outputs[0])
     axis, whole = attributes(node)["axis"] % len(shape), graph.own("Empty", [], shape, element, shape)

@@ -10,11 +10,12 @@ from onnx_ir import Node, Value
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank
 from shortrt.compiler.graph.operators.padding import pad
-from shortrt.compiler.graph.operators.primitives import Taps, identity, window
+from shortrt.compiler.graph.operators.primitives import Taps, window
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import arange, full, indexed, pick, take_along
 from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.kernels.layers.window import Window
+from shortrt.kernels.primitives.reductions import neutral
 
 _SMALL_WINDOW = 9  # elements
 _NARROW_PADDING = 64  # likewise
@@ -85,7 +86,7 @@ def pool(graph: Graph, node: Node) -> Result:
             return window(graph, operator, y, axes)
         for axis, taps in axes.items():
             if axis == last and pads_rows:  # The lanes of a vector then all have the same taps.
-                filler = graph.constant(identity(operator, dtype(y)), dtype(y))
+                filler = graph.constant(neutral(operator, dtype(y)), dtype(y))
                 y = pad(graph, y, [*[0] * last, before[-1]], [*[0] * last, after[-1]], filler)
                 taps = _taps(dims(y)[-1], positions[-1], lengths[-1], strides[-1], dilations[-1], 0, 0)
             y = window(graph, operator, y, {axis: taps})

@@ -6,17 +6,14 @@ docs/architecture.md lists all the primitives.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
-import numpy as np
 from onnx_ir import Value
 
-from shortrt import dtypes
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, dims, dtype, rank
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.shaping import reshape, take_runs
 from shortrt.compiler.graph.sizes import Size
-from shortrt.dtypes import DType
+from shortrt.kernels.primitives.reductions import neutral
 
 _WORTH_SHARING = 1 << 18  # elements of a reduction on a CPU
 _ENOUGH_ITEMS = 16  # for a CPU's threads
@@ -35,15 +32,6 @@ class Taps(NamedTuple):
     stop: Callable[[Size], Size]
     place: Callable[[Size, Size], Size]
     overlaps: bool = False  # two results share elements
-
-
-def identity(operator: str, element: DType) -> float:
-    """What combining no elements gives."""
-    if operator in ("Add", "Mul"):
-        return int(operator == "Mul")
-    if dtypes.kind(element) in "bf":
-        return (-np.inf, np.inf)[operator == "Min"] if dtypes.kind(element) == "f" else operator == "Min"
-    return int(ml_dtypes.iinfo(element).max if operator == "Min" else ml_dtypes.iinfo(element).min)
 
 
 def window(graph: Graph, operator: str, x: Value, axes: dict[int, Taps]) -> Value:
@@ -139,7 +127,7 @@ def scanned(graph: Graph, operator: str, x: Value, axis: int, levels: int = 3) -
 
     def padded(y: Value, front: Size, back: Size) -> Value:
         widths = ([width if each == axis else 0 for each in range(rank(y))] for width in (front, back))
-        return pad(graph, y, *widths, graph.constant(identity(operator, dtype(x)), dtype(x)))  # type: ignore[call-arg, arg-type]
+        return pad(graph, y, *widths, graph.constant(neutral(operator, dtype(x)), dtype(x)))  # type: ignore[call-arg, arg-type]
 
     run = sizes.clamp(length, 1, _GPU_RUN)  # or many short rows would take the memory of long ones
     count = sizes.steps(length, run)
