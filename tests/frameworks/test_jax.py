@@ -127,7 +127,8 @@ def test_static_and_unused_arguments():
         program(x, floats(2), 4)
 
 
-SAMPLE = """jnp.isnan float32, max float32, atan2 float32, div int32, shift_right_arithmetic int8, jnp.gcd int32,
+SAMPLE = """nn.relu float32, jnp.isnan float32, max float32, atan2 float32, div int32, shift_right_arithmetic int8,
+    jnp.gcd int32,
     convert float32 to uint8, convert bool to uint16, convert through float8_e4m3fn, jnp.argmax float32,
     sort by two keys, reduce by a function, gradient of a max pool, matmul bool, gather after a sort,
     scatter max float32, scatter after a sort, div complex64, complex constant, constants of bfloat16, rfft and back,

@@ -82,7 +82,7 @@ def _elementwise(w: Writer, op: Any, *given: Tensor) -> Tensor:
     if name != "bitcast_convert":
         operands = [x.to(working_type(x.dtype)) for x in operands]
     if name == "maximum" and given[1].number == 0 and given[1].pending is not None and kind(dtype) == "f":
-        result = operands[0].apply("Relu")
+        result = operands[0].apply("Relu") + 0  # the sum takes the sign from a zero
     else:
         result = _formula(op, dtype, *operands)
     made, term = (name, *given), result.to(dtype).term
