@@ -191,10 +191,10 @@ def _window(graph: Graph, node: Node) -> list[Size | None]:
         graph.require_equal([channels], [inputs])
     strides, dilations = (options.get(name, [1] * count) for name in ("strides", "dilations"))
     pads, same = options.get("pads", [0] * 2 * count), options.get("auto_pad", "").startswith("SAME")
-    result: list[Size | None] = [batch, None if convolves else channels]
+    result: list[Size | None] = [batch, dims(others[0])[0] if convolves else channels]
     for axis, (size, stride) in enumerate(zip(image, strides, strict=True)):
         slack = pads[axis] + pads[count + axis] - (window[axis] - 1) * dilations[axis] - 1
-        if isinstance(size, int) or options.get("ceil_mode"):
+        if sizes.is_fixed([size, slack]) or options.get("ceil_mode"):
             result.append(None)
         elif same:
             result.append(sizes.steps(size, stride))
@@ -223,7 +223,7 @@ def _sized_by_input(graph: Graph, node: Node) -> list[Size]:
 _RULES: dict[str, Rule] = {
     "Concat": _concat,
     "Gemm": _gemm,
-    "MatMul": _matmul,
+    **dict.fromkeys(("MatMul", "MatMulInteger"), _matmul),
     "MelWeightMatrix": _mel_weights,
     "OneHot": _one_hot,
     **dict.fromkeys(("Cast", "GroupNormalization", "MeanVarianceNormalization"), _same),
