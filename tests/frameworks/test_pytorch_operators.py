@@ -82,6 +82,21 @@ def test_adaptive_pools_take_any_size():
             np.testing.assert_allclose(ours, theirs, 1e-5, 1e-6, strict=True)
 
 
+def test_bags_of_any_number_load(run_python):
+    """In a process of its own, since eager PyTorch crashes on indices without a bag, and a load tries small sizes."""
+    done = run_python(
+        """
+        import shortrt as srt, torch
+        net, axes = torch.nn.EmbeddingBag(9, 4, padding_idx=0).eval(), ({0: torch.export.Dim.AUTO},) * 2
+        program = srt.load(net, example=(torch.arange(6), torch.tensor([0, 2])), dynamic_shapes=axes)
+        given = torch.arange(9), torch.tensor([0, 4, 4])
+        torch.testing.assert_close(torch.from_dlpack(program(*given)), net(*given))
+        """,
+        600,
+    )
+    assert done.returncode == 0, done.stderr
+
+
 # Each takes a matrix of 4 by 4, and 4 integers.
 MAY_RAISE = {
     "embedding": lambda x, i: F.embedding(i, x),

@@ -67,7 +67,7 @@ def _by_tuples(graph: Graph, node: Node) -> tuple[list[Size], list[int | Value],
     columns = [_admitted(graph, pick(graph, given, -1, at), dims(x)[first + at]) for at in range(depth)]
     indices = [reshape(graph, column, [*outer, *[1] * len(rest)]) for column, _ in columns]
     places = [*range(first), *indices, *range(len(outer), len(outer) + len(rest))]
-    return [*outer, *rest], places, any(is_checked for _, is_checked in columns)  # type: ignore[return-value]
+    return [*outer, *rest], places, any(is_checked for _, is_checked in columns)
 
 
 def _gather_elements(graph: Graph, node: Node) -> Result:

@@ -44,6 +44,11 @@ class _AsTraced(torch.fx.Interpreter):  # type: ignore[misc]
                 raise ValueError(node.name)
         return result
 
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if "embedding_bag" in str(target) and args[1].numel() and not args[2].numel():
+            raise ValueError("indices without a bag")  # for which PyTorch would crash
+        return super().call_function(target, args, kwargs)
+
 
 def _inputs(fakes: Sequence[Any], examples: Sequence[Any], sizes: Mapping[Any, int]) -> Iterator[list[Any]]:
     """Normal floats with the start of the example's integers, and then values that hardly any module rejects."""

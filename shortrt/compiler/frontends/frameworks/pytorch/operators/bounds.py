@@ -9,7 +9,7 @@ from shortrt.compiler.frontends.frameworks.pytorch.operators.writing import Tabl
 
 # By operator, its argument that eager PyTorch refuses if it is negative.
 _FROM_START = {
-    **dict.fromkeys((aten.gather, aten.index_add, aten.index_copy, aten.index_reduce, aten.index_select), "index"),
+    **dict.fromkeys((aten.gather, aten.index_add, aten.index_copy, aten.index_select), "index"),
     **dict.fromkeys((aten.scatter, aten.scatter_add, aten.scatter_reduce), "index"),
     **dict.fromkeys((aten.embedding, aten.embedding_bag, aten.max_unpool2d, aten.max_unpool3d), "indices"),
     **dict.fromkeys((aten.cross_entropy_loss, aten.multi_margin_loss), "target"),
