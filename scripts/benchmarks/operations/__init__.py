@@ -21,32 +21,36 @@ _TURN = 0.025  # seconds
 _TOLERANCES = {2: 1e-2, 4: 1e-3, 8: 1e-9}  # by the bytes of a float
 
 
-def _measure(name: str) -> Row:
+def _measure(name: str) -> tuple[Row, float]:
+    """The case's row, and its ratio where the result is kept as well, so that `numpy` has to copy it."""
     model, feed = CASES[name].model(), CASES[name].feed()
     program = srt.load(model, srt.device(workers=THREADS), check=False)
 
-    def ours() -> list[Array]:
+    def kept() -> list[Array]:
         results = program(**feed)
         return [each.numpy() for each in results] if isinstance(results, tuple) else [results.numpy()]
+
+    def ours() -> list[Array]:
+        return [program(**feed).numpy()] if len(wanted) == 1 else kept()
 
     # The reference has one thread, since with more ONNX Runtime loses updates where a scatter's indices repeat.
     wanted = reference_session(model.SerializeToString()).run(None, feed)
     expected = [Expected(key, x, _TOLERANCES.get(x.itemsize, 0)) for key, x in zip("yz", wanted, strict=False)]
     if why := difference(ours(), expected):
-        return Row(name, math.nan, target=_WORST, setting=f"wrong: {why}")
+        return Row(name, math.nan, target=_WORST, setting=f"wrong: {why}"), math.nan
     theirs = partial(session(model.SerializeToString()).run, None, feed)
-    mine, peer = take_turns(partial(turn, ours, _TURN), partial(turn, theirs, _TURN), rounds=3)
-    return Row(name, mine, ONNX_RUNTIME, peer, target=_WORST)
+    mine, copied, peer = take_turns(*(partial(turn, call, _TURN) for call in (ours, kept, theirs)), rounds=3)
+    return Row(name, mine, ONNX_RUNTIME, peer, target=_WORST), copied / peer
 
 
 def run() -> Iterator[Row]:
     names = [name for name in CASES if re.search(settings.pattern, name)]
     if not names:
         raise SystemExit(f"No case matches {settings.pattern!r}. They are {', '.join(CASES)}.")
-    ratios = {}
+    ratios, if_kept = {}, {}
     for name in names:
         try:
-            row = _measure(name)
+            row, if_kept[name] = _measure(name)
         except srt.Error as error:
             row = Row(name, math.nan, target=_WORST, setting=f"refused: {str(error).splitlines()[0]}")
         if row.peer is not None:
@@ -58,4 +62,5 @@ def run() -> Iterator[Row]:
         setting = f"{THREADS} threads each"
         yield Row(f"{label}, mean", statistics.mean(ratios.values()), unit="×", target=_MEAN, setting=setting)
         yield Row(f"{label}, geometric mean", statistics.geometric_mean(ratios.values()), unit="×")
+        yield Row(f"{label}, mean if the result is kept", statistics.mean(map(if_kept.__getitem__, ratios)), unit="×")
         yield Row(f"{label}, worst ({worst})", ratios[worst], unit="×", target=_WORST)

@@ -85,7 +85,7 @@ class Dispatcher:
 
     def layer(self, step: Step) -> None:
         memory, node, kernel = self._memory, step.node, step.node.meta["details"]["kernel"]
-        given, numbers = nodes.data(node), {}
+        given, numbers = nodes.data(node), dict[str, sizes.Size]()
         for x, buffer in zip(given, kernel.arguments, strict=True):
             pairs = zip(buffer.shape, dims(x), strict=False)
             numbers |= {size.name: formula for size, formula in pairs if isinstance(size, language.Value)}
@@ -100,7 +100,7 @@ class Dispatcher:
         }
         for buffer in kernel.outputs:
             if buffer not in storages:
-                nbytes = WIDTHS[buffer.pointer.element]
+                nbytes: int | str = WIDTHS[buffer.pointer.element]
                 for size in buffer.shape:
                     nbytes = self._f.apply("muli", nbytes, compute(size))
                 storages[buffer] = memory.new(nbytes, sizes.likely(byte_count(node.outputs[0])))

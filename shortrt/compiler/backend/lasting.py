@@ -16,7 +16,7 @@ SOURCE = "source"
 
 def updates_in_place(olds: Sequence[Value], news: Sequence[Value]) -> dict[Node, Value]:
     """The nodes that lead from such memory to its own new value by writing parts of it, each with that memory."""
-    found = {}
+    found: dict[Node, Value] = {}
     for old, new in zip(olds, news, strict=True):
         chain, value = [], nodes.home(new)
         while (node := value.producer()) is not None and kind(node) in nodes.IN_PLACE:

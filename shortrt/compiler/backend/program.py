@@ -113,7 +113,7 @@ class _Start:
             f.lines.append(f"vm.cond_fail {f.i32(status)}, {quoted(message)}")
 
     def load_kernels(self, batches: Sequence[Batch], names: Sequence[str]) -> None:
-        f, text, homes = self._f, self._commands.text, {}
+        f, text, homes = self._f, self._commands.text, dict[str, str]()
         for batch in batches:
             given = (
                 text(batch.format),

@@ -46,8 +46,7 @@ class Tracer:
             place = Place(dims(value), place.flat)
         if (key := (value, place.flat)) not in self._known:
             node = value.producer()
-            is_stored = node is None or (value in self._stored and kind(node) not in nodes.SOURCES)
-            if is_stored:
+            if node is None or (value in self._stored and kind(node) not in nodes.SOURCES):
                 found = self._load(value, place.flat)
             elif value is not self._parked:
                 found = self.computed(node, place)

@@ -1,1 +1,1 @@
-"""Operators that IREE lacks or gets wrong, each rewritten into others by one function."""
+"""Each operator, rewritten into simpler ones and at last into primitives by one function."""

@@ -1,4 +1,4 @@
-"""If, Loop and Scan: the sizes inside their bodies, and the forms of them that IREE gets right."""
+"""If, Loop and Scan: the sizes inside their bodies, and the plain forms of them that the back end takes."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -273,7 +273,7 @@ def _sequence_map(graph: Graph, node: Node) -> Result:
 
 
 def _scan(graph: Graph, node: Node) -> Result:
-    """As a Loop. IREE's Scan goes forwards along the first axis whatever the attributes say, and needs fixed sizes."""
+    """As a Loop, which picks each step's part of the inputs along the axis and in the direction that is given."""
     options, (body,) = attributes(node), bodies(node)
     count = len(node.inputs) - options["num_scan_inputs"]
 

@@ -83,9 +83,8 @@ def _scatter(graph: Graph, node: Node) -> Result:
     updates = reshape(graph, updates, shape)
     if reduction == "mean" and dtype(x).kind not in "biu":
         ones = full(graph, dims(x), 1, dtype(x)), full(graph, shape, 1, dtype(x))
-        return scattered(graph, x, updates, places, "Add", is_checked) / scattered(
-            graph, *ones, places, "Add", is_checked
-        )
+        sums, counts = (scattered(graph, a, b, places, "Add", is_checked) for a, b in ((x, updates), ones))
+        return graph.add("Div", sums, counts)
     if reduction not in _REDUCTIONS:
         raise refusal(node, f"as a {reduction} of {dtype(x).name}")
     operator = (

@@ -130,7 +130,7 @@ def integer_product(graph: Graph, node: Node) -> Result:
     stored = np.uint8 if has_byte_products(graph.machine) else np.int16
     x = graph.add("Pad", graph.cast(rows if a_shift else a, stored), [0] * (2 * rank(a) - 1) + [-depth % 4])
     part = Part(Weight(weights.T), Epilogue("", element="i32"))
-    sums = run_kernel(graph, dense, dims(node.outputs[0]), x, part, why="both factors are integers")
+    sums: Value = run_kernel(graph, dense, dims(node.outputs[0]), x, part, why="both factors are integers")
     sums -= a_zero * weights.sum(0, np.int32)
     if (known := constant(b_zero)) is not None and not known.any():
         return sums
