@@ -127,7 +127,7 @@ class _Recorder:
         self.verdicts: dict[str, Verdict] = {}
         self.nodes: dict[str, str | None] = {}
 
-    def judge(self, job: Job, program: bytes) -> Verdict:
+    def judge(self, job: Job, program: Path | bytes) -> Verdict:
         self.verdicts[job.recipe.name] = verdict = self.checker.judge(job, program)
         if verdict.state == "differs":
             place = self.checker.locate(job, verdict, exactly=True)

@@ -27,7 +27,7 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
 class Placed(NamedTuple):
     """What the launches of one dispatch do in a call. A figure is None where it is not known."""
 
-    nodes: list[list[str]]  # for each place in the model that uses it
+    nodes: list[list[str]]  # for each place in the model that uses it, with its products first
     shape: list[int | None] | None  # of the first one's result
     flops: int | None
     nbytes: int | None
@@ -59,7 +59,8 @@ def place(origins: dict[str, Any], name: str, shapes: Sequence[Sequence[int]]) -
     nbytes = total([each.get("nbytes") for each in uses])
     shapes_in_first = [costs[node]["shape"] for each in uses[:1] for node in each["nodes"] if node in costs]
     shape = list(map(value, shapes_in_first[-1])) if shapes_in_first else None
-    return Placed([each["nodes"] for each in uses], shape, flops, nbytes)
+    nodes = [list(dict.fromkeys([*each.get("products", ()), *each["nodes"]])) for each in uses]
+    return Placed(nodes, shape, flops, nbytes)
 
 
 def headline(nodes: Sequence[str], most: int = 60) -> str:

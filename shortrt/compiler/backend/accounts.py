@@ -35,7 +35,8 @@ def of_nest(traced: Traced, result: Value) -> Account:
     multiplying = {label(node) for node in traced.nodes if kind(node) == "Mul"}
     summing = {label(node) for node in traced.nodes if kind(node) in nodes.REDUCTIONS}
     nbytes = _total([*reads, touched(result, [traced.nest.loops])])
-    return Account(list(dict.fromkeys(map(label, traced.nodes))), sorted(multiplying & summing), nbytes)
+    computed = dict.fromkeys(label(node) for node in traced.nodes if kind(node) not in nodes.ALIASES)
+    return Account(list(computed), [name for name in computed if name in multiplying & summing], nbytes)
 
 
 def of_layer(graph: Graph, node: Node, kernel_name: str) -> Account:
