@@ -50,8 +50,10 @@ def test_kokoro():
     """Its vocoder reads the angles of silent bins of a spectrum, which are rounding, so only the loudness is alike."""
     program, peer = spoken(*KOKORO)
     for feed in phrases():
-        sounds = program(**feed).numpy(), peer.run(None, feed)[0]
-        assert np.corrcoef([sound.reshape(-1, 600).std(1) for sound in sounds])[0, 1] > 0.8
+        # A nudge of a millionth takes ONNX Runtime's own correlation down to 0.93. A single NaN fails the mean.
+        nudged = [program(**feed | {"style": feed["style"] * np.float32(1 + n * 1e-6)}).numpy() for n in range(6)]
+        loudness = [sound.reshape(-1, 600).std(1) for sound in (peer.run(None, feed)[0], *nudged)]
+        assert np.corrcoef(loudness)[0, 1:].mean() > 0.9
 
 
 def test_kokoro_on_either_side_of_those_angles():

@@ -18,6 +18,7 @@ from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import Array, DType
 
 _LARGEST_MATRIX = 512  # points of a transform that is one product
+_LEAN = 1e-12  # no power of two, so that the two parts round differently
 # A convolution's length is the cube of one of these. Each cube is about twice the one before.
 _RADICES = (4, 6, *(first << power for power in range(8) for first in (8, 10, 12)))
 
@@ -139,12 +140,12 @@ def _short(graph: Graph, x: Value, bins: int, sign: int) -> Value:
     """The same as one product, which reads and writes the parts as they lie."""
     *rows, count, parts = dims(x)
     matrix = _roots(count, bins, count, sign)[:, None] * np.array([[1], [1j]])[:parts]
-    if parts == 1 and count.bit_count() > 1:
-        # PyTorch exports the angle of a negative number as -pi unless its imaginary part is above zero. At these
-        # lengths ONNX Runtime's rounding lifts it there, and vocoders rely on that. The first bin leans the same way.
-        matrix[..., 0] *= 1 - 2.0**-40 * 1j
-    if parts == 1:  # The middle bin is real, where the sine of a rounded pi is not quite zero.
-        matrix.imag[..., 2 * np.arange(bins) == count] = 0
+    if parts == 1:
+        # The first bin and the middle one are real. PyTorch exports an angle as atan(imag / real), which is NaN where a
+        # sum cancels exactly, and -pi for a negative number unless `imag` is above zero. At lengths that are no power
+        # of two, ONNX Runtime's rounding prevents both, and vocoders rely on that. So these bins lean a little.
+        is_real = 2 * np.arange(bins) % count == 0
+        matrix[..., is_real] = matrix[..., is_real].real * (1 - _LEAN * 1j * (count.bit_count() > 1))
     matrix = matrix.view(np.float64).reshape(count * parts, 2 * bins).astype(dtype(x))
     return reshape(graph, graph.add("MatMul", reshape(graph, x, [*rows, count * parts]), matrix), [*rows, bins, 2])
 

@@ -10,7 +10,7 @@ from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dim
 from shortrt.compiler.graph.inference import broadcast
 from shortrt.compiler.graph.operators.reductions import reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape
-from shortrt.compiler.graph.operators.tensors import indexed, new_axis, pick
+from shortrt.compiler.graph.operators.tensors import indexed, move_axis, new_axis, pick
 from shortrt.compiler.graph.sizes import Size
 
 Term = tuple[Value, list[str]]  # a tensor, and a name for each axis
@@ -26,7 +26,7 @@ def _gemm(graph: Graph, node: Node) -> Result:
 
 def general_product(graph: Graph, node: Node) -> Result:
     (a, b, c), options = operands(node, 3), attributes(node)
-    a, b = (graph.add("Transpose", x) if options.get(name) else x for x, name in ((a, "transA"), (b, "transB")))
+    a, b = (move_axis(graph, x, -1, -2) if options.get(name) else x for x, name in ((a, "transA"), (b, "transB")))
     y = graph.add("MatMul", a, b)
 
     def scaled(x: Value, factor: float) -> Value:
