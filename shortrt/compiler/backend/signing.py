@@ -23,7 +23,7 @@ SIGNATURE_VERSION = ORIGINS_VERSION = 1
 _BOUNDS = [2**n for n in range(21)]
 _READ_SIZE = 1024  # a guess at a size that depends on the values of the inputs
 # In the units of a kernel's work, about twice what other threads cost: to wake them and hear back, and for a dispatch.
-_HANDING_OVER, _DISPATCH = 400_000, 20_000
+_HANDING_OVER, _DISPATCH = 1_100_000, 20_000
 
 
 def reflection(graph: Graph, interface: contracts.Interface, entry: Entry, is_gpu: bool) -> dict[str, object]:

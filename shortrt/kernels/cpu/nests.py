@@ -15,6 +15,7 @@ from shortrt.kernels.primitives.scans import scan
 from shortrt.kernels.primitives.scopes import Scope
 
 _ITEM = 4096  # elements, enough to hide the divisions that find an item's place
+_BYTES = 12  # that come from the last cache in the time of a unit of work
 _SQUARE = 64  # the side of a transposed item
 
 Runs: TypeAlias = dict[Expr, tuple[Index, Index]]  # the start and the stop of each loop that is still to be opened
@@ -27,7 +28,7 @@ def schedule(scope: Scope, nest: Nest) -> None:
         ceil_div(scope.extent(loop), lengths[loop]) if loop in lengths else scope.extent(loop) for loop in chosen.shared
     ]
     items = product(grid)
-    work = _work(scope, nest) // (k.at_least(items, 1) * min(chosen.lanes * 4, k.lanes)) + 1
+    work = _work(scope, nest, min(chosen.lanes * 4, k.lanes)) // k.at_least(items, 1) + 1
     runs: Runs = {}
     for loop, place in zip(chosen.shared, unravel(k.distribute(items, work), grid), strict=True):
         if loop in lengths:
@@ -44,17 +45,20 @@ def schedule(scope: Scope, nest: Nest) -> None:
     _open(scope, nest, chosen, runs)
 
 
-def _work(scope: Scope, nest: Nest) -> Index:
-    """Instructions on single elements, for the whole nest."""
+def _work(scope: Scope, nest: Nest, lanes: int) -> Index:
+    """That of the arithmetic or that of the memory's traffic, whichever takes longer."""
 
     def rounds(loops: set[Expr]) -> Index:
         return product([scope.extent(loop) for loop in sorted(loops, key=lambda loop: loop.detail.number)])
 
-    total = rounds(set(nest.loops)) * (2 * costs.weight(nest.value) + 4)
+    instructions = rounds(set(nest.loops)) * (costs.weight(nest.value) + 2)
+    moved = rounds(set(nest.loops)) * nest.value.dtype.itemsize
     for expr in parts(nest.value):
         if expr.op == "reduce":
-            total += rounds(expr.loops | set(expr.detail[1])) * (2 * costs.weight(expr.args[0]) + 2)
-    return total
+            instructions += rounds(expr.loops | set(expr.detail[1])) * (costs.weight(expr.args[0]) + 1)
+        elif expr.op == "load":
+            moved += rounds(set(expr.loops)) * expr.dtype.itemsize
+    return scope.k.at_least(instructions // lanes, moved // _BYTES)
 
 
 def _run_lengths(nest: Nest, chosen: Plan) -> dict[Expr, int]:
