@@ -14,7 +14,7 @@ from shortrt.dtypes import FROM_HAL, Array, unpack_nibbles
 from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
 from shortrt.formats.mapping import aligned_copy, map_file, read_file
 from shortrt.formats.vmfb.container import Container
-from shortrt.formats.vmfb.module import FAULTS, ExportedFunction, read_info, why_not_runnable
+from shortrt.formats.vmfb.module import FAULTS, RECYCLE, ExportedFunction, read_info, why_not_runnable
 from shortrt.hal import single_queue
 from shortrt.hal.backend import Backend
 from shortrt.hal.device import backend_of
@@ -23,6 +23,7 @@ from shortrt.hal.faults import NO_INPUTS, Faults, Status, explain
 from shortrt.hal.loans import lend_module
 from shortrt.hal.locks import FORKED, Locked
 from shortrt.hal.queue import NativeCall, settle, wait_for
+from shortrt.hal.recycling import result_allocator
 from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, python_module, reason, rt, value_list
 from shortrt.hal.spans import Span
 from shortrt.hal.weights import Weights
@@ -156,6 +157,8 @@ class Context:
         try:
             with self.lock:
                 self.device.queue.alone(self.vm.register_modules, [module.vm])
+                if not self.device.is_async and (recycle := module.vm.lookup_function(RECYCLE)):
+                    self.vm.invoke(recycle, value_list([result_allocator(os.getpid())]), ValueList(0))
         except FAILURES as error:
             raise LoadError(f"{info.source} cannot start on {self.device}: {reason(error)}.") from None
         self._linked[info.name] = module

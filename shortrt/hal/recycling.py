@@ -3,11 +3,12 @@
 IREE zeroes what it allocates, which for a buffer that malloc recycles costs half as much as filling it.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from shortrt.hal.runtime import pin, rt
+from shortrt.hal.runtime import INSTANCE, ValueList, pin, rt, value_list
 
 # Smaller buffers are zeroed in no time, and larger ones are fresh pages, which come zeroed.
 SMALLEST, LARGEST = 256 << 10, 32 << 20
@@ -25,14 +26,31 @@ def keep_freed_memory() -> None:
     np.empty(_HEAP_BLOCK, np.uint8)
 
 
+def _owner(allocator: str) -> Any:
+    """An allocator comes only with a device. Its heap memory serves any CPU device."""
+    driver = pin(rt.create_hal_driver("local-sync"))
+    return pin(driver.create_device(driver.query_available_devices()[0], allocators=[allocator]))
+
+
+@cache
+def result_allocator(process: int) -> Any:
+    """For a model's large results on the calling thread, as a reference that the VM takes.
+
+    It has more places than its bytes can fill, since it drops buffers to make room only for bytes.
+    """
+    module = rt.create_hal_module(INSTANCE, _owner(f"caching:*={LARGEST};{LARGEST};1024"))
+    context, found = pin(rt.VmContext(INSTANCE, [module])), 0
+    for name in ("devices.get", "device.allocator"):
+        context.invoke(module.lookup_function(name), value_list([found]), outputs := ValueList(1))
+        found = outputs.get_as_ref(0)
+    return pin(found)
+
+
 class Recycler:
     """IREE's caching allocator, which takes a buffer back only once native code has let go of it too."""
 
     def __init__(self) -> None:
-        # An allocator comes only with a device. Its heap memory serves any CPU device.
-        driver = pin(rt.create_hal_driver("local-sync"))
-        owner = pin(driver.create_device(driver.query_available_devices()[0], allocators=[f"caching:*=*;*;{_KEPT}"]))
-        self._allocator = owner.allocator
+        self._allocator = _owner(f"caching:*=*;*;{_KEPT}").allocator
         self._sizes: set[int] = set()
         self._requests = 0
 

@@ -12,7 +12,7 @@ from shortrt.compiler.backend.entry import COUNTERS, Entry
 from shortrt.compiler.backend.library import Batch
 from shortrt.compiler.backend.vm import BUFFER, FENCE, VIEW, Function, quoted
 from shortrt.compiler.contracts import Interface
-from shortrt.formats.vmfb.module import FAULTS, SEED
+from shortrt.formats.vmfb.module import FAULTS, RECYCLE, SEED
 
 _DEVICE = "!vm.ref<!hal.device>"
 _WORDS = {
@@ -44,7 +44,7 @@ def placeholder(number: int) -> bytes:
 def write_program(
     entry: Entry, interface: Interface, reflection: Mapping[str, object], batches: Sequence[Batch], is_gpu: bool
 ) -> Program:
-    words = _WORDS | {"POOLED_FROM": 0 if is_gpu else _POOLED_FROM}
+    words = _WORDS | {"RECYCLE": RECYCLE, "POOLED_FROM": 0 if is_gpu else _POOLED_FROM}
     support = re.sub(r"\b[A-Z_]{4,}\b", lambda word: str(words.get(word[0], word[0])), _support())
     start = _Start(is_gpu)
     start.open_device(batches)

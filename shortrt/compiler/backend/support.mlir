@@ -32,6 +32,7 @@ vm.import private @hal.fence.query(%fence: FENCE) -> i32
 
 vm.global.ref private mutable @device : DEVICE
 vm.global.ref private mutable @allocator : ALLOCATOR
+vm.global.ref private mutable @recycler : ALLOCATOR
 vm.global.i64 private mutable @workers : i64
 vm.global.ref private mutable @commands : COMMANDS
 vm.global.ref private mutable @wait : FENCE  // what they will wait for
@@ -85,21 +86,35 @@ vm.func private @buffer(%size: i64) -> BUFFER attributes {noinline} {
   vm.global.store.i64 %more, @held : i64
   %least = vm.const.i64 POOLED_FROM
   %is_small = vm.cmp.lt.i64.s %size, %least : i64
-  vm.cond_br %is_small, ^at_once, ^pooled
+  vm.cond_br %is_small, ^at_once, ^large
 ^at_once:
   %small = vm.call @on_device(%size) : (i64) -> BUFFER
   vm.return %small : BUFFER
+^large:
+  %any = vm.const.i64 -1
+  %memory = vm.const.i32 DEVICE_MEMORY
+  %usage = vm.const.i32 DEVICE_USAGE
+  %recycler = vm.global.load.ref @recycler : ALLOCATOR
+  %recycles = vm.cmp.nz.ref %recycler : ALLOCATOR
+  vm.cond_br %recycles, ^recycled, ^pooled
+^recycled:
+  %used = vm.call @hal.allocator.allocate(%recycler, %any, %memory, %usage, %size) : (ALLOCATOR, i64, i32, i32, i64) -> BUFFER
+  vm.return %used : BUFFER
 ^pooled:
   %device = vm.global.load.ref @device : DEVICE
   %wait = vm.global.load.ref @wait : FENCE
   %ready = vm.call @fence() : () -> FENCE
-  %any = vm.const.i64 -1
   %none = vm.const.i64 0
-  %memory = vm.const.i32 DEVICE_MEMORY
-  %usage = vm.const.i32 DEVICE_USAGE
   %large = vm.call @hal.device.queue.alloca(%device, %any, %wait, %ready, %none, %memory, %usage, %size, %none) : (DEVICE, i64, FENCE, FENCE, i64, i32, i32, i64, i64) -> BUFFER
   vm.global.store.ref %ready, @wait : FENCE
   vm.return %large : BUFFER
+}
+
+// local-sync has no such pool, so the runtime offers one.
+vm.export @RECYCLE
+vm.func @RECYCLE(%recycler: ALLOCATOR) {
+  vm.global.store.ref %recycler, @recycler : ALLOCATOR
+  vm.return
 }
 
 // While an earlier call still runs, this one gets memory of its own. To wait for that call would be to fail with it.

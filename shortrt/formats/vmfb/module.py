@@ -30,8 +30,9 @@ BYTECODE_VERSION = (17, 0)
 HAL_VERSION = 7
 
 SEED = "__seed"  # the function of a model that sets where its random numbers start
-FAULTS = "__faults"  # and the one that gives the status buffer of its newest call
-_HIDDEN = ("__init", "__deinit", SEED, FAULTS)
+FAULTS = "__faults"  # the one that gives the status buffer of its newest call
+RECYCLE = "__recycle"  # and the one that takes an allocator for its large results
+_HIDDEN = ("__init", "__deinit", SEED, FAULTS, RECYCLE)
 
 # Fields of IREE's BytecodeModuleDef table.
 _NAME, _DEPENDENCIES, _IMPORTS, _EXPORTS, _SIGNATURES, _VERSION, _BYTECODE = 0, 5, 6, 7, 8, 13, 14
