@@ -38,7 +38,9 @@ def plan(machine: Machine, nest: Nest) -> Plan:
     # Each vector of a walk down columns is a cache line from another page, so it pays to take many at once.
     walks_down = along in needed or (bool(nest.running) and along in shared)
     most = 1 if unrolled or along in nest.serial else 8 if walks_down else 2
-    lanes = costs.lanes_for(machine, along, [nest.value], most // (2 if nest.running and most > 1 else 1))
+    only_reduces = along in needed and not own and all(expr.op != "load" for expr in outside_reductions(nest.value))
+    busiest = [expr.args[0] for expr in reductions] if only_reduces else [nest.value]
+    lanes = costs.lanes_for(machine, along, busiest, most // (2 if nest.running and most > 1 else 1))
     shared, own = ([loop for loop in loops if loop is not unrolled] for loops in (shared, own))
     return Plan(shared, own, along, lanes, unrolled)
 
