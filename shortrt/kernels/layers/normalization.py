@@ -7,6 +7,7 @@ from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, product, static, unravel
 from shortrt.kernels.layers.epilogue import Epilogue, Output
+from shortrt.kernels.layers.sums import summing
 from shortrt.kernels.targets.machine import Machine
 
 RUN = 128  # pixels that stay in the cache for a second pass
@@ -18,7 +19,7 @@ def statistics(k: Kernel, row: Pointer, width: Index, epsilon: float, centered: 
 
     def mean(term: Callable[[Value], Value]) -> Value:
         total = [k.select(k.first_lanes(rest), term((row + whole).load(rest)), k.lift(0)) if rest else k.lift(0)]
-        for column in k.range(0, whole, k.lanes, carry=total):
+        for column in summing(k, whole, k.lanes, total):
             total[0] = total[0] + term((row + column).load())
         return k.fold(total) / count
 
@@ -74,7 +75,7 @@ def group_statistics(machine: Machine, parts: Tensor, x: Tensor, groups: int, ep
     image, group = unravel(k.distribute(batch * groups, runs * (size * 8)), [batch, groups])
 
     def average(term: Callable[[Value, Value, Value], Value]) -> Value:
-        for run in k.range(0, runs, carry=(total := [k.lift(0, "f32", 1)])):
+        for run in summing(k, runs, 1, total := [k.lift(0, "f32", 1)]):
             start, length = pointer + ((image * runs + run) * 2 * channels + group * size), pixels - run * RUN
             for at in k.range(0, size, carry=(part := [k.lift(0, "f32", 1)])):
                 part[0] += term((start + at).read(), (start + channels + at).read(), k.number(k.at_most(length, RUN)))

@@ -9,6 +9,7 @@ from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Code, Index, Value, ceil_div, static
 from shortrt.kernels.layers.dots import Dot
+from shortrt.kernels.layers.sums import summing
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packing import into_panels
 
@@ -99,8 +100,9 @@ def accumulate(
             for v, weight in enumerate(weights):
                 sums[r * vectors + v] = k.fma(factor, weight, sums[r * vectors + v])
 
-    unrolled = depth - depth % _UNROLL
-    for i in k.range(0, unrolled, _UNROLL, carry=sums):
+    unrolled, is_fixed = depth - depth % _UNROLL, isinstance(depth, int)
+    # A depth that is known only at run time is that of a block of keys, which is short.
+    for i in summing(k, unrolled, _UNROLL, sums, _UNROLL) if is_fixed else k.range(0, unrolled, _UNROLL, carry=sums):
         if ahead is not None:
             for line in range(0, ahead[1] * _UNROLL, _LINE // WIDTHS[panel.element]):
                 (ahead[0] + (i * ahead[1] + line)).prefetch()
@@ -184,7 +186,7 @@ class Panels:
         least = _LINE // WIDTHS[self._packed.element] // _UNROLL
         share = math.ceil(width * self._terms / max(place.sharers, 4) / least) * least
         sums = [k.lift(0, self._dot.sums if self._dot else "f32", k.lanes)] * (self.rows * self._vectors)
-        for piece in k.range(0, self._pieces, carry=sums):
+        for piece in summing(k, self._pieces, 1, sums, depth):
             start = self._packed + (place.panel * self._size + piece * (depth * width))
             ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (steps * share) % self._size
             rows = [row(piece) + place.group * depth for row in place.rows]

@@ -16,6 +16,7 @@ from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.layers.epilogue import Epilogue, Output
 from shortrt.kernels.layers.panels import Factor, Panels, Place, Repacked, choose_tile, on_stack
 from shortrt.kernels.layers.rows import Rows
+from shortrt.kernels.layers.sums import summing
 from shortrt.kernels.layers.window import Image, Window
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packed import Packed
@@ -209,7 +210,7 @@ def matrices(machine: Machine, a: Tensor, b: Tensor, epilogue: Epilogue) -> Kern
     )
 
     def run(count: "Index | None") -> None:
-        for i in k.range(0, depth, carry=sums):
+        for i in summing(k, depth, 1, sums):
             places = range(0, width, k.lanes)
             factors = [(source + (i * columns + at)).load(None if count is None else count - at) for at in places]
             for at, (x, factor) in enumerate(itertools.product([(row + i).read() for row in pointers], factors)):

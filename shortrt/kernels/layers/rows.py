@@ -6,6 +6,7 @@ from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Index, Value, static
 from shortrt.kernels.layers.panels import Place, Sums
+from shortrt.kernels.layers.sums import summing
 from shortrt.kernels.weights.types import Weight
 
 _AHEAD = 8192  # bytes that weights are prefetched by; the hardware's own prefetcher stops at each page's end
@@ -56,7 +57,7 @@ class Rows:
                     for i, factor in enumerate(factors, r * count):
                         sums[i] = k.fma(factor, x, sums[i])
 
-        for start in k.range(0, depth - depth % step, step, carry=sums):
+        for start in summing(k, depth - depth % step, step, sums):
             ahead = columns[0] + (start * count + _AHEAD // 64 * line)
             for i in range(math.ceil(step * count / line)):
                 (ahead + i * line).prefetch()

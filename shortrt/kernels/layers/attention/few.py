@@ -9,6 +9,7 @@ from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, product, static, unravel
 from shortrt.kernels.layers.attention.operands import LOWEST, Operands, View, view
 from shortrt.kernels.layers.rotary import place_of
+from shortrt.kernels.layers.sums import RUN
 from shortrt.kernels.targets.machine import Machine
 
 _SUM_REGISTERS = 16  # queries go together as far as their sums fit in these
@@ -67,8 +68,7 @@ def for_few_queries(k: Kernel, operands: Operands, splits: int) -> None:
             sums = [k.fma(each[at], row[at], total) for each, total in zip(asking, sums, strict=True)]
         return sums
 
-    state = [k.lift(LOWEST, "f32", 1), k.lift(0, "f32", block), *[k.lift(0)] * (size - 2)] * group
-    for start in k.range(oldest + split * share, stop, block, carry=state):
+    def attend(start: Value, state: list[Value]) -> None:
         asking = [[x * scale for x in _vectors(query.matrix([*batch, i]), depth)] for i in own]
         weights = []
         for i, scores in enumerate(products(asking, start, block)):
@@ -90,8 +90,17 @@ def for_few_queries(k: Kernel, operands: Operands, splits: int) -> None:
                 for j, x in enumerate(row, i * size + 2):
                     state[j] = k.fma(weight, x, state[j])
 
+    empty = [k.lift(LOWEST, "f32", 1), k.lift(0, "f32", block), *[k.lift(0)] * (size - 2)] * group
+    # A run's sums start from zero, since its terms would lose their digits beside those of all earlier runs.
+    for first in k.range(oldest + split * share, stop, RUN, carry=(settled := list(empty))):
+        state = [empty[at] if at % size else each for at, each in enumerate(settled)]
+        for start in k.range(first, k.at_most(first + RUN, stop), block, carry=state):
+            attend(start, state)
+        fades = [exp_of_negative(old - new) for old, new in zip(settled[::size], state[::size], strict=True)]
+        settled[:] = [settled[at] * fades[at // size] + each if at % size else each for at, each in enumerate(state)]
+
     for i, index in enumerate(own):
-        highest, total, *mix = state[i * size : (i + 1) * size]
+        highest, total, *mix = settled[i * size : (i + 1) * size]
         total = k.fold([total])
         if statistics:
             for at, number in enumerate((highest, total)):

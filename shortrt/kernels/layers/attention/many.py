@@ -97,22 +97,22 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
                 slot(weights, j + r, v).store(score)
 
         rescale = [exp_of_negative(old - new) for old, new in zip(before, highest, strict=True)]
-        totals = [total * factor for total, factor in zip(totals, rescale, strict=True)]
-        for j in k.range(0, count, carry=totals):
+        # A block's sums start from zero, since its terms would lose their digits beside those of all earlier blocks.
+        for j in k.range(0, count, carry=(added := [k.lift(0)] * _VECTORS)):
             for v in range(_VECTORS):
                 weight = exp_of_negative(slot(weights, j, v).load() - highest[v])
                 slot(weights, j, v).store(weight)
-                totals[v] = totals[v] + weight
+                added[v] += weight
 
         values, value_stride = as_floats(first_value + first * value.strides[-2], count, width, value.strides[-2])
         for feature in k.range(0, width, rows):
             slots = [slot(sums, feature + r, v) for r in range(rows) for v in range(_VECTORS)]
-            tile = [place.load() * rescale[i % _VECTORS] for i, place in enumerate(slots)]
+            tile = [k.lift(0)] * len(slots)
             features = [k.at_most(feature + r, width - 1) if width % rows else feature + r for r in range(rows)]
             accumulate(k, tile, [values + f * value.strides[-1] for f in features], weights, count, value_stride)
-            for place, total in zip(slots, tile, strict=True):
-                place.store(total)
-        state[:] = highest + totals
+            for i, place in enumerate(slots):
+                place.store(k.fma(place.load(), rescale[i % _VECTORS], tile[i]))
+        state[:] = [*highest, *map(k.fma, totals, rescale, added)]
 
     for feature in k.range(0, width, lanes):
         for v, total in enumerate(state[_VECTORS:]):
