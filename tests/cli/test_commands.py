@@ -124,3 +124,11 @@ def test_trace_tells_infinities_from_nans_and_causes_from_effects(cli):
 
 def test_trace_needs_a_source(cli, programs):
     assert "without tracing" in cli("trace", srt.compile(programs / "add.mlir"), "--random", status=2).err
+
+
+@pytest.mark.slow
+def test_trace_needs_a_models_source_too(cli):
+    import onnx
+
+    text = '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Log(x) }'
+    assert "without tracing" in cli("trace", srt.compile(onnx.parser.parse_model(text)), "--random", status=2).err

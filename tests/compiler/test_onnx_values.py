@@ -37,6 +37,35 @@ def test_long_sums_keep_their_digits(device):
     np.testing.assert_allclose([each.item() for each in found], exact, rtol=5e-6)
 
 
+def test_long_products_keep_their_digits():
+    """The CPU has kernels of its own for these. Added one by one in float32, each sum would be off by over 0.1%."""
+    length, value = 1_000_003, np.float32(1.1)
+    model = parse(
+        f"""(float[1, n] a, float[n, 3] b, float[1, {length}] x, float[1, 1, 1, 8] one, float[1, 1, 40, 8] many,
+            float[1, 1, n, 8] keys) => (float[] p, float[] q, float[] r, float[] s, float[] t, float[] u) {{
+            p = MatMul(a, b)
+            q = MatMul(x, weights)
+            signal = Unsqueeze(x, first)
+            r = Conv<pads = [1, 0]>(signal, taps)
+            turned = Transpose<perm = [0, 1, 3, 2]>(keys)
+            few_scores = MatMul(one, turned) few_shares = Softmax(few_scores) s = MatMul(few_shares, keys)
+            scores = MatMul(many, turned) shares = Softmax(scores) t = MatMul(shares, keys)
+            u = LayerNormalization<epsilon = 1.0>(x, gain)
+        }}""",
+        weights=np.full((length, 2), value),
+        taps=np.full((2, 1, length + 1), value),
+        gain=np.ones(length, np.float32),
+        first=[0],
+    )
+    shapes = (1, length), (length, 3), (1, length), (1, 1, 1, 8), (1, 1, 40, 8), (1, 1, length, 8)
+    *products, one, many, normal = loaded(model, "local-task")(*(np.full(shape, value) for shape in shapes))
+    for each in products:
+        np.testing.assert_allclose(each.numpy(), length * float(value) ** 2, rtol=1e-4)
+    for each in (one, many):
+        np.testing.assert_allclose(each.numpy(), value, rtol=1e-4)
+    np.testing.assert_allclose(normal.numpy(), 0, atol=1e-4)
+
+
 FAULTY = """(float[n, 3] x, int64[2] rows, int32[2, 3] cells, int64[1, 2] points, int64[2, 3] places, int64[1, 1] lines,
     int32[4] divisors, uint8[4] moduli)
     => (float[] a, float[] b, float[] c, float[] d, float[] e, int32[] f, uint8[] g) {
@@ -75,6 +104,15 @@ def test_a_bad_index_or_divisor_raises_with_its_nodes_name(device):
     with pytest.raises(srt.Error, match="an index is out of range"):
         program(**feed | {"x": floats(0, 3)})[0].numpy()
     np.testing.assert_allclose(program(**feed)[0].numpy(), np.tanh(feed["x"][[3, 0]]), atol=1e-6)
+
+
+def test_a_sequences_length_must_be_within_its_steps(device):
+    text = "(float[2, 1, 1] x, int32[1] n) => (float[] y) { [cell] y = LSTM<hidden_size = 1>(x, w, w, , n) }"
+    x = floats(2, 1, 1)
+    program = assert_agrees(parse(text, w=floats(1, 4, 1)), [x, np.int32([2])], device=device)
+    for bad in (3, -1):
+        with pytest.raises(srt.ArgumentError, match="out of range in LSTM cell"):
+            program(x, np.int32([bad])).numpy()
 
 
 def test_a_dynamic_axis_of_one_broadcasts(device):

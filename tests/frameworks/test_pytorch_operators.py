@@ -23,7 +23,7 @@ SAMPLE = [
     "addmm", "aminmax", "argmax", "atan2", "cummax", "cumprod", "diagonal", "erfc", "logaddexp",
     "logcumsumexp", "nanmean", "nn.functional.grid_sample", "nn.functional.multilabel_margin_loss",
     "lerp", "nn.functional.conv_transpose1d", "nn.functional.multi_margin_loss", "scatter_reduce.amax", "sign",
-    "signbit",
+    "signbit", "cdist",
 ]  # fmt: skip
 
 
@@ -176,3 +176,15 @@ def test_a_call_with_a_fault_changes_neither_state_nor_arguments(device):
             with pytest.raises(srt.Error, match="an index is out of range"):
                 program(srt.no_barrier(cache), *given).numpy()  # or else the cache would have the fault too
         np.testing.assert_array_equal(cache, wanted)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_stable_sort_keeps_ties_in_order(descending):
+    class Sorts(torch.nn.Module):
+        def forward(self, x):
+            return *x.sort(stable=True, descending=descending), x.argsort(dim=0, descending=descending, stable=True)
+
+    x = torch.randint(3, (40, 700), generator=torch.Generator().manual_seed(0)).float()
+    x[::7, ::5], x[1::7, ::5] = torch.nan, -0.0
+    for ours, theirs in zip(srt.load(Sorts().eval(), example=(x,))(x), Sorts()(x), strict=True):
+        assert srt.compare(ours, theirs.numpy(), rtol=0, atol=0)

@@ -8,6 +8,7 @@ from shortrt.dtypes import TO_HAL, DType
 
 COMMANDS, EXECUTABLE = "!vm.ref<!hal.command_buffer>", "!vm.ref<!hal.executable>"
 ROW_MAJOR = 1
+TRACE = "@hal.buffer_view.trace"
 
 
 class Commands:
@@ -42,7 +43,7 @@ class Commands:
 
     def show(self, key: str, views: Sequence[str]) -> None:
         """Hand some tensors to whoever traces the program."""
-        call = f"@hal.buffer_view.trace({self.text(key)[0]}, [{', '.join(views)}])"
+        call = f"{TRACE}({self.text(key)[0]}, [{', '.join(views)}])"
         self.f.lines.append(f"vm.call.variadic {call} : (!vm.buffer, {VIEW} ...)")
 
     def write(self, words: Sequence[str], target: Storage) -> None:

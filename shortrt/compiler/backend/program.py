@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shortrt.compiler.backend.commands import EXECUTABLE, Commands
+from shortrt.compiler.backend.commands import EXECUTABLE, TRACE, Commands
 from shortrt.compiler.backend.contents import Segment, as_stored
 from shortrt.compiler.backend.entry import COUNTERS, Entry
 from shortrt.compiler.backend.library import Batch
@@ -51,6 +51,8 @@ def write_program(
     start.load_kernels(batches, list(entry.contents.functions))
     start.load_data(entry.contents.segments, interface)
     functions = [start.text(), *_faults(entry.contents.faults), *_main(entry, interface, reflection)]
+    if any(TRACE in line for line in entry.lines):  # Only then, since the import tells that a program can be traced.
+        functions.append(f"vm.import private {TRACE}(%key: !vm.buffer, %views: {VIEW} ...)")
     if interface.is_random:
         functions += [f"vm.global.i64 private mutable @{name} : i64" for name in COUNTERS]
         functions.append(f"""vm.export @{SEED}

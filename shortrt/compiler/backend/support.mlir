@@ -10,7 +10,6 @@ vm.import private @hal.buffer_view.assert(%view: VIEW, %name: !vm.buffer, %eleme
 vm.import private @hal.buffer_view.buffer(%view: VIEW) -> BUFFER
 vm.import private @hal.buffer_view.create(%buffer: BUFFER, %offset: i64, %size: i64, %element: i32, %encoding: i32, %shape: i64 ...) -> VIEW
 vm.import private @hal.buffer_view.dim(%view: VIEW, %axis: i32) -> i64
-vm.import private @hal.buffer_view.trace(%key: !vm.buffer, %views: VIEW ...)
 vm.import private @hal.command_buffer.copy_buffer(%commands: COMMANDS, %slot: i32, %other: i32, %source: BUFFER, %from: i64, %target: BUFFER, %to: i64, %size: i64, %flags: i64)
 vm.import private @hal.command_buffer.create(%device: DEVICE, %mode: i32, %kinds: i32, %queues: i64, %slots: i32) -> COMMANDS attributes {minimum_version = 6 : i32}
 vm.import private @hal.command_buffer.dispatch(%commands: COMMANDS, %executable: EXECUTABLE, %function: i64, %x: i32, %y: i32, %z: i32, %flags: i64, %constants: i32 ..., %bindings: tuple<i32, i32, BUFFER, i64, i64> ...) attributes {minimum_version = 7 : i32}

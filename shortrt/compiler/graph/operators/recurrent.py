@@ -10,7 +10,7 @@ from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dim
 from shortrt.compiler.graph.operators.bodies import loop
 from shortrt.compiler.graph.operators.reductions import is_narrow
 from shortrt.compiler.graph.operators.shaping import reshape, split, take_runs
-from shortrt.compiler.graph.operators.tensors import full, move_axis, new_axis, number, pick, run_kernel, take
+from shortrt.compiler.graph.operators.tensors import arange, full, move_axis, new_axis, number, pick, run_kernel, take
 from shortrt.kernels.layers.recurrent import recurrent as recurrent_kernel
 
 Activation = Callable[[Value], Value]
@@ -57,7 +57,10 @@ def recurrent(graph: Graph, node: Node) -> Result:
     initial = [
         full(graph, [directions, batch, width], 0, dtype(x)) if v is None else v for v in initial[: 1 + (gates == 4)]
     ]
-    lengths = lengths or graph.add("Expand", number(graph, steps, np.int32), [batch])
+    if lengths:  # Looking each up among the valid ones makes a fault of any other.
+        places = add("Where", add("Less", lengths, 0), number(graph, steps + 1, np.int32), lengths)
+        lengths = graph.cast(add("Gather", arange(graph, steps + 1), places), np.int32)
+    lengths = lengths or add("Expand", number(graph, steps, np.int32), [batch])
     graph.require_equal([directions, batch, width], *map(dims, initial))
     graph.require_equal([batch], dims(lengths))
     first, second = split(graph, b or full(graph, [directions, 2 * total], 0, dtype(x)), 1, [total, total])

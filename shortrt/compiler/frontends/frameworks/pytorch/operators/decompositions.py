@@ -61,6 +61,20 @@ def _repeat_interleave(x: Any, count: Any, axis: int | None = None, output_size:
     return x.unsqueeze(axis + 1).expand(*before, length, count, *after).reshape(*before, length * count, *after)
 
 
+def _stable_sort(x: Any, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
+    """The exporter has only the plain sort, and ours keeps ties in order anyway."""
+    return aten.sort.default(x, dim, descending)
+
+
+def _distances(x: Any, y: Any, power: float, mode: int | None = None) -> Any:
+    apart = x.unsqueeze(-2) - y.unsqueeze(-3)
+    if power == 0:  # A norm would count a NaN as one more difference.
+        return apart.abs().ceil().clamp(max=1).sum(-1)
+    if power == math.inf:  # This one passes over NaN.
+        apart = apart.masked_fill(apart.isnan(), 0)
+    return torch.linalg.vector_norm(apart, power, -1)
+
+
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     has_nan = any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high))
     return x * math.nan if has_nan else NotImplemented
@@ -280,6 +294,7 @@ DECOMPOSITIONS: Table = {
     **{operator: _scaling_second(operator) for operator in (aten.add.Tensor, aten.sub.Tensor)},
     **dict.fromkeys((aten.mean.default, aten.mean.dim), _mean),
     **{operator: _extreme(operator) for operator in (aten.amax.default, aten.amin.default)},
+    aten._cdist_forward.default: _distances,
     aten.arange.start_step: _arange,
     aten.as_strided.default: _as_strided,
     aten.avg_pool2d.default: _average_pool(aten.avg_pool2d.default, 2),
@@ -292,6 +307,7 @@ DECOMPOSITIONS: Table = {
     aten.multinomial.default: _multinomial,
     aten.pow.Tensor_Scalar: _power,
     aten.repeat_interleave.self_int: _repeat_interleave,
+    aten.sort.stable: _stable_sort,
     aten.squeeze.dim: _squeeze,
     torch.ops.prims.var.default: _variance,
 }
