@@ -124,8 +124,8 @@ BY_FILE: dict[str, list[Fault]] = {
         Fault(
             "earlier blocks of keys are not rescaled",
             "attention",
-            "place.load() * rescale[i % _VECTORS]",
-            "place.load()",
+            "place.load(), rescale[i % _VECTORS],",
+            "place.load(), k.lift(1),",
         ),
         Fault(
             "later blocks of keys read the first values",
