@@ -23,7 +23,7 @@ SIZES = [{"b": 2, "n": 37, "m": 150}, {"b": 1, "n": 1, "m": 1}, {"b": 3, "n": 64
 
 
 CASES = {}
-SOFTMAX = ["Reduce", "Sub", "Exp", "Reciprocal", "Mul"]
+SOFTMAX = ["Reduce", "Sub", "ExpOfNegative", "Reciprocal", "Mul"]
 
 
 def case(*kernels, left=(), quick=False):
