@@ -212,6 +212,8 @@ def float_cases(dtype):
     yield Case("IsInf", (a,), np.isinf(x), BOOL)
     yield Case("IsInf", (a,), x == -np.inf, BOOL, {"detect_positive": 0})
     yield Case("Max", (a, b), np.where((x < y) | np.isnan(y), y, x), dtype)
+    yield Case("MaxOfNumbers", (a, b), np.where(x < y, y, x), dtype)
+    yield Case("ExpOfNegative", (-abs(a),), np.exp(-abs(x)), dtype, ulps=3)
     yield Case("Min", (a, b), np.where((x > y) | np.isnan(y), y, x), dtype)
     yield Case("Clip", (a, dtype.type(-1), dtype.type(2)), np.clip(x, -1, 2), dtype)
     yield Case("PRelu", (a, b), np.where(x > 0, x, x * y), dtype, ulps=1)
