@@ -121,3 +121,10 @@ def run_python():
         return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
 
     return run
+
+
+@pytest.fixture(scope="module")
+def gpu(device):
+    if device.uri.startswith("local"):
+        pytest.skip("this is about the threads of a GPU")
+    return device

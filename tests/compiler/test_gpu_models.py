@@ -38,13 +38,6 @@ EVERYTHING = parse(
 )
 
 
-@pytest.fixture(scope="module")
-def gpu(device):
-    if device.uri.startswith("local"):
-        pytest.skip("this is about the threads of a GPU")
-    return device
-
-
 def test_any_sizes_and_a_fault(gpu):
     def arguments(n, m):
         return np.round(floats(n, 5)), np.random.default_rng(0).integers(-n, max(n, 1), (m, 1))

@@ -107,13 +107,6 @@ def wrong_cases(cases, device):
     return wrong
 
 
-@pytest.fixture(scope="module")
-def gpu(device):
-    if device.uri.startswith("local"):
-        pytest.skip("this is about the threads of a GPU")
-    return device
-
-
 def test_from_mlir(gpu):
     assert wrong_cases([*FOUND_WRONG, *random_cases(0, 18)], gpu) == []
 
