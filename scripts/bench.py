@@ -69,7 +69,7 @@ def main() -> int:
     parser.add_argument("--device", action="append", metavar="URI", help="for calls and transfers; all by default")
     parser.add_argument("--once", action="store_true", help="time a single round, to see that a suite runs")
     parser.add_argument("--model", action="append", metavar="NAME", help="for the suites of models; all by default")
-    parser.add_argument("--size", choices=("small", "realistic"), default="realistic", help="of the zoo's models")
+    parser.add_argument("--size", choices=("tiny", "usual"), default="usual", help="of the zoo's models")
     parser.add_argument("--case", default="", metavar="REGEX", help="for operations: only the names that match")
     parser.add_argument(
         "--baseline", type=checkout, metavar="FOLDER", help="for loads and regressions: another checkout"

@@ -1,8 +1,9 @@
-"""Export real architectures from PyTorch, run them through shortrt, and compare the results with PyTorch's own.
+"""Export real architectures, run them through shortrt, and compare the results with those of their own library.
 
-Each architecture has random weights, and is exported by both of PyTorch's exporters, with fixed and with dynamic axes.
+A network has random weights, and is exported by both of PyTorch's exporters, with fixed and with dynamic axes. A forest
+is fitted by scikit-learn and exported by skl2onnx.
 Each export is right, refused, wrong or crashed, and the exit status is 1 if any is wrong or crashed. An export that
-fails, or on which ONNX Runtime too disagrees with PyTorch, is "not exportable". Exports are kept in the user's cache.
+fails, or on which ONNX Runtime too gives other results, is "not exportable". Exports are kept in the user's cache.
 
     python scripts/zoo.py                                     # everything
     python scripts/zoo.py gpt2 resnet --exporter dynamo --shapes dynamic
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from architectures.catalogue import ARCHITECTURES, EXPORTERS, SHAPES, Export, cache_folder
+from architectures.definition import SIZES
 from tqdm import tqdm
 from trials.running import OUTCOMES, Trial, Verdict, exit_status, run_trial, totals
 
@@ -42,7 +44,7 @@ class Row(NamedTuple):
 
 
 def export_missing(exports: Sequence[Export]) -> None:
-    if missing := [export for export in exports if not export.record.exists()]:
+    if missing := [export for export in exports if not export.is_current()]:
         from architectures.exporting import write  # this imports PyTorch, which a filled cache does without
 
         for export in tqdm(missing, desc="Exporting", unit="model", disable=None):
@@ -63,7 +65,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these, of: {', '.join(ARCHITECTURES)}")
     parser.add_argument("--exporter", choices=EXPORTERS, help="only this exporter")
     parser.add_argument("--shapes", choices=SHAPES, help="only these exports")
-    parser.add_argument("--size", choices=("small", "realistic"), default="small")
+    parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--device", default="local-task", metavar="URI")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="how many models to try at a time")
     parser.add_argument("--limit", type=float, default=300, metavar="SECONDS", help="the time allowed for one model")
@@ -80,10 +82,12 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     options = parse_arguments()
-    exporters = [options.exporter] if options.exporter else EXPORTERS
-    shapes = [options.shapes] if options.shapes else SHAPES
-    chosen = itertools.product(options.names or ARCHITECTURES, exporters, shapes, [options.size])
-    exports = list(itertools.starmap(Export, chosen))
+    exports = [
+        Export(name, exporter, shapes, options.size)
+        for name in options.names or ARCHITECTURES
+        for exporter, shapes in itertools.product(ARCHITECTURES[name].exporters, SHAPES)
+        if options.exporter in (None, exporter) and options.shapes in (None, shapes)
+    ]
     export_missing(exports)
 
     rows = []
@@ -105,7 +109,7 @@ def main() -> int:
     outcomes = [row.verdict.outcome for row in rows]
     kinds = [EXPORTED] if options.export_only else OUTCOMES
     print(f"{len(rows)} exports in {cache_folder()}: {totals(outcomes, [*kinds, NOT_EXPORTABLE])}")
-    print(f"ONNX Runtime gives PyTorch's results for {len(rows) - outcomes.count(NOT_EXPORTABLE)}")
+    print(f"ONNX Runtime gives the networks' results for {len(rows) - outcomes.count(NOT_EXPORTABLE)}")
     return exit_status([outcome for outcome in outcomes if outcome != NOT_EXPORTABLE])
 
 

@@ -11,28 +11,36 @@ import numpy as np
 import platformdirs
 from trials.comparing import Array, Expected, Run
 
-from architectures import audio, images, text
+from architectures import audio, images, records, text
+from architectures.definition import TORCH_EXPORTERS
 
-ARCHITECTURES = {each.name: each for each in (*text.ARCHITECTURES, *images.ARCHITECTURES, *audio.ARCHITECTURES)}
-EXPORTERS = ("dynamo", "torchscript")
+ARCHITECTURES = {each.name: each for kind in (text, images, audio, records) for each in kind.ARCHITECTURES}
+EXPORTERS = (*TORCH_EXPORTERS, "skl2onnx")
 SHAPES = ("fixed", "dynamic")
 TOLERANCE = 1e-3
-_LIBRARIES = ("torch", "transformers", "onnx", "onnxscript", "onnx-ir", "onnxruntime", "numpy")
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "scikit-learn",
+    "skl2onnx",
+    "onnx",
+    "onnxscript",
+    "onnx-ir",
+    "onnxruntime",
+    "numpy",
+)
 
 
 @functools.cache
-def _key() -> str:
-    """A digest of all that an export depends on."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(path.read_bytes())
-    for library in _LIBRARIES:
-        digest.update(importlib.metadata.version(library).encode())
-    return digest.hexdigest()[:16]
+def _code(network: str) -> bytes:
+    """All the code that the exports of a network depend on."""
+    files = ("definition", "exporting", "networks/parts", f"networks/{network.partition(':')[0]}")
+    sources = b"".join((Path(__file__).parent / f"{name}.py").read_bytes() for name in files)
+    return sources + " ".join(map(importlib.metadata.version, _LIBRARIES)).encode()
 
 
 def cache_folder() -> Path:
-    return platformdirs.user_cache_path("shortrt-zoo") / _key()
+    return platformdirs.user_cache_path("shortrt-zoo")
 
 
 class Export(NamedTuple):
@@ -41,7 +49,7 @@ class Export(NamedTuple):
     name: str
     exporter: str
     shapes: str
-    size: str = "small"
+    size: str = "tiny"
 
     @property
     def folder(self) -> Path:
@@ -56,8 +64,16 @@ class Export(NamedTuple):
         """This is written last, so an export that has it is complete."""
         return self.folder / "export.json"
 
+    def key(self) -> str:
+        architecture = ARCHITECTURES[self.name]
+        definition = architecture.network, architecture.arguments, architecture.inputs, architecture.size(self.size)
+        return hashlib.sha256(_code(architecture.network) + repr(definition).encode()).hexdigest()
+
+    def is_current(self) -> bool:
+        return self.record.exists() and json.loads(self.record.read_text())["key"] == self.key()
+
     def problem(self) -> str | None:
-        """Why the export is of no use, if it failed or ONNX Runtime disagrees with PyTorch on it."""
+        """Why the export is of no use, if it failed or ONNX Runtime disagrees with the network on it."""
         problem: str | None = json.loads(self.record.read_text())["problem"]
         return problem
 
@@ -76,5 +92,5 @@ class Export(NamedTuple):
             np.savez(self.folder / f"run{index}.npz", allow_pickle=False, **run.inputs, **outputs)
             names = {"inputs": list(run.inputs), "outputs": list(outputs)}
         unfinished = self.record.with_suffix(".tmp")
-        unfinished.write_text(json.dumps({"problem": problem, "runs": len(runs), **names}))
+        unfinished.write_text(json.dumps({"key": self.key(), "problem": problem, "runs": len(runs), **names}))
         unfinished.replace(self.record)

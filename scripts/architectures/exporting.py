@@ -1,11 +1,13 @@
-"""Building a network with random weights, running it in PyTorch, and exporting it to the cache."""
+"""Building a network with random weights, running it in its own library, and exporting it to the cache."""
 
 import contextlib
 import io
 import logging
+import pkgutil
+import shutil
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,7 @@ from trials.comparing import Array, Expected, Run, difference
 from trials.reference import reference_session
 
 from architectures.catalogue import ARCHITECTURES, TOLERANCE, Export
-from architectures.definition import Architecture, Input, Size
-
-_TOKENS = 100  # every vocabulary has at least this many
+from architectures.definition import Architecture, Size
 
 
 def build(architecture: Architecture, size: Size) -> Any:
@@ -26,7 +26,11 @@ def build(architecture: Architecture, size: Size) -> Any:
     tiny projections make every attention uniform.
     """
     torch.manual_seed(zlib.crc32(architecture.name.encode()))
-    network = architecture.build(**size.options).eval()
+    kind = pkgutil.resolve_name(f"architectures.networks.{architecture.network}")
+    network = kind(**architecture.arguments, **size.options)
+    if not isinstance(network, torch.nn.Module):
+        return network
+    network.eval()
     with torch.no_grad():
         for module in network.modules():
             for name, weight in module.named_parameters(recurse=False):
@@ -44,21 +48,25 @@ def build(architecture: Architecture, size: Size) -> Any:
     return network
 
 
-def draw(spec: Input, sizes: Mapping[str, int], random: np.random.Generator) -> Array:
-    shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.axes]
-    if spec.kind == "tokens":
-        return random.integers(0, _TOKENS, shape)
-    if spec.kind == "mask":  # the first row is whole, and each of the others is padded at its end
-        batch, length = shape
-        lengths = np.array([length, *random.integers(length // 3, length - 1, batch - 1)])
-        return np.asarray(np.arange(length) < lengths[:, None], np.int64)
-    return random.standard_normal(shape, np.float32)
-
-
 def run_eagerly(network: Any, inputs: dict[str, Array]) -> Run:
-    with torch.no_grad():
-        results = network(*map(torch.from_numpy, inputs.values()))
-    return Run(inputs, [Expected(f"output{index}", y.numpy(), TOLERANCE) for index, y in enumerate(results)])
+    if isinstance(network, torch.nn.Module):
+        with torch.no_grad():
+            results = [y.numpy() for y in network(*map(torch.from_numpy, inputs.values()))]
+    else:
+        results = network(*inputs.values())
+    return Run(inputs, [Expected(f"output{index}", y, TOLERANCE) for index, y in enumerate(results)])
+
+
+def write_forest(export: Export, forest: Any, example: Run) -> None:
+    from skl2onnx import to_onnx
+    from skl2onnx.common.data_types import FloatTensorType
+
+    ((name, x),) = example.inputs.items()
+    rows = FloatTensorType([None if export.shapes == "dynamic" else len(x), x.shape[1]])
+    model = to_onnx(forest.estimator, initial_types=[(name, rows)], options=forest.conversion)
+    if export.shapes == "dynamic":
+        model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    export.model.write_bytes(model.SerializeToString())
 
 
 def write_model(export: Export, network: Any, example: Run, axes: Sequence[dict[int, str]]) -> None:
@@ -66,7 +74,7 @@ def write_model(export: Export, network: Any, example: Run, axes: Sequence[dict[
     tensors = tuple(map(torch.from_numpy, example.inputs.values()))
     options: dict[str, Any] = {"input_names": list(example.inputs), "output_names": [y.name for y in example.outputs]}
     if export.exporter == "dynamo":
-        options |= {"dynamo": True, "verbose": False, "external_data": export.size != "small"}
+        options |= {"dynamo": True, "verbose": False, "external_data": export.size != "tiny"}
         if export.shapes == "dynamic":
             shapes = torch.export.ShapesCollection()
             for tensor, named in zip(tensors, axes, strict=True):
@@ -80,32 +88,34 @@ def write_model(export: Export, network: Any, example: Run, axes: Sequence[dict[
 
 
 def usable_runs(export: Export, runs: list[Run]) -> list[Run]:
-    """The runs with the inputs that the exporter kept. It raises if ONNX Runtime does not give PyTorch's results."""
+    """The runs with the inputs that the exporter kept. It raises if ONNX Runtime does not give their results."""
     session = reference_session(str(export.model))
     runs = [Run({x.name: run.inputs[x.name] for x in session.get_inputs()}, run.outputs) for run in runs]
     for run in runs:
         # A tighter tolerance here leaves room for another order of summation in what is tested.
         strict = [y._replace(tolerance=y.tolerance / 5) for y in run.outputs]
         if why := difference(session.run(None, run.inputs), strict):
-            raise ValueError(f"ONNX Runtime disagrees with PyTorch: {why}")
+            raise ValueError(f"ONNX Runtime disagrees with the network: {why}")
     return runs
 
 
 def write(export: Export) -> None:
     """Fill an export's folder. A failure of the exporter is recorded there, and one of our definitions is raised."""
     architecture = ARCHITECTURES[export.name]
-    size: Size = getattr(architecture, export.size)
-    dynamic = {name for name, sizes in size.axes.items() if len(sizes) > 1}
-    axes = [{at: str(axis) for at, axis in enumerate(x.axes) if axis in dynamic} for x in architecture.inputs]
-    export.folder.mkdir(parents=True, exist_ok=True)
+    size = architecture.size(export.size)
+    inputs = architecture.named_inputs(size.runs()[0]).values()
+    axes = [{at: str(axis) for at, axis in enumerate(x.axes) if axis in size.dynamic} for x in inputs]
+    all_sizes, example = (size.runs(), size.example()) if export.shapes == "dynamic" else (size.runs()[:1] * 2, 0)
+    shutil.rmtree(export.folder, ignore_errors=True)
+    export.folder.mkdir(parents=True)
     with quietly():
         network, random = build(architecture, size), np.random.default_rng(0)
-        runs = [
-            run_eagerly(network, {x.name: draw(x, sizes, random) for x in architecture.inputs})
-            for sizes in (size.runs() if export.shapes == "dynamic" else size.runs()[:1] * 2)
-        ]
+        runs = [run_eagerly(network, architecture.feed(sizes, random)) for sizes in all_sizes]
         try:
-            write_model(export, network, runs[0], axes)
+            if export.exporter == "skl2onnx":
+                write_forest(export, network, runs[example])
+            else:
+                write_model(export, network, runs[example], axes)
             runs = usable_runs(export, runs)
         except Exception as error:
             cause = error.__cause__ or error  # the exporter's own message is the same for every failure

@@ -29,7 +29,7 @@ def _modules() -> Iterator[Row]:
         return torch.inference_mode()(lambda feed: network(*map(torch.from_numpy, feed.values()))[0].numpy())  # type: ignore[no-any-return]
 
     for name in settings.models or ARCHITECTURES:
-        export, network = exported(name), build(ARCHITECTURES[name], ARCHITECTURES[name].realistic)
+        export, network = exported(name), build(ARCHITECTURES[name], ARCHITECTURES[name].usual)
         feed, outputs = export.runs()[0]
         module = srt.load(network, device, example=tuple(feed.values()))
         file = srt.load(export.model, device, shapes={key: array.shape for key, array in feed.items()})

@@ -23,7 +23,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platfor
 class Settings:
     uris: list[str] | None = None
     models: list[str] | None = None  # of the zoo
-    size: str = "realistic"  # of the zoo's models
+    size: str = "usual"  # of the zoo's models
     pattern: str = ""  # for the names of the operations
     baseline: Path | None = None  # another checkout of shortrt
     once: bool = False  # run everything, but measure nothing well

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from architectures.catalogue import ARCHITECTURES, EXPORTERS, Export
+from architectures.catalogue import ARCHITECTURES, Export
 from zoo import export_missing
 
 from shortrt.formats.vmfb.cpu import has_feature
@@ -16,7 +16,7 @@ _TARGETS = {"fixed": (0.9, 1.15, 6), "dynamic": (1.0, 1.25, 8)}
 
 
 def exported(name: str) -> Export:
-    for exporter in ("torchscript",) if name in ("gru", "lstm") else EXPORTERS:  # dynamo traces each of their steps
+    for exporter in ARCHITECTURES[name].exporters:
         export_missing([export := Export(name, exporter, "dynamic", settings.size)])
         if not export.problem():
             return export

@@ -13,26 +13,30 @@ needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
 def test_dynamic_axes_are_unequal_and_change_after_the_example(architecture):
-    named = {axis for each in architecture.inputs for axis in each.axes if isinstance(axis, str)}
-    assert set(architecture.small.axes) == set(architecture.realistic.axes) == named
-    dynamic = [name for name, sizes in architecture.small.axes.items() if len(sizes) > 1]
-    example, *others = architecture.small.runs()
-    assert dynamic
-    assert all(example[name] not in (1, *(run[name] for run in others)) for name in dynamic)
-    assert all(len({run[name] for name in dynamic}) == len(dynamic) for run in (example, *others))
+    numbers = [number for each in architecture.inputs for number in (*each.axes, each.below, each.copies)]
+    tiny, usual = architecture.tiny, architecture.usual
+    assert set(tiny.axes) == set(usual.axes) == {number for number in numbers if isinstance(number, str)}
+    others = tiny.runs()
+    example = others.pop(tiny.example())
+    assert tiny.dynamic
+    assert all(example[name] not in (1, *(run[name] for run in others)) for name in tiny.dynamic)
+    assert all(len({run[name] for name in tiny.dynamic}) == len(tiny.dynamic) for run in (example, *others))
+    # The benchmark gives the large inputs to the usual export.
+    assert architecture.large
+    assert all(name in usual.dynamic and size > usual.axes[name][0] for name, size in architecture.large.items())
 
 
 @pytest.mark.slow
 @needs_torch
 def test_weights_are_seeded_and_not_trivial_and_masks_are_padded():
     from architectures.definition import Input
-    from architectures.exporting import build, draw
+    from architectures.exporting import build
 
     unet = ARCHITECTURES["unet"]
-    first, second = (build(unet, unet.small).state_dict() for _ in range(2))
+    first, second = (build(unet, unet.tiny).state_dict() for _ in range(2))
     assert all(first[name].equal(second[name]) for name in first)
     assert all(first[f"down.0.1.{name}"].std() > 0.05 for name in ("weight", "bias", "running_mean", "running_var"))
-    mask = draw(Input("mask", (3, 9), "mask"), {}, np.random.default_rng(0))
+    mask = Input("mask", (3, 9), "mask").draw({}, np.random.default_rng(0))
     assert mask[:, 0].tolist() == [1, 1, 1]
     assert mask[:, -1].tolist() == [1, 0, 0]
 
@@ -50,7 +54,7 @@ def test_an_export_that_onnx_runtime_gets_wrong_is_not_exportable(monkeypatch, t
     monkeypatch.setattr(exporting, "write_model", write_another_model)
     monkeypatch.setattr(catalogue, "cache_folder", lambda: tmp_path)
     exporting.write(export := catalogue.Export("text_cnn", "torchscript", "fixed"))
-    assert "ONNX Runtime disagrees with PyTorch" in export.problem()
+    assert "ONNX Runtime disagrees with the network" in export.problem()
 
 
 @pytest.mark.slow
@@ -66,7 +70,7 @@ def test_a_cached_export_needs_no_torch_and_can_be_found_wrong(monkeypatch, tmp_
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert run() == (0, "right", True)
-    (path,) = tmp_path.glob("shortrt-zoo/*/small/text_cnn-torchscript-fixed/run1.npz")
+    (path,) = tmp_path.glob("shortrt-zoo/tiny/text_cnn-torchscript-fixed/run1.npz")
     with np.load(path) as saved:
         arrays = dict(saved)
     np.savez(path, **arrays | {"output0": arrays["output0"] + np.float32(0.01)})
