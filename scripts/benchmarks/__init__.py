@@ -1,1 +1,1 @@
-"""The suites that scripts/bench.py runs: each module has `run()`, which yields rows."""
+"""The suites that scripts/bench.py runs: a suite's module has `run()`, which yields rows."""

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,39 +11,36 @@ from architectures.catalogue import ARCHITECTURES
 import shortrt as srt
 
 from benchmarks.harness import Row, settings
-from benchmarks.peers import THREADS, Run, distance, race
-from benchmarks.zoo import exported
+from benchmarks.interfaces import fixed
+from benchmarks.peers import THREADS, Contender, Feed, calling, device, distance, race, setting
+from benchmarks.subjects import subject
 
 _COMPILED = ("bert", "gpt2", "resnet")  # also beside torch.compile, which takes minutes on each
 
 
 def _modules() -> Iterator[Row]:
     import torch
-    from architectures.exporting import build
 
     torch.set_num_threads(THREADS)
-    device = srt.device(workers=THREADS)
 
-    def on_tensors(network: Any) -> Run:
-        return torch.inference_mode()(lambda feed: network(*map(torch.from_numpy, feed.values()))[0].numpy())  # type: ignore[no-any-return]
+    def on_tensors(network: Any, feed: Feed) -> Contender:
+        call = torch.inference_mode()(lambda: [y.numpy() for y in network(*map(torch.from_numpy, feed.values()))])
+        return Contender.of(call)
 
     for name in settings.models or ARCHITECTURES:
-        export, network = exported(name), build(ARCHITECTURES[name], ARCHITECTURES[name].usual)
-        feed, outputs = export.runs()[0]
-        module = srt.load(network, device, example=tuple(feed.values()))
-        file = srt.load(export.model, device, shapes={key: array.shape for key, array in feed.items()})
-        ours, theirs = (partial(_first, program) for program in (module, file))
-        assert distance(ours(feed), outputs[0].value) < 1e-3, name
-        yield race(f"{name}, as a module", ours, {"its ONNX file": theirs}, feed, "float32", 1.05)
-        yield race(f"{name}, as a module", ours, {"eager PyTorch": on_tensors(network)}, feed, "float32", 1)
+        if (model := subject(name, settings.sizes[0])).is_forest:
+            continue
+        network, arrays = model.network(), tuple(model.feed.values())
+        ours = calling(srt.load(network, device(), example=arrays), *arrays)
+        peers: dict[str, tuple[Contender, float | None]] = {
+            "its ONNX file": (fixed(model, device()), 1.05),
+            "eager PyTorch": (on_tensors(network, model.feed), 1),
+        }
         if name in _COMPILED:
-            peer = {"torch.compile": on_tensors(torch.compile(network))}
-            yield race(f"{name}, as a module", ours, peer, feed, "float32", None)
-
-
-def _first(program: srt.Program, feed: Any) -> Any:
-    results = program(*feed.values())
-    return next(iter([each.numpy() for each in (results if isinstance(results, tuple) else [results])]))
+            peers["torch.compile"] = on_tensors(torch.compile(network), model.feed), None
+        for label, (peer, target) in peers.items():
+            assert distance(ours, peer) < 1e-3, name
+            yield race(f"{name}, as a module", ours, {label: peer}, target, setting())
 
 
 def _functions() -> Iterator[Row]:
@@ -82,10 +78,10 @@ def _functions() -> Iterator[Row]:
         ):
             program = partial(srt.load(jitted, example=(*given, x)), *jax.tree.map(srt.asarray, given))
             peer = partial(jitted, *jax.device_put(given))
-            ours, theirs = (partial(lambda f, feed: np.asarray(f(feed["x"])), f) for f in (program, peer))
-            assert distance(ours({"x": x}), theirs({"x": x})) < 1e-4, name
-            row = race(f"JAX {name}, weights as {how}", ours, {"jax.jit": theirs}, {"x": x}, "float32", 1)
-            yield replace(row, setting=f"float32, {os.cpu_count()} cores each")
+            ours, theirs = calling(program, x), Contender.of(partial(lambda f, x: [np.asarray(f(x))], peer, x))
+            assert distance(ours, theirs) < 1e-4, name
+            cores = f"float32, {os.cpu_count()} cores each"
+            yield race(f"JAX {name}, weights as {how}", ours, {"jax.jit": theirs}, 1, cores)
 
 
 def run() -> Iterator[Row]:

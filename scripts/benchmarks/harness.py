@@ -1,11 +1,12 @@
 """Timing on a noisy machine: contenders take turns, and medians are compared."""
 
+import itertools
 import mmap
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,8 +24,11 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platfor
 class Settings:
     uris: list[str] | None = None
     models: list[str] | None = None  # of the zoo
-    size: str = "usual"  # of the zoo's models
-    pattern: str = ""  # for the names of the operations
+    sizes: Sequence[str] = ("usual",)  # of the zoo's models; only the suite `zoo` takes more than the first
+    interfaces: Sequence[str] = ("fixed",)
+    threads: Sequence[str] = ("all",)
+    seconds: float = 2  # that a race of models lasts, unless three rounds take longer
+    pattern: str = ""  # for the names of the cases
     baseline: Path | None = None  # another checkout of shortrt
     once: bool = False  # run everything, but measure nothing well
 
@@ -39,7 +43,10 @@ def devices() -> list[srt.Device]:
 
 @dataclass(frozen=True)
 class Row:
-    """One figure. With a peer, `target` bounds `ours / peer`; without one, it bounds `ours`."""
+    """One figure. With a peer, `target` bounds `ours / peer`; without one, it bounds `ours`.
+
+    A time within a tenth of its floor meets any target.
+    """
 
     name: str
     ours: float
@@ -48,10 +55,16 @@ class Row:
     unit: str = "s"
     target: float | None = None
     setting: str = ""  # the precision and the threads of each side
+    floor: float | None = None
+    lacking: str = ""  # the instructions that the CPU lacks, if the row is unmeasured
 
     @property
     def missed(self) -> bool:
-        return self.target is not None and not self.score <= self.target
+        return not (self.target is None or self.score <= self.target or self.is_at_floor or self.lacking)
+
+    @property
+    def is_at_floor(self) -> bool:
+        return self.floor is not None and self.ours <= 1.1 * self.floor
 
     @property
     def score(self) -> float:
@@ -82,10 +95,16 @@ def interleave(*contenders: Callable[[], object], rounds: int = 15, inner: int =
     return [statistics.median(times[1:]) for times in samples]
 
 
-def take_turns(*turns: Callable[[], list[float]], rounds: int) -> list[float]:
-    """The median seconds a call of each contender, whose turn gives the times of some calls."""
+def take_turns(*turns: Callable[[], list[float]], rounds: int, seconds: float = 0) -> list[float]:
+    """The median seconds a call of each contender, whose turn gives the times of some calls.
+
+    There are at least `rounds` rounds, and more until `seconds` have passed.
+    """
     samples: list[list[float]] = [[] for _ in turns]
-    for _ in range(1 if settings.once else rounds):
+    end = time.perf_counter() + seconds
+    for done in itertools.count(1):
         for turn, times in zip(turns, samples, strict=True):
             times += turn()
+        if settings.once or (done >= rounds and time.perf_counter() >= end):
+            break
     return [statistics.median(times) for times in samples]

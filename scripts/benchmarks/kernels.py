@@ -1,18 +1,15 @@
 """The share of this CPU's measured float32 peak that a product or a convolution reaches, as a whole call."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import onnx
 
 import shortrt as srt
-from shortrt.compiler import resolve_target
-from shortrt.kernels.language.host import Host
-from shortrt.kernels.language.kernel import Kernel
-from shortrt.kernels.targets.table import machine_for
 
 from benchmarks.harness import Row, interleave
+from benchmarks.limits import peak_probe
 from benchmarks.peers import THREADS
 
 # The operator, and the shapes of its input, its weights and its result. Strides of 2 keep Winograd's method away,
@@ -28,23 +25,6 @@ _LAYERS = {
         (1, 128, 56, 56),
     ),
 }
-
-
-def peak_probe(device: srt.Device) -> tuple[Callable[[], object], int]:
-    """One dispatch of nothing but independent multiply-adds in registers, and how many operations it does."""
-    machine, parts, chains, steps = machine_for(resolve_target(device.uri)), 4 * THREADS, 12, 200_000
-    host, k = Host(machine), Kernel("peak", machine)
-    data = k.input(given := host.tensor((chains, machine.lanes))).pointer
-    sums, part = k.output((parts, machine.lanes)), k.distribute(parts, work=steps * chains)
-    factor, totals = data.load(), [(data + chain * machine.lanes).load() for chain in range(chains)]
-    for _ in k.range(0, steps, carry=totals):
-        totals[:] = [k.fma(factor, factor, total) for total in totals]
-    (sums + part * machine.lanes).store(sum(totals[1:], totals[0]))
-    host.begin("public @peak", [given], k.results)
-    host.end(*host.call(k))
-    probe, ones = srt.loads(host.text(), device), srt.full((chains, machine.lanes), 1, np.float32, device=device)
-    assert (probe(ones).numpy() == chains * (steps + 1)).all()
-    return lambda: probe(ones).numpy(), 2 * parts * chains * steps * machine.lanes
 
 
 def run() -> Iterator[Row]:

@@ -14,34 +14,15 @@ import numpy as np
 
 import shortrt as srt
 from shortrt.dtypes import Array
-from shortrt.kernels.language.host import Host
-from shortrt.kernels.language.kernel import Kernel
-from shortrt.kernels.targets.machine import Machine
 from shortrt.llm.model import SLOTS, text_of
 
 from benchmarks.harness import Row, interleave, peak_mib, settings
+from benchmarks.limits import bandwidth_probe
 from benchmarks.llama_cpp_peer import Peer, model_file
 from benchmarks.peers import THREADS
 
 FILES = [f"{name}-{kind}" for name in ("135M", "1B") for kind in ("BF16", "Q8_0", "Q4_0", "Q4_K_M")]
 PAST, MIB = 256, 2**20
-
-
-def bandwidth_probe(device: srt.Device, nbytes: int) -> Callable[[], object]:
-    """One dispatch that only adds up about `nbytes`. Eight streams a thread read faster than one, or torch.sum."""
-    machine, parts, streams = Machine(lanes=16, registers=32), 64, 8
-    host, k, length = Host(machine), Kernel("read", machine), nbytes // (parts * streams * 64) * 16
-    data, sums = k.input(given := host.tensor((streams, parts, length))).pointer, k.output((parts, 16))
-    part, total = k.distribute(parts, work=length), [k.lift(0)]
-    for i in k.range(0, length, 16, carry=total):
-        for place in (data + ((stream * parts + part) * length + i) for stream in range(streams)):
-            (place + 256).prefetch()
-            total[0] += place.load()
-    (sums + part * 16).store(total[0])
-    host.begin("public @read", [given], k.results)
-    host.end(*host.call(k))
-    read, ones = srt.loads(host.text(), device), srt.full((streams, parts, length), 1, np.float32, device=device)
-    return lambda: read(ones).numpy()
 
 
 def perplexity(scores: Array, ids: list[int]) -> float:

@@ -16,10 +16,11 @@ from benchmarks.checkouts import HERE, Work, empty_folder, loaded
 from benchmarks.harness import Row, peak_mib, settings
 from benchmarks.operations.definition import Case, Dynamic, floats, weights
 from benchmarks.peers import ONNX_RUNTIME
-from benchmarks.zoo import exported
+from benchmarks.subjects import subject
 
 # As shares of the baseline's first load.
 _MEDIAN, _OTHER_WEIGHTS, _TARGETS = 0.35, 0.25, {"qwen3": 0.15}
+_SECONDS = 8  # the most for the median without a baseline
 _FEW_LAYERS = 6
 # One layer of an encoder. The sign # stands for its number, and @ for the next one.
 _LAYER = """n# = LayerNormalization(x#, gain#) q# = MatMul(n#, query#) k# = MatMul(n#, key#) v# = MatMul(n#, value#)
@@ -90,11 +91,11 @@ def _encoder_load(layers: int) -> float:
 def run() -> Iterator[Row]:
     scores = []
     for name in settings.models or ARCHITECTURES:
-        export = exported(name)
-        rows = list(_model(name, Work(export.model, export.runs()[0].inputs)))
+        _, _, model, feed = subject(name, settings.sizes[0])
+        rows = list(_model(name, Work(model, feed)))
         scores.append(rows[0].score)
         yield from rows
     label, median = f"{len(scores)} models, median first load", statistics.median(scores)
-    yield Row(label, median, unit="×", target=_MEDIAN) if settings.baseline else Row(label, median)
+    yield Row(label, median, unit="×", target=_MEDIAN) if settings.baseline else Row(label, median, target=_SECONDS)
     few, many = _encoder_load(_FEW_LAYERS), _encoder_load(10 * _FEW_LAYERS)
     yield Row(f"an encoder of {10 * _FEW_LAYERS} layers, first load", many, f"{_FEW_LAYERS} layers", few, target=10)

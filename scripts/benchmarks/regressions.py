@@ -11,8 +11,8 @@ from architectures.catalogue import ARCHITECTURES
 
 from benchmarks.checkouts import HERE, Work, empty_folder, loaded
 from benchmarks.harness import Row, settings, take_turns
-from benchmarks.published import quantized_models
-from benchmarks.zoo import exported
+from benchmarks.quantizing import EIGHT_BITS, quantized
+from benchmarks.subjects import subject
 
 QUANTIZED = "quantized"  # as a name for --model
 
@@ -20,12 +20,14 @@ QUANTIZED = "quantized"  # as a name for --model
 def _works() -> Iterator[tuple[str, Work]]:
     for name in settings.models or [*ARCHITECTURES, QUANTIZED]:
         if name == QUANTIZED:
-            with empty_folder() as folder:
-                yield from ((label, Work(path, feed, True)) for label, path, _, feed in quantized_models(folder))
+            for label, maker in EIGHT_BITS.items():
+                with empty_folder() as folder:
+                    model, feed, _ = quantized(maker, folder)
+                    yield label, Work(model, feed, True)
             continue
-        export = exported(name)
+        _, _, model, feed = subject(name, settings.sizes[0])
         for axes in ("fixed", "dynamic"):
-            yield f"{name}, {axes}", Work(export.model, export.runs()[0].inputs, axes == "fixed")
+            yield f"{name}, {axes}", Work(model, feed, axes == "fixed")
 
 
 def run() -> Iterator[Row]:
