@@ -54,6 +54,7 @@ def test_a_flag_that_would_be_ignored_is_refused_before_any_work(flag, remedy, m
         ("cpu:znver4", ["cpu=generic", "cpu-features=+avx"], "cpu:x86-64"),
         ("cpu:znver4", ["cpu-features=+xop,-avx512f"], "cpu:x86-64"),
         ("cpu:znver4", ["triple=aarch64-linux-android", "cpu=generic"], "cpu:aarch64"),
+        ("cpu:aarch64", ["cpu=neoverse-v2"], "cpu:neoverse-v2"),
     ],
 )
 def test_kernels_are_written_for_the_chip_that_flags_name(target, flags, like):

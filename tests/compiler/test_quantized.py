@@ -1,5 +1,6 @@
 """Quantised models compute in integers, and give ONNX Runtime's values, on each kind of CPU."""
 
+import arm
 import numpy as np
 import onnx
 import pytest
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.needs_compiler
 SIZES = {"b": 2, "h": 9, "w": 6}, {"b": 1, "h": 4, "w": 11}
 MACHINES = {
     "host": machine_for(resolve_target("local-task")),
-    "arm": Machine(4, 32),
+    "16 bits": Machine(4, 32),
     "vnni": Machine(16, 32, instructions=Instructions(dot_bytes=SPELLED_OUT)),
 }
 FORMS = {
@@ -68,7 +69,7 @@ def test_each_form_on_each_machine(form, machine, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("machine", [MACHINES["host"], MACHINES["arm"]], ids=["host", "arm"])
+@pytest.mark.parametrize("machine", [MACHINES["host"], MACHINES["16 bits"]], ids=["host", "16 bits"])
 def test_sums_of_integers_are_exact_at_their_extremes(machine):
     """Weights of 9 bits, less their zero point, are widened on every CPU, and so go through Winograd's method."""
     net, random = Net(), np.random.default_rng(0)
@@ -86,9 +87,22 @@ def test_sums_of_integers_are_exact_at_their_extremes(machine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chip", ["x86-64", "alderlake", "skylake-avx512", "znver4", "neoverse-n1"])
+@pytest.mark.parametrize("chip", ["x86-64", "alderlake", "skylake-avx512", "znver4"])
 def test_it_compiles_for_other_chips(chip, tmp_path):
     assert made(srt.compile(quantized("QDQ", tmp_path)[0], f"cpu:{chip}")).recipe == "kernels"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", arm.CHIPS)
+@pytest.mark.parametrize("form", ["dynamic", "QDQ"])
+def test_each_kind_of_arm_chip(form, chip, tmp_path):
+    path, exact, feeds = quantized(form, tmp_path)
+    vmfb = srt.compile(path, f"cpu:{chip}", flags=[f"--iree-hal-dump-executable-binaries-to={tmp_path}"], check=False)
+    assert arm.multiplies_in_bytes(tmp_path, chip)
+    for feed in feeds:
+        theirs, truth = (reference(each).run(None, feed)[0] for each in (path, exact))
+        (ours,) = arm.run(vmfb, chip, feed.values(), 1, tmp_path)
+        assert np.linalg.norm(ours - theirs) < 0.3 * np.linalg.norm(theirs - truth)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Every kernel against NumPy, for each type of weight and each width of vector, at sizes that divide nothing."""
 
+import arm
 import ml_dtypes
 import numpy as np
 import pytest
@@ -69,10 +70,10 @@ class Bench:
         host.end(*self.expected)
         return host.text()
 
-    def check(self, tolerance=2e-5):
-        results = srt.loads(self.text(), self.device)(*self.arguments.values())
+    def check(self, tolerance=2e-5, results=None):
+        results = results or [x.numpy() for x in srt.loads(self.text(), self.device)(*self.arguments.values())]
         for at, (result, expected) in enumerate(zip(results, self.expected.values(), strict=True)):
-            np.testing.assert_allclose(result.numpy(), expected, rtol=0, atol=tolerance, err_msg=f"result {at}")
+            np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, err_msg=f"result {at}")
 
 
 @pytest.fixture(params=[*CPUS, "gpu"])
@@ -201,6 +202,17 @@ def test_packed_weights_as_integers(chip):
         bench.check(tolerance=2e-4)
     else:
         assert b"projection" in build(bench.text(), target).read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", arm.CHIPS)
+def test_packed_weights_as_integers_on_arm(chip, tmp_path):
+    target = resolve_target(f"cpu:{chip}")
+    bench = Bench(machine_for(target), None)
+    project_each_kind(bench, rounded=True)
+    vmfb = build(bench.text(), target, flags=[f"--iree-hal-dump-executable-binaries-to={tmp_path}"])
+    assert arm.multiplies_in_bytes(tmp_path, chip)
+    bench.check(2e-4, arm.run(vmfb, chip, bench.arguments.values(), len(bench.expected), tmp_path))
 
 
 def test_windows(bench):

@@ -150,7 +150,9 @@ class Evaluator:
 
     @cached_property
     def _noisy(self) -> Session | NoReference:
-        noise.add_noise(model := self._exact_and_recent(), self._types, self._rounds_products)
+        noise.add_noise(
+            model := self._exact_and_recent(), self._types, self._rounds_products, noise.in_bytes(self._model)
+        )
         return self._session(model)
 
     def _session(self, model: ModelProto) -> Session | NoReference:

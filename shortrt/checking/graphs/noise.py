@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from shortrt.checking.graphs.exact import replace_nodes
 from shortrt.checking.graphs.flow import HALVES, Types
-from shortrt.compiler.frontends.onnx.reading import subgraphs
+from shortrt.compiler.frontends.onnx.reading import all_nodes, subgraphs
 from shortrt.dtypes import Array
 
 _INPUT = "\1noise"
@@ -28,6 +28,7 @@ _NOISE: dict[int, float] = {
 _OF_A_SUM = 2e-5  # of the mean size of all the sums, since a small one has the errors of its large terms
 _OF_A_CURVE = 5e-7  # absolute: approximations of these bounded functions are that far off near their zeros
 _BEFORE_A_STEP = 1e-3  # relative, before quantising: enough to tip some steps in every run
+_GROUP = 32  # numbers of a row that share a scale, where a product rounds them to 8 bits
 _SMALLEST = 1e-37  # Devices flush what is smaller to zero.
 
 _EXACT = {
@@ -70,9 +71,15 @@ def draw(seed: int) -> Array:
     return np.asarray(noise * (-1) ** seed, np.float32)
 
 
-def add_noise(model: ModelProto, types: Types, rounds_products: bool) -> None:
+def in_bytes(model: ModelProto) -> set[str]:
+    """The results of the products that may round their rows to 8 bits. An exact graph no longer says which."""
+    allowed = (node for node in all_nodes(model) for x in node.attribute if (x.name, x.i) == ("accuracy_level", 4))
+    return {node.output[0] for node in allowed if node.op_type == "MatMulNBits"}
+
+
+def add_noise(model: ModelProto, types: Types, rounds_products: bool, rounds_rows: set[str]) -> None:
     """To an exact graph, which gets one more input. `rounds_products` rounds the operands of products to bfloat16."""
-    writer = _Writer(types, rounds_products)
+    writer = _Writer(types, rounds_products, rounds_rows)
     writer.rewrite(model.graph, set())
     model.graph.initializer.extend(writer.constants.values())
     model.graph.input.append(helper.make_tensor_value_info(_INPUT, TensorProto.FLOAT, [_LENGTH]))
@@ -83,8 +90,8 @@ def _is_one_of(node: NodeProto, parts: tuple[str, ...]) -> bool:
 
 
 class _Writer:
-    def __init__(self, types: Types, rounds_products: bool) -> None:
-        self._types, self._rounds_products = types, rounds_products
+    def __init__(self, types: Types, rounds_products: bool, rounds_rows: set[str]) -> None:
+        self._types, self._rounds_products, self._rounds_rows = types, rounds_products, rounds_rows
         self.constants: dict[str, TensorProto] = {}
         self._nodes: list[NodeProto] = []
         self._numbers = itertools.count()
@@ -112,6 +119,10 @@ class _Writer:
 
     def _disturb_operands(self, node: NodeProto, varying: set[str]) -> None:
         elements = [self._types.get(name, 0) for name in node.input]
+        if node.output[0] in self._rounds_rows:
+            length = next(each.i for each in node.attribute if each.name == "K")
+            node.input[0] = self._in_groups(self._scaled(node.input[0], TensorProto.FLOAT, _BEFORE_A_STEP), length)
+            return
         if (at := _QUANTISERS.get(node.op_type)) is not None:
             if elements[at] in _NOISE and (at or node.input[at] in varying):
                 node.input[at] = self._scaled(node.input[at], elements[at], _BEFORE_A_STEP)
@@ -157,6 +168,20 @@ class _Writer:
         if node.op_type not in _EXACT_ON_WHOLE:
             is_noisy = self._add("Or", is_noisy, self._add("Greater", self._add("Abs", x), self._float(1, element)))
         return self._add("Where", is_noisy, noisy, x)
+
+    def _in_groups(self, x: str, length: int) -> str:
+        """Rounded to 8 bits, with a scale for each group. ONNX Runtime does so only where it can pack the weights."""
+        add, padded = self._add, length + -length % _GROUP
+
+        def whole(*numbers: int) -> str:
+            return self._constant(list(numbers), np.int64)
+
+        rows = add("Pad", add("Reshape", x, whole(-1, length)), whole(0, 0, 0, padded - length))
+        groups = add("Reshape", rows, whole(-1, 1, _GROUP))
+        step = add("Div", add("GlobalMaxPool", add("Abs", groups)), self._float(127, TensorProto.FLOAT))
+        step = add("Max", step, self._float(_SMALLEST, TensorProto.FLOAT))
+        rows = add("Reshape", add("Mul", add("Round", add("Div", groups, step)), step), whole(-1, padded))
+        return add("Reshape", add("Slice", rows, whole(0), whole(length), whole(1)), add("Shape", x))
 
     def _rounded(self, x: str, element: int) -> str:
         return self._add("Cast", self._add("Cast", x, to=element), to=TensorProto.FLOAT)

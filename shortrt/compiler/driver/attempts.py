@@ -10,7 +10,7 @@ from shortrt.compiler.driver.flags import merge_flags
 from shortrt.compiler.driver.jobs import Built, Job, Killed
 from shortrt.compiler.driver.process import run
 from shortrt.compiler.driver.recipes import Recipe
-from shortrt.compiler.driver.targets import Target
+from shortrt.compiler.driver.targets import Target, with_host_features
 from shortrt.compiler.failures import RecipeFailed
 from shortrt.compiler.frontends.sources import Source
 from shortrt.compiler.verdicts import Check, Place, Verdict
@@ -43,7 +43,10 @@ def first_sound_build(
         ready[made.recipe] = Built(program, made.kernels)
 
     ours = _own_flags(source, target)
-    jobs = [Job(source, target, merge_flags(ours, recipe.flags, flags), shapes, recipe, draft) for recipe in recipes]
+    jobs = [
+        Job(source, target, with_host_features(merge_flags(ours, recipe.flags, flags)), shapes, recipe, draft)
+        for recipe in recipes
+    ]
     started = time.monotonic()
     failures: dict[str, RecipeFailed] = {}
     differences: dict[str, Verdict] = {}

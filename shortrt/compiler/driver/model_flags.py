@@ -93,4 +93,6 @@ def kernel_target(target: Target, flags: Sequence[str]) -> Target:
         chip = "generic"
     if architecture in ("", "x86_64"):
         return resolve_target(f"cpu:{'x86-64' if architecture and chip == 'generic' else chip}")
-    return resolve_target("cpu:aarch64")  # whose kernels name no instruction, and so suit any other CPU too
+    if architecture in ("aarch64", "arm64"):
+        return resolve_target(f"cpu:{'aarch64' if chip == 'generic' else chip}")
+    return target._replace(chip=chip, flags=merged)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shortrt.compiler.driver.fingerprints import original_digest
 from shortrt.errors import ArgumentError
-from shortrt.formats.vmfb.cpu import numpy_cpu_features
+from shortrt.formats.vmfb.cpu import has_feature, numpy_cpu_features
 from shortrt.kernels.targets.table import GPUS, MOST_BYTES
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _DEVICE = "--iree-hal-target-device="
 _CPU = (f"{_DEVICE}local", "--iree-hal-local-target-device-backends=llvm-cpu")
+_TARGET_CPU = "--iree-llvmcpu-target-cpu"
+_ARM_EXTENSIONS = ("lse", "rdm", "fullfp16", "fp16fml", "dotprod", "i8mm", "bf16")
 _EXAMPLES = {"cpu": "cpu:x86-64-v3", "cuda": "cuda:sm_90", "hip": "hip:gfx942", "vulkan": "vulkan:rdna3"}
 
 # The NVIDIA architectures that IREE has code generators for. The driver translates their PTX for any later chip.
@@ -78,6 +80,19 @@ def host_cpu() -> str:
 def _for_host() -> Target:
     # One for both drivers: local-sync needs no fences, but null ones cost it nothing.
     return Target("cpu", "host", True, (*_CPU, "--iree-llvmcpu-target-cpu=host"), host_cpu())
+
+
+def with_host_features(flags: tuple[str, ...]) -> tuple[str, ...]:
+    """Flags in which an Arm host on Linux is described by its extensions.
+
+    LLVM infers those from the chip's name. It knows none for a new chip, or for Apple's in a virtual machine.
+    """
+    named = [flag for flag in flags if flag.startswith(_TARGET_CPU)]
+    if sys.platform != "linux" or not has_feature("dotprod") or {x.partition("=")[2] for x in named} != {"host"}:
+        return flags
+    features = ",".join(f"+{name}" for name in _ARM_EXTENSIONS if has_feature(name))
+    others = (flag for flag in flags if flag not in named)
+    return (*others, f"{_TARGET_CPU}=generic", f"{_TARGET_CPU}-features={features}")
 
 
 def _for_gpu(backend: str, target: "Device | str") -> Target:

@@ -8,7 +8,7 @@ from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Code, Index, Value, ceil_div, static
-from shortrt.kernels.layers.dots import Dot
+from shortrt.kernels.layers.dots import Dot, Squares
 from shortrt.kernels.layers.sums import summing
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packing import into_panels
@@ -85,6 +85,11 @@ def accumulate(
     of the `depth` steps takes a word's terms.
     """
     vectors = len(sums) // len(rows)
+    if dot and dot.has_squares(k.machine) and len(rows) > 1:
+        paired = depth - depth % 2
+        Squares.accumulate(dot, sums, rows, panel, paired)
+        rows, panel = [row + paired * dot.terms for row in rows], panel + paired * (vectors * k.lanes * dot.terms)
+        depth %= 2
 
     def step(i: Index) -> None:
         if dot:
@@ -164,9 +169,7 @@ class Panels:
         shape: tuple[int, ...] = weights.shape
         self._k, self._dot, (self.groups, self._pieces, self._depth, self.columns) = k, dot, shape
         self._terms = terms = dot.terms if dot else 1
-        registers = k.machine.registers - bool(
-            dot and dot.rows == "i16"
-        )  # a product of pairs is added in a second step
+        registers = k.machine.registers - (dot.spare_registers(k.machine) if dot else 0)
         tile = choose_tile(k.machine._replace(registers=registers), rows, self.columns)
         self.rows, self._vectors = weights.tile if isinstance(weights, Repacked) else tile
         self.width = self._vectors * k.lanes

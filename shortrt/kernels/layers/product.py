@@ -26,6 +26,7 @@ from shortrt.kernels.weights.types import Weight
 Locate = Callable[[Sequence[Value]], Sequence[Callable[[Index], Pointer]]]
 _FEW_BYTES = 256 << 10  # of weights, which then stay in a core's own cache
 _LINE = 16  # floats in a cache line
+_LOW_TILE = 16  # rows
 _MANY_TILES = 32  # of rows, enough to share out by themselves
 
 
@@ -86,8 +87,10 @@ class Tiles:
     def _tile(self, place: Place) -> None:
         k, width, columns = self._k, self._first.width, self._first.columns
         left = place.panel % self._per_group * width
-        for row, line in itertools.product(range(self._first.rows), range(0, width, _LINE)):
-            self._output.prefetch(place.top + row, place.group * columns + left + line)
+        most = self._first.rows  # A tall tile is often far from full.
+        for row in range(most) if most <= _LOW_TILE else k.up_to(self._rows - place.top, most):
+            for line in range(0, width, _LINE):
+                self._output.prefetch(place.top + row, place.group * columns + left + line)
         finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
         for r in k.up_to(self._rows - place.top, self._first.rows):
             for column in k.range(0, k.at_most(width, columns - left) if columns % width else width, k.lanes):

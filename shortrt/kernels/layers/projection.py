@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shortrt.kernels.language.host import Host
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import Pointer
-from shortrt.kernels.language.values import Index, Value, static
+from shortrt.kernels.language.values import Index, Value, product, static
 from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.normalization import normalization, statistics
 from shortrt.kernels.layers.packed import integers
@@ -37,27 +37,42 @@ class Norm(NamedTuple):
 
 def project(host: Host, x: Tensor, parts: Sequence[Part], norm: Norm | None = None) -> list[Tensor]:
     """x[rows, length] times the transpose of each part's weight. The weights are all packed, or none is."""
-    machine, (rows, length) = host.machine, x.shape
+    machine = host.machine
     weights = [each for part in parts for each in (part.weight, *part.others.values())]
     packed = [each for each in weights if isinstance(each, Packed)]
     rounds = bool(packed) and integers.is_possible(machine) and not any(each.type.element for each in packed)
-    words = static(length) // GROUP * integers.LINE if rounds else static(length)
-    # A dispatch costs more than one row's preparation does, so then each thread does that for itself.
-    inline = bool(packed) and rows == 1 and not machine.gpu and words <= _STACK_WORDS and length % GROUP == 0  # type: ignore[operator]
+    inline = bool(packed) and prepares_itself(machine, x, rounds)
     if rounds and not inline:
-        (x,) = host.call(_rounded(machine, x, norm))
+        (x,) = host.call(rounding(machine, x, norm))
     elif norm and not inline:
         (x,) = host.call(norm.kernel(machine, x))
-    if not packed:
-        return host.call(dense(machine, x, *parts))
-    k = Kernel("projection", machine)
-    given, (count, _) = k.input(x)
-    source, reader = k.stack(words) if inline else given, _reader(k, norm if inline else None, static(length))
+    return host.call(projection(machine, x, parts, rounds, inline, norm) if packed else dense(machine, x, *parts))
+
+
+def _words(length: int, rounds: bool) -> int:
+    """The size of a row as the product reads it."""
+    return length // GROUP * integers.LINE if rounds else length
+
+
+def prepares_itself(machine: Machine, x: Tensor, rounds: bool) -> bool:
+    """A dispatch costs more than it does to round or normalise one row, so then each thread does that for itself."""
+    length, is_one_row = static(x.shape[-1]), all(size == 1 for size in x.shape[:-1])
+    return is_one_row and not machine.gpu and _words(length, rounds) <= _STACK_WORDS and length % GROUP == 0
+
+
+def projection(
+    machine: Machine, x: Tensor, parts: Sequence[Part], rounds: bool, inline: bool, norm: Norm | None = None
+) -> Kernel:
+    """If it `rounds`, x[..., :] comes from `rounding`. An `inline` kernel does that itself, and applies the `norm`."""
+    k, length = Kernel("projection", machine), parts[0].weight.length
+    given, (*positions, _) = k.input(x)
+    count, words = product(positions), _words(length, rounds)
+    source, reader = k.stack(words) if inline else given, _reader(k, norm if inline else None, length)
 
     def prepare() -> None:
         load = reader(given)
         if rounds:
-            return integers.round_row(k, load, static(length), source, integers.LINE)
+            return integers.round_row(k, load, length, source, integers.LINE)
         for column in k.range(0, words, k.lanes):
             (source + column).store(load(column))
 
@@ -67,8 +82,8 @@ def project(host: Host, x: Tensor, parts: Sequence[Part], norm: Norm | None = No
         factors = {
             n: integers.Integers(k, w, count, source) if rounds else Widened(k, w, count) for n, w in own.items()
         }
-        results.append(Tiles(k, [count], factors, epilogue))
-    return host.call(multiply(k, results, in_rows(source, words), prepare if inline else None))
+        results.append(Tiles(k, positions, factors, epilogue))
+    return multiply(k, results, in_rows(source, words), prepare if inline else None)
 
 
 def _reader(k: Kernel, norm: Norm | None, length: int) -> Callable[[Pointer], Callable[[Index], Value]]:
@@ -89,10 +104,12 @@ def _reader(k: Kernel, norm: Norm | None, length: int) -> Callable[[Pointer], Ca
     return read
 
 
-def _rounded(machine: Machine, x: Tensor, norm: Norm | None) -> Kernel:
-    k, length = Kernel("rounding", machine), static(x.shape[1])
-    (pointer, (rows, _)), reader, words = k.input(x), _reader(k, norm, length), length // GROUP * integers.LINE
-    lines, row = k.output([rows, words]), k.distribute(rows, work=length)
+def rounding(machine: Machine, x: Tensor, norm: Norm | None = None) -> Kernel:
+    """The rows of x[..., length] in 8 bits, as `integers` lays them out."""
+    k, length = Kernel("rounding", machine), static(x.shape[-1])
+    pointer, (*positions, _) = k.input(x)
+    reader, rows, words = _reader(k, norm, length), product(positions), _words(length, rounds=True)
+    lines, row = k.output([*positions, words]), k.distribute(rows, work=length)
     top = row - row % integers.TILE
     own, step = (
         lines + (top * words + (row - top) * integers.LINE),

@@ -10,6 +10,10 @@ class Instructions(NamedTuple):
     """LLVM's names for the instructions that it does not find by itself, each on whole vectors. Empty if it lacks."""
 
     dot_bytes: str = ""  # sums of four u8 times i8, added to an i32
+    dot_signed: str = ""  # sums of four i8 times i8, added to an i32
+    square_signed: str = ""  # two rows of eight i8 times two such columns, added to a square of four i32
+    wide_products: str = ""  # of half a vector of i8 times another, as i16
+    wide_pairs: str = ""  # sums of two neighbours, in twice their bits
     dot_bf16: str = ""  # sums of two bf16 times bf16, added to an f32
     short_pairs: str = ""  # sums of two i16 times i16, as i32
     byte_pairs: str = ""  # sums of two u8 times i8, as i16 that saturate

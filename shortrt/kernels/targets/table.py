@@ -10,13 +10,18 @@ from shortrt.kernels.targets.machine import Instructions, Machine
 class Row(NamedTuple):
     machine: Machine
     extensions: tuple[str, ...]  # by which this machine's own CPU is known for one
-    chips: str = ""  # a pattern for LLVM's names of the x86 chips that are known to have them
+    chips: str = ""  # a pattern for LLVM's names of the chips that are known to have them
+    architecture: str = "x86_64"
 
 
 def _x86(lanes: int, registers: int, **names: str) -> Machine:
     """`names` are those of its `Instructions`, after the start that all share."""
     instructions = Instructions(pause="llvm.x86.sse2.pause", **{key: f"llvm.x86.{x}" for key, x in names.items()})
     return Machine(lanes, registers, masks=lanes == 16, register_name="xmm", instructions=instructions)
+
+
+def _arm(**names: str) -> Machine:
+    return Machine(4, 32, instructions=Instructions(**{key: f"llvm.aarch64.neon.{x}" for key, x in names.items()}))
 
 
 _AVX2 = {"short_pairs": "avx2.pmadd.wd", "byte_pairs": "avx2.pmadd.ub.sw", "byte_signs": "avx2.psign.b"}
@@ -42,8 +47,20 @@ CPUS = {
     "AVX2": Row(_x86(8, 16, **_AVX2), ("avx2",), r"x86-64-v3|haswell|broadwell|skylake|znver[1-3]"),
     "AVX": Row(_x86(8, 16)._replace(float16=False), ("avx",), r"(sandy|ivy)bridge"),
     "SSE2": Row(_x86(4, 16, short_pairs="sse2.pmadd.wd")._replace(whole_numbers=False, float16=False), ("sse2",), ".*"),
-    "NEON": Row(Machine(4, 32), ("asimd",)),
-    "any other": Row(Machine(4, 16), ()),
+    "NEON with i8mm": Row(
+        _arm(dot_signed="sdot", square_signed="smmla"),
+        ("asimd", "dotprod", "i8mm"),
+        r"cortex-(a[57][1-9][05](ae)?|x[2-9]\d*)|neoverse-(n[2-9]|v\d|512tvb).*|apple-(a1[5-9]|m[2-9])|ampere1.*|grace",
+        "aarch64",
+    ),
+    "NEON with dot products": Row(
+        _arm(dot_signed="sdot"),
+        ("asimd", "dotprod"),
+        r"cortex-(a55|a65|a7[5-8]|x1)[a-z]*|neoverse-[ne]1|apple-(a1[34]|m1)",
+        "aarch64",
+    ),
+    "NEON": Row(_arm(wide_products="smull", wide_pairs="saddlp"), ("asimd",), ".*", "aarch64"),
+    "any other": Row(Machine(4, 16), (), architecture=""),
 }
 GPU = Machine(lanes=4, registers=8, gpu=True, whole_numbers=False, float16=False)
 GPUS = {"cuda": GPU, "hip": GPU, "vulkan": GPU._replace(index_bits=32, most_bytes=2**32 - 1)}
@@ -69,9 +86,9 @@ def machine_for(target: Target) -> Machine:
         return GPUS[target.backend]._replace(most_bytes=int(limit[1])) if limit else GPUS[target.backend]
     if target.chip == "host":
         return next(row.machine for row in CPUS.values() if all(map(_host_has, row.extensions)))
-    if any("=aarch64" in flag for flag in target.flags):
-        return CPUS["NEON"].machine
-    return next(row.machine for row in CPUS.values() if re.fullmatch(row.chips, target.chip))
+    triple = re.search(r"target-triple=(\w+)", " ".join(target.flags))
+    rows = (row for row in CPUS.values() if triple and row.architecture == triple[1])
+    return next((row for row in rows if re.fullmatch(row.chips, target.chip)), CPUS["any other"]).machine
 
 
 def _host_has(extension: str) -> bool:

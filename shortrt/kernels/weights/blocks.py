@@ -12,9 +12,10 @@ _NEGATED_SECOND = np.array([0, 0, 0, 128], np.uint8)  # of two float16: the offs
 class Fields(NamedTuple):
     """Each as bytes [block, ...]."""
 
-    head: Array  # a float16 scale, and perhaps a float16 minimum
+    head: Array  # a scale, and perhaps a minimum or a second scale
     levels: Array  # one for each number
     factors: Array | None = None  # [block, group, factor]: int8 that multiply the scale, and then the minimum
+    zeros: Array | None = None  # one for each scale
 
 
 def narrow_numbers(data: Array, bits: int, run: int) -> Array:

@@ -1,8 +1,8 @@
 """Weights that were laid out ahead of time, and how a kernel reads them. Every number keeps its value.
 
 A panel is as many columns as a vector has lanes. It is a run of blocks, and in a block each field is stored for all the
-columns in turn. A quantised block has a float16 scale, perhaps a float16 minimum, and then groups of 32 levels. If
-there are several, each begins with whole numbers that multiply those two. A word has a byte for each of four levels.
+columns in turn. A quantised block has its scales, perhaps a minimum or zeros, and then groups of 32 levels. Each may
+begin with whole numbers that multiply the scale and the minimum. A word has a byte for each of four levels.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shortrt.kernels.language.kernel import Kernel, Tensor
-from shortrt.kernels.language.pointers import Pointer
+from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Index, Value
 from shortrt.kernels.weights.types import GROUP, WeightType
 
-AHEAD = 512  # bytes that weights are prefetched by; the hardware's own prefetcher stops at each page's end
+_AHEAD = 64  # bytes of a column that weights are prefetched by; the hardware's own prefetcher stops at each page's end
 STREAMS = 4  # panels that one row meets together, since a core reads several places faster than one
 _EACH_BYTE = 0x01010101
 
@@ -37,7 +37,8 @@ class Packed(NamedTuple):
 class Group(NamedTuple):
     scales: list[Value]
     minimum: Value | None
-    levels: Callable[[Index], Value]  # one of its 8 words
+    zeros: list[Value]  # one for each scale, if they are stored
+    levels: Callable[[int, Index], Value]  # of one of its two halves, one of the four words
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Panel:
         """Without its first numbers, which are whole blocks."""
         return replace(self, start=self.start + count // self.type.block * (self.type.stride * self.start.code.lanes))
 
-    def prefetch(self, block: Index, ahead: int, group: Index = 0) -> None:
-        size = self.type.stride * self.start.code.lanes
+    def prefetch(self, block: Index, group: Index = 0) -> None:
+        size, ahead = (count * self.start.code.lanes for count in (self.type.stride, _AHEAD))
         for line in range(0, size // self.type.groups, 64):
             (self.start + (block * size + group * (size // self.type.groups) + (ahead + line))).prefetch()
 
@@ -69,7 +70,11 @@ class Panel:
 
     def group(self, block: Index, number: Index) -> Group:
         k, kind, start = self.start.code, self.type, block * self.type.stride
-        scales, minimum = [self._field(start, "f16")], self._field(start + 2, "f16") if kind.has_minimum else None
+        width, count = WIDTHS[kind.scale_type], kind.own_scales + kind.has_minimum
+        scales = [self._field(start + at * width, kind.scale_type) for at in range(count)]
+        minimum, first_zero = scales.pop() if kind.has_minimum else None, start + count * width
+        places = [at * WIDTHS[kind.zero_type] for at in range(kind.own_scales)] if kind.zero_type else []
+        zeros = [self._field(first_zero + at, kind.zero_type) for at in places]
         start = start + kind.head + number * (kind.factors + 4 * kind.bits)
         if kind.factors:
             factors = [self._field(start + at, "i8").cast("sitofp", "f32") for at in range(kind.factors)]
@@ -78,10 +83,11 @@ class Panel:
         def word(at: Index) -> Value:
             return self._field(start + kind.factors + at * 4, "i32")
 
-        def levels(j: Index) -> Value:
+        def levels(half: int, at: Index) -> Value:
+            j = at + 4 * half
             if kind.bits == 8:
                 return word(j)
-            low, extra = word(j % 4) >> k.integer(j // 4 * 4) & 15 * _EACH_BYTE, kind.bits - 4
+            low, extra = word(at) >> 4 * half & 15 * _EACH_BYTE, kind.bits - 4
             if not extra:
                 return low
             high, place, mask = word(4 + j * extra // 8), j * extra % 8, ((1 << extra) - 1 << 4) * _EACH_BYTE
@@ -89,7 +95,7 @@ class Panel:
                 return low | (high >> place - 4 if place > 4 else high << 4 - place) & mask
             return low | high >> k.integer(place) << 4 & mask
 
-        return Group(scales, minimum, levels)
+        return Group(scales, minimum, zeros, levels)
 
 
 def numbers(k: Kernel, panels: list[Panel], length: int, carry: list[Value]) -> Iterator[tuple[Index, list[Value]]]:
@@ -99,7 +105,7 @@ def numbers(k: Kernel, panels: list[Panel], length: int, carry: list[Value]) -> 
         whole = length // kind.block
         for block in k.range(0, whole, carry=carry):
             for panel in panels:
-                panel.prefetch(block, AHEAD)
+                panel.prefetch(block)
             yield from ((block * kind.block + at, [p.float(block, at) for p in panels]) for at in range(kind.block))
         yield from (
             (whole * kind.block + at, [p.float(whole, at) for p in panels]) for at in range(length % kind.block)
@@ -107,13 +113,28 @@ def numbers(k: Kernel, panels: list[Panel], length: int, carry: list[Value]) -> 
         return
     for number in k.range(0, length // GROUP, carry=carry):
         groups = [panel.group(number // kind.groups, number % kind.groups) for panel in panels]
-        for j in k.range(0, 8, carry=carry):
-            words, first = [group.levels(j) for group in groups], k.compare("ult", j, 4)
-            scales = [k.select(first, group.scales[0], group.scales[-1]) for group in groups]
-            for at in range(4):
-                found = [
-                    ((word >> 8 * at & 255) - kind.zero).cast("sitofp", "f32") * s
-                    for word, s in zip(words, scales, strict=True)
-                ]
-                found = [x - group.minimum if group.minimum else x for x, group in zip(found, groups, strict=True)]
-                yield number * GROUP + j * 4 + at, found
+        for panel in panels:
+            panel.prefetch(number // kind.groups, number % kind.groups)
+        for j in k.range(0, 4, carry=carry):
+            for half in (0, 1):
+                words, first = [_widened(k, kind, group, half, j) for group in groups], number * GROUP + j * 4
+                yield from ((first + (16 * half + at), [word[at] for word in words]) for at in range(4))
+
+
+def _widened(k: Kernel, kind: WeightType, group: Group, half: int, j: Index) -> list[Value]:
+    """The four numbers of a word."""
+    own = half % kind.scales
+    word, scale, zero = group.levels(half, j), group.scales[own], group.zeros[own] if group.zeros else kind.zero
+    if isinstance(zero, Value) and not zero.is_float and kind.bits == 4:  # one addition moves all four levels
+        word, zero = word + (16 - zero) * _EACH_BYTE, 16
+    levels = [(word >> 8 * at & 255).cast("sitofp", "f32") for at in range(4)]
+    if isinstance(zero, Value):
+        return [(level - as_float(zero)) * scale for level in levels]
+    offset = scale * -zero  # exact, since that is a power of two
+    if group.minimum:
+        offset = offset - group.minimum if zero else -group.minimum
+    return [k.fma(level, scale, offset) for level in levels]
+
+
+def as_float(x: Value) -> Value:
+    return x if x.is_float else x.cast("sitofp", "f32")

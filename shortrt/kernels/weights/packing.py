@@ -3,6 +3,8 @@
 import numpy as np
 
 from shortrt.dtypes import Array
+from shortrt.kernels.language.pointers import WIDTHS
+from shortrt.kernels.weights.blocks import Fields
 from shortrt.kernels.weights.types import GROUP, WeightType
 
 _LOW_HALVES = 0x0F0F0F0F
@@ -18,21 +20,29 @@ def into_panels(weights: Array, width: int) -> Array:
 def pack(kind: WeightType, rows: Array, lanes: int) -> Array:
     """The bytes of the panels for rows of a float type's numbers, or of a quantised type's bytes."""
     rows = np.pad(rows, [(0, -len(rows) % lanes), (0, -rows.shape[1] % kind.block if kind.element else 0)])
-    panels = len(rows) // lanes
-
-    def across(field: Array, unit: type, parts: int = 1) -> Array:
-        """Bytes [panel, part, byte] for a field of all the rows, with each unit stored for a panel's rows in turn."""
-        units: Array = np.ascontiguousarray(field).view(unit).reshape(panels, lanes, -1)
-        return np.ascontiguousarray(units.swapaxes(1, 2)).view(np.uint8).reshape(panels, parts, -1)
-
     if kind.split is None:
-        return across(rows, np.uint16 if kind.element == "f16" else np.uint32).reshape(-1)
-    head, levels, factors = kind.split(rows.reshape(-1, kind.stored))
-    blocks = rows.shape[1] // kind.stored  # in a row
-    groups = across(_words(levels, kind.bits), np.uint32, blocks * kind.groups)
-    if factors is not None:
-        groups = np.concatenate([across(factors, np.uint8, blocks * kind.groups), groups], 2)
-    return np.concatenate([across(head, np.uint16, blocks), groups.reshape(panels, blocks, -1)], 2).reshape(-1)
+        return _across(rows, 2 if kind.element == "f16" else 4, len(rows) // lanes, lanes).reshape(-1)
+    return pack_fields(kind, kind.split(rows.reshape(-1, kind.stored)), len(rows) // lanes, lanes)
+
+
+def pack_fields(kind: WeightType, fields: Fields, panels: int, lanes: int) -> Array:
+    """The same for the blocks of `panels * lanes` rows, once they have been taken apart."""
+    blocks = fields.levels.size // (panels * lanes * kind.block)  # in a row
+
+    def joined(parts: int, *given: tuple[Array | None, int]) -> Array:
+        """[panel, block, byte], with the fields in turn in each of a row's `parts`. Each has its unit's bytes."""
+        each = [_across(x, unit, panels, lanes).reshape(panels, parts, -1) for x, unit in given if x is not None]
+        return np.concatenate(each, 2).reshape(panels, blocks, -1)
+
+    head = joined(blocks, (fields.head, WIDTHS[kind.scale_type]), (fields.zeros, WIDTHS.get(kind.zero_type, 0)))
+    groups = joined(blocks * kind.groups, (fields.factors, 1), (_words(fields.levels, kind.bits), 4))
+    return np.concatenate([head, groups], 2).reshape(-1)
+
+
+def _across(field: Array, unit: int, panels: int, lanes: int) -> Array:
+    """The bytes of a field of all the rows, with each `unit` of them stored for a panel's rows in turn."""
+    units: Array = np.ascontiguousarray(field).view(f"u{unit}").reshape(panels, lanes, -1)
+    return np.ascontiguousarray(units.swapaxes(1, 2)).view(np.uint8)
 
 
 def _words(levels: Array, bits: int) -> Array:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
-from shortrt.kernels.language.pointers import Pointer
+from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Index, Value, static
 from shortrt.kernels.weights import blocks
 
 GROUP = 32  # levels
 FLOAT_BLOCK = 8
+LONGEST_BLOCK = 256
 _LINE = 64  # bytes
 
 
@@ -26,20 +27,29 @@ class WeightType(NamedTuple):
     groups: int = 1  # in a block
     scales: int = 1  # in a group
     element: str = ""
+    has_factors: bool = True  # or else the groups of a block share its scale
+    scale_type: str = "f16"  # and that of the minimum
+    zero_type: str = ""  # if each scale comes with a zero, in place of `zero`
 
     @property
     def block(self) -> int:
         return FLOAT_BLOCK if self.element else GROUP * self.groups
 
     @property
-    def head(self) -> int:
-        """In a panel, the bytes of one column before a block's groups."""
-        return 2 + 2 * self.has_minimum
+    def factors(self) -> int:
+        """In a panel, the bytes of one column before a group's levels."""
+        return (self.scales + self.has_minimum) * (self.groups > 1 and self.has_factors)
 
     @property
-    def factors(self) -> int:
-        """The same before a group's levels."""
-        return (self.scales + self.has_minimum) * (self.groups > 1)
+    def own_scales(self) -> int:
+        """The scales that a block stores as floats."""
+        return 1 if self.factors else self.scales
+
+    @property
+    def head(self) -> int:
+        """In a panel, the bytes of one column before a block's groups."""
+        floats = (self.own_scales + self.has_minimum) * WIDTHS[self.scale_type]
+        return floats + self.own_scales * WIDTHS.get(self.zero_type, 0)
 
     @property
     def stride(self) -> int:
@@ -67,6 +77,14 @@ WEIGHT_TYPES = {
     "q5_k": WeightType(5, 176, blocks.q5_k, has_minimum=True, groups=8),
     "q6_k": WeightType(6, 210, blocks.q6_k, zero=32, groups=8, scales=2),
 }
+
+
+def affine_type(bits: int, block: int, scale_type: str, zero_type: str) -> WeightType:
+    """The rows for ONNX, where `block` levels have a scale and perhaps a zero. That is half a group, or whole ones."""
+    plain = WEIGHT_TYPES[f"q{bits}_0"]._replace(scale_type=scale_type, zero_type=zero_type)
+    if block < GROUP:
+        return plain._replace(scales=2)
+    return plain._replace(groups=block // GROUP, has_factors=False)
 
 
 class Weight(NamedTuple):

@@ -9,17 +9,24 @@ from onnx_ir import DataType, Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, rank
-from shortrt.compiler.graph.operators.reductions import reduce
+from shortrt.compiler.graph.operators.blocks import dequantized_factor
+from shortrt.compiler.graph.operators.reductions import narrow, reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.operators.tensors import pick, run_kernel
 from shortrt.dtypes import DType
-from shortrt.kernels.layers.dots import has_byte_products
+from shortrt.kernels.layers.dots import level_type
 from shortrt.kernels.layers.elements import quantization_range
 from shortrt.kernels.layers.epilogue import Epilogue
 from shortrt.kernels.layers.product import Part, dense
 from shortrt.kernels.weights.types import Weight
 
 _BYTES = (np.int8, np.uint8)
+_STORED = {"u8": np.uint8, "i8": np.int8, "i16": np.int16}
+
+
+def _shift(source: DType, target: type) -> int:
+    """What takes bytes into the range of another type."""
+    return 0 if target == np.int16 else int(np.iinfo(target).min - np.iinfo(source).min)
 
 
 def narrowed(graph: Graph, levels: Value, element: DType | type) -> Value:
@@ -62,9 +69,11 @@ def _spread(graph: Graph, value: Value, x: Value, options: dict[str, Any]) -> Va
 
 def dequantize(graph: Graph, node: Node) -> Result:
     (x, scale, zero), options = operands(node, 3), attributes(node)
+    wanted = DataType(options["output_dtype"]).numpy() if options.get("output_dtype") else dtype(scale)
+    if graph.machine and (factor := dequantized_factor(graph, node)) is not None:
+        return narrow(graph, factor, wanted)
     y = graph.cast(x, np.float32)
     y = y if zero is None else y - _spread(graph, graph.cast(zero, np.float32), x, options)
-    wanted = DataType(options["output_dtype"]).numpy() if options.get("output_dtype") else dtype(scale)
     return graph.cast(y * _spread(graph, graph.cast(scale, np.float32), x, options), wanted)
 
 
@@ -89,10 +98,11 @@ def _store_for_kernels(graph: Graph, node: Node) -> Result:
     if not graph.machine or not plain or constant(x) is not None or sizes.product(dims(scale)) != 1:
         return dequantize(graph, node)
     offset = reshape(graph, as_levels(graph, zero), ()) if zero else graph.constant(0, np.float32)
-    if not has_byte_products(graph.machine):
+    if (stored := _STORED[level_type(graph.machine)]) == np.int16:
         x, offset = narrowed(graph, as_levels(graph, x) - offset, np.int16), graph.constant(0, np.float32)
-    elif dtype(x) == np.int8:
-        x, offset = narrowed(graph, as_levels(graph, x) + 128, np.uint8), offset + 128
+    elif dtype(x) != stored:
+        shift = _shift(dtype(x), stored)
+        x, offset = narrowed(graph, as_levels(graph, x) + shift, stored), offset + shift
     return graph.own("Widen", [x, reshape(graph, scale, ()), offset], (), np.dtype(np.float32), dims(x))
 
 
@@ -123,11 +133,11 @@ def integer_product(graph: Graph, node: Node) -> Result:
     if not graph.machine or weights is None or weights.ndim != 2 or not weights.size or rank(a) < 2:
         return graph.add("MatMul", graph.cast(a, np.int32) - a_zero, graph.cast(b, np.int32) - b_zero)
 
-    # The kernel multiplies unsigned rows by signed weights, and the zero points move with the numbers.
-    a_shift, b_shift, depth = 128 * int(dtype(a) == np.int8), 128 * int(dtype(b) == np.uint8), len(weights)
+    # The kernel multiplies rows of the machine's type by signed weights, and the zero points move with the numbers.
+    stored = _STORED[level_type(graph.machine)]
+    a_shift, b_shift, depth = _shift(dtype(a), stored), 128 * int(dtype(b) == np.uint8), len(weights)
     rows, a_zero, b_zero = graph.cast(a, np.int32) + a_shift, a_zero + a_shift, b_zero - b_shift
     weights = np.pad(weights.astype(np.int16) - b_shift, [(0, -depth % 4), (0, 0)]).astype(np.int8)
-    stored = np.uint8 if has_byte_products(graph.machine) else np.int16
     x = graph.add("Pad", graph.cast(rows if a_shift else a, stored), [0] * (2 * rank(a) - 1) + [-depth % 4])
     part = Part(Weight(weights.T), Epilogue("", element="i32"))
     sums: Value = run_kernel(graph, dense, dims(node.outputs[0]), x, part, why="both factors are integers")

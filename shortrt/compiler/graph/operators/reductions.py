@@ -17,6 +17,7 @@ from shortrt.compiler.graph.core import (
 )
 from shortrt.compiler.graph.operators.shaping import possible_axes, reshape
 from shortrt.compiler.graph.sizes import Dims
+from shortrt.dtypes import DType
 
 REDUCTIONS = tuple(
     f"Reduce{each}" for each in ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
@@ -47,8 +48,9 @@ def _wide(graph: Graph, value: Value) -> Value:
     return exact or graph.cast(value, np.float32)
 
 
-def _narrow(graph: Graph, value: Value, like: Value) -> Value:
-    result = graph.cast(value, dtype(like))
+def narrow(graph: Graph, value: Value, element: DType) -> Value:
+    """A cast that `_wide` can see through."""
+    result = graph.cast(value, element)
     if result is not value and constant(result) is None:  # constants of one value are shared
         result.meta["unrounded"] = value
     return result
@@ -63,14 +65,16 @@ def widen(graph: Graph, node: Node) -> Result:
     if not any(map(is_narrow, node.inputs)):
         return None
     wide = graph.again(node, *(_wide(graph, value) if is_narrow(value) else value for value in operands(node)))
-    return [_narrow(graph, new, old) if is_tensor(old) else None for old, new in zip(node.outputs, wide, strict=True)]
+    return [
+        narrow(graph, new, dtype(old)) if is_tensor(old) else None for old, new in zip(node.outputs, wide, strict=True)
+    ]
 
 
 def plan_safe_softmax(graph: Graph, node: Node) -> Result:
     """It stays one node until attention has been recognised."""
     (given,) = operands(node)
     x = _wide(graph, given) if is_narrow(given) else given
-    return _narrow(graph, graph.own("SafeSoftmax", [x], (), dtype(x), dims(x)), given)
+    return narrow(graph, graph.own("SafeSoftmax", [x], (), dtype(x), dims(x)), dtype(given))
 
 
 def reduce(graph: Graph, operator: str, x: Value, axes: tuple[int, ...], keepdims: int = 1) -> Value:
@@ -106,7 +110,7 @@ def fix_axes(graph: Graph, node: Node) -> Result:
         value = _reduce_over(graph, node, x, chosen, keeps)
         value = reshape(graph, value, shape_for(chosen))
         result = value if result is None else graph.add("Where", graph.integers(condition, bool), value, result)
-    return result and _narrow(graph, result, operands(node)[0])
+    return result and narrow(graph, result, dtype(operands(node)[0]))
 
 
 def _reduce_over(graph: Graph, node: Node, x: Value, axes: tuple[int, ...], keeps: int) -> Value:

@@ -14,6 +14,7 @@ from shortrt.compiler.graph.operators.assorted import (
     layer_normalization,
     normalize_groups,
 )
+from shortrt.compiler.graph.operators.blocks import BLOCKS, as_floats
 from shortrt.compiler.graph.operators.boxes import BOXES
 from shortrt.compiler.graph.operators.elementary import ELEMENTARY
 from shortrt.compiler.graph.operators.fourier import FOURIER
@@ -100,6 +101,7 @@ REPAIRS: dict[str, Rewrite] = {
 # What a layer's kernel may do by itself, and else becomes primitives.
 AFTER_SELECTION: dict[str, Rewrite] = {
     **LOWERINGS,
+    BLOCKS: as_floats,
     "BatchNormalization": batch_normalization,
     "Gemm": general_product,
     "LayerNormalization": layer_normalization,

@@ -23,6 +23,14 @@ class Dense(NamedTuple):
     scale: float  # of the product, before the bias
 
 
+class PackedDense(NamedTuple):
+    """A product with weights that are quantised in blocks."""
+
+    source: Value
+    result: Value
+    weights: Node  # the `Blocks`
+
+
 class Matrices(NamedTuple):
     """A product whose second factor is no constant matrix."""
 
@@ -87,4 +95,4 @@ class Attention(NamedTuple):
     nodes: Sequence[Node]
 
 
-Layer = Filter | Dense | Matrices | Conv | Pool | Norm | GroupNorm | Attention
+Layer = Filter | Dense | PackedDense | Matrices | Conv | Pool | Norm | GroupNorm | Attention

@@ -5,13 +5,16 @@ from onnx_ir import Node
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import attributes, constant, dims, kind, operands, rank
+from shortrt.compiler.graph.operators.blocks import BLOCKS
 from shortrt.compiler.graph.operators.pools import read_window
-from shortrt.compiler.graph.recognition.layers import Conv, Dense, Filter, Matrices, Pool, Unsuited
+from shortrt.compiler.graph.recognition.layers import Conv, Dense, Filter, Matrices, PackedDense, Pool, Unsuited
 from shortrt.kernels.layers.window import Window
 
 
-def dense(node: Node) -> Dense | Matrices:
+def dense(node: Node) -> Dense | Matrices | PackedDense:
     (source, given, added), options, (result,) = operands(node, 3), attributes(node), node.outputs
+    if kind(node) == "MatMul" and kind(given.producer()) == BLOCKS:
+        return PackedDense(source, result, given.producer())
     if (weights := constant(given)) is None or weights.ndim != 2:
         if kind(node) == "MatMul" and min(rank(source), rank(given)) > 1:
             return Matrices([source, given], result)

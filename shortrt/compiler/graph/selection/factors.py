@@ -31,7 +31,7 @@ class Operands(NamedTuple):
 
     @property
     def are_integers(self) -> bool:
-        return self.x.element in ("u8", "i16")
+        return self.x.element in ("u8", "i8", "i16")
 
 
 def choose_operands(fuser: Fuser, x: Value, weights: Array, epilogue: Epilogue, alone: bool = False) -> Operands:
@@ -48,7 +48,7 @@ def choose_operands(fuser: Fuser, x: Value, weights: Array, epilogue: Epilogue, 
         if depth % 2 or not fits or (found := weight_levels(weights)) is None:
             return floats
         weights, scales = found
-        if dtype(levels.stored) == np.uint8 and (depth % 4 or weights.dtype != np.int8):
+        if dtype(levels.stored) != np.int16 and (depth % 4 or weights.dtype != np.int8):
             centered = narrowed(graph, graph.cast(levels.stored, np.float32) - levels.offset, np.int16)
             levels = Levels(centered, levels.scale, graph.constant(0, np.float32))
     _scale_sums(fuser, epilogue, levels, weights.sum(tuple(range(weights.ndim - 1)), np.float64), scales)

@@ -19,6 +19,7 @@ from shortrt.compiler.graph.recognition.layers import (
     Layer,
     Matrices,
     Norm,
+    PackedDense,
     Pool,
     Unsuited,
 )
@@ -26,6 +27,7 @@ from shortrt.compiler.graph.selection.factors import choose_operands, repacked, 
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.images import Images
 from shortrt.compiler.graph.selection.layouts import follow, is_computed_last
+from shortrt.compiler.graph.selection.packed import PackedProducts
 from shortrt.kernels.layers import attention as attention_kernel
 from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.normalization import normalization as normalization_kernel
@@ -74,6 +76,7 @@ class _Selector(Fuser):
             GroupNorm: self._group_norm,
             Matrices: self._matrices,
             Norm: self._norm,
+            PackedDense: PackedProducts(self, machine).dense,
             Pool: self._images.pool,
         }
 

@@ -1,29 +1,32 @@
-"""The inner loops of a product of quantised weights in integers, on x86. The rows are rounded to 8 bits for it.
+"""The inner loops of a product of quantised weights in integers. The rows are rounded to 8 bits for it.
 
 Each group of 32 numbers of a row becomes one cache line: its levels, its scale, and what each kind of weight must
 subtract for its zero or its minimum. A tile's lines lie by group and then by row, the order in which they are read.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value
-from shortrt.kernels.layers.dots import Dot
+from shortrt.kernels.layers.dots import Dot, Squares, level_type, sums_of_four
 from shortrt.kernels.layers.panels import Place, Sums, on_stack
 from shortrt.kernels.targets.machine import Machine
-from shortrt.kernels.weights.packed import AHEAD, STREAMS, Group, Packed
+from shortrt.kernels.weights.packed import STREAMS, Group, Packed, as_float
 from shortrt.kernels.weights.types import GROUP, WeightType
 
 LINE = 16  # words
 TILE = 32  # rows for which a group of weights is unpacked once
 # Places in a line. The sums of a group, and those of its two halves, are by what multiplies them.
 _SCALE, _SUMS, _HALVES = 8, {1: 9, 8: 10, 16: 11, 128: 12}, {32: 13}
+_FIRST_HALF = 15
+_BYTES = Dot("i8", "i8")
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 
 
 def is_possible(machine: Machine) -> bool:
-    return bool(machine.instructions.byte_pairs)
+    return bool(machine.instructions.byte_pairs) or level_type(machine) == "i8"
 
 
 def round_row(k: Kernel, load: Callable[[Index], Value], length: int, lines: Pointer, step: Index) -> None:
@@ -45,6 +48,7 @@ def round_row(k: Kernel, load: Callable[[Index], Value], length: int, lines: Poi
             (line + place).store((sums[0] + sums[1]) * -factor)
         for factor, place in _HALVES.items():
             (line + place).store(sums * -factor)
+        (line + _FIRST_HALF).store(-sums[0])
 
 
 class Integers:
@@ -53,34 +57,60 @@ class Integers:
     def __init__(self, k: Kernel, weight: Packed, rows: Index, lines: Pointer) -> None:
         self._k, self._weight, self._panel, self._total, self._lines = k, weight, weight.bind(k), rows, lines
         self.columns, self.rows = weight.columns, 1 if rows == 1 else TILE
-        self._vectors = STREAMS if rows == 1 else 2 if k.machine.registers > 16 else 1
+        self._together = 2 if k.machine.registers > 16 else 1  # panels whose unpacked groups fit the registers
+        self._vectors = self._together if isinstance(rows, int) and rows > 1 else STREAMS
         self.width, self.work = self._vectors * k.lanes, weight.length * self._vectors * (2 if rows == 1 else 8)
 
     def multiply(self, place: Place) -> Sums:
-        k, kind, count = self._k, self._weight.type, self._weight.length // GROUP
-        panels = [self._panel(place.panel * self._vectors + v) for v in range(self._vectors)]
+        k, first = self._k, place.panel * self._vectors
         if self.rows == 1:
-            for block in k.range(0, count // kind.groups, carry=(totals := [k.lift(0)] * len(panels))):
-                for number in k.range(0, kind.groups, carry=totals):
-                    for v, panel in enumerate(panels):
-                        panel.prefetch(block, AHEAD, number)
-                        step = _Step(k, kind, panel.group(block, number))
-                        totals[v] = step.add(self._lines + (block * kind.groups + number) * LINE, totals[v])
-            return on_stack(k, totals, self.width)
+            return on_stack(k, self._one_row(first, self._lines), self.width)
         height, sums = k.at_most(self._total - place.top, TILE), k.stack(TILE * self.width)
-        for at in k.range(0, height * self.width, k.lanes):
-            (sums + at).store(k.lift(0))
-        for group in k.range(0, count):
+        lines = self._lines + place.top * (self._weight.length // GROUP * LINE)
+
+        def one_row() -> list[Value]:
+            for v, total in enumerate(self._one_row(first, lines)):
+                (sums + v * k.lanes).store(total)
+            return []
+
+        def many_rows() -> list[Value]:
+            for at in k.range(0, height * self.width, k.lanes):
+                (sums + at).store(k.lift(0))
+            for v in k.range(0, self._vectors, self._together):
+                self._many_rows(first + v, lines, height, sums + v * k.lanes)
+            return []
+
+        if isinstance(self._total, int):
+            many_rows()
+        else:  # A decoder's number of tokens is dynamic, and mostly one.
+            k.branch(k.compare("eq", height, 1), one_row, many_rows)
+        return lambda r, column: (sums + (r * self.width + column)).load()
+
+    def _one_row(self, first: Value, lines: Pointer) -> list[Value]:
+        k, kind = self._k, self._weight.type
+        panels, totals = [self._panel(first + v) for v in range(STREAMS)], [k.lift(0)] * STREAMS
+        for block in k.range(0, self._weight.length // kind.block, carry=totals):
+            for number in k.range(0, kind.groups, carry=totals):
+                for v, panel in enumerate(panels):
+                    panel.prefetch(block, number)
+                    step = _Step(k, kind, panel.group(block, number))
+                    (totals[v],) = step.add([lines + (block * kind.groups + number) * LINE], [totals[v]])
+        return totals
+
+    def _many_rows(self, first: Value, lines: Pointer, height: Value, sums: Pointer) -> None:
+        k, kind = self._k, self._weight.type
+        panels, at_once = [self._panel(first + v) for v in range(self._together)], 1 + _BYTES.has_squares(k.machine)
+        for group in k.range(0, self._weight.length // GROUP):
             steps = [_Step(k, kind, panel.group(group // kind.groups, group % kind.groups)) for panel in panels]
             for panel in panels:
-                panel.prefetch(group // kind.groups, AHEAD, group % kind.groups)
-            lines = self._lines + (place.top * count + group * height) * LINE
-            for r in k.range(0, height):
-                places = [sums + (r * self.width + v * k.lanes) for v in range(len(steps))]
-                totals = [step.add(lines + r * LINE, at.load()) for step, at in zip(steps, places, strict=True)]
-                for pointer, x in zip(places, totals, strict=True):
+                panel.prefetch(group // kind.groups, group % kind.groups)
+            for top in k.range(0, height, at_once):
+                rows = [top, k.at_most(top + 1, height - 1)][:at_once]  # an odd last row is its own neighbour
+                given = [lines + (group * height + r) * LINE for r in rows]
+                places = [[sums + (r * self.width + v * k.lanes) for r in rows] for v in range(len(steps))]
+                totals = [step.add(given, [at.load() for at in own]) for step, own in zip(steps, places, strict=True)]
+                for pointer, x in zip(chain(*places), chain(*totals), strict=True):
                     pointer.store(x)
-        return lambda r, column: (sums + (r * self.width + column)).load()
 
 
 class _Step:
@@ -88,41 +118,61 @@ class _Step:
 
     def __init__(self, k: Kernel, kind: WeightType, group: Group) -> None:
         self._k, self._kind, self._group, self._has = k, kind, group, k.machine.instructions
-        # Without a dot product of bytes, a pair of products must fit 16 bits, which only signed levels of 8 bits do.
+        # Only `dot_bytes` takes unsigned levels of 8 bits. With `byte_pairs`, their sums would not fit 16.
         self._signed = kind.bits == 8 and not self._has.dot_bytes
-        words = [
-            k.apply("arith.xori", group.levels(j), -0x7F7F7F80) if self._signed else group.levels(j) for j in range(8)
-        ]
+        words = [group.levels(half, at) for half in (0, 1) for at in range(4)]
+        words = [word ^ -0x7F7F7F80 for word in words] if self._signed else words
         self._words = [x.reinterpret("i8", 4 * k.lanes) for x in words]
+        self._zero = kind.zero - 128 * self._signed
+        self._zeros = [as_float(zero - 128 if self._signed else zero) for zero in group.zeros]
 
-    def add(self, line: Pointer, total: Value) -> Value:
-        k, kind, share = self._k, self._kind, 8 // self._kind.scales
-        scale = (line + _SCALE).read()
+    def add(self, lines: list[Pointer], totals: list[Value]) -> list[Value]:
+        """For one row, or for two where the machine has squares."""
+        k, share, minimum = self._k, 8 // self._kind.scales, self._group.minimum
         for half, factor in enumerate(self._group.scales):
-            pairs = [
-                (self._words[j], Dot("u8", "i8").spread(line + j)) for j in range(half * share, (half + 1) * share)
-            ]
-            whole = self._dot(pairs).cast("sitofp", "f32")
-            if kind.zero and not self._signed:
-                place = _SUMS[kind.zero] if kind.scales == 1 else _HALVES[kind.zero] + half
-                total = k.fma(k.fma(whole, scale, (line + place).read()), factor, total)
-            else:
-                total = k.fma(whole * scale, factor, total)
-        return total if self._group.minimum is None else k.fma(self._group.minimum, (line + _SUMS[1]).read(), total)
+            words = range(half * share, (half + 1) * share)
+            sums = [self._dot(lines[0], words)] if len(lines) == 1 else self._squares(lines, words)
+            terms = [self._centered(whole, line, half) for whole, line in zip(sums, lines, strict=True)]
+            totals = [k.fma(term, factor, total) for term, total in zip(terms, totals, strict=True)]
+        if minimum is None:
+            return totals
+        return [k.fma(minimum, (line + _SUMS[1]).read(), total) for line, total in zip(lines, totals, strict=True)]
 
-    def _dot(self, pairs: Sequence[tuple[Value, Value]]) -> Value:
-        k, has = self._k, self._has
-        if has.dot_bytes:
+    def _centered(self, whole: Value, line: Pointer, half: int) -> Value:
+        """The row times the levels less their zero, from the product of both sets of levels."""
+        k, is_halved = self._k, self._kind.scales == 2
+        sums, scale = whole.cast("sitofp", "f32"), (line + _SCALE).read()
+        if not self._zeros and not self._zero:
+            return sums * scale
+        if not self._zeros and self._zero in (places := _HALVES if is_halved else _SUMS):
+            return k.fma(sums, scale, (line + (places[self._zero] + half)).read())
+        negated = (line + (_FIRST_HALF if is_halved else _SUMS[1])).read()
+        if half:
+            negated = (line + _SUMS[1]).read() - negated
+        return k.fma(sums, scale, negated * (self._zeros[half] if self._zeros else self._zero))
+
+    def _squares(self, lines: list[Pointer], words: range) -> Sequence[Value]:
+        squares = [self._k.lift(0, "i32", 4)] * 2
+        for j in words[::2]:
+            rows, columns = Squares.rows(lines[0] + j, lines[1] + j), Squares.columns(*self._words[j : j + 2])
+            squares = [Squares.add(rows, each, square) for each, square in zip(columns, squares, strict=True)]
+        return Squares.exchange(*squares)
+
+    def _dot(self, line: Pointer, words: range) -> Value:
+        k, has, pairs = self._k, self._has, [(self._words[j], _BYTES.spread(line + j)) for j in words]
+        if name := has.dot_bytes or has.dot_signed:
             totals = [k.lift(0, "i32", k.lanes)] * 2
             for at, (weights, row) in enumerate(pairs):
-                totals[at % 2] = k.instruction(has.dot_bytes, "i32", k.lanes, totals[at % 2], weights, row)
+                totals[at % 2] = k.instruction(name, "i32", k.lanes, totals[at % 2], weights, row)
             return totals[0] + totals[1]
-        run, totals = 2 ** max(7 - self._kind.bits, 0), []  # as many as add up within 16 bits
-        for start in range(0, len(pairs), run):
-            first, *others = (self._sums_of_two(*pair) for pair in pairs[start : start + run])
-            ones = k.lift(1, "i16", 2 * k.lanes)
-            totals.append(k.instruction(has.short_pairs, "i32", k.lanes, sum(others, first), ones))
-        return sum(totals[1:], totals[0])
+        run = 2 ** max(8 - self._kind.bits - bool(has.byte_pairs), 0)  # as many as add up within 16 bits
+        add_up = self._sums_by_pairs if has.byte_pairs else sums_of_four
+        first, *others = (add_up(pairs[start : start + run]) for start in range(0, len(pairs), run))
+        return sum(others, first)
+
+    def _sums_by_pairs(self, pairs: Sequence[tuple[Value, Value]]) -> Value:
+        k, (first, *others) = self._k, (self._sums_of_two(*pair) for pair in pairs)
+        return k.instruction(self._has.short_pairs, "i32", k.lanes, sum(others, first), k.lift(1, "i16", 2 * k.lanes))
 
     def _sums_of_two(self, weights: Value, row: Value) -> Value:
         k, has = self._k, self._has

@@ -5,11 +5,12 @@ from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, static
 from shortrt.kernels.layers.panels import Place, Sums, accumulate, on_stack
 from shortrt.kernels.weights.packed import STREAMS, Packed, Panel, numbers
+from shortrt.kernels.weights.types import LONGEST_BLOCK
 
 _SUMS = 2112  # floats on the stack, whose rows share the widening
 _PIECE = 4096  # weights that are widened together, and stay in the first-level cache
-_LONGEST_BLOCK = 256
-_FEW_ROWS = 2
+_FEW_ROWS = 4
+_CHAINS = 4  # sums that are under way together, so that none waits for its last term
 
 
 class Widened:
@@ -30,20 +31,42 @@ class Widened:
     def multiply(self, place: Place) -> Sums:
         k = self._k
         panels = [self._panel(place.panel * self._vectors + v) for v in range(self._vectors)]
-        if self.rows > 2:
-            return self._in_pieces(place.rows[0](0), k.at_most(self._total - place.top, self.rows), panels)
-        sums = [k.lift(0)] * (self.rows * len(panels))
-        for column, weights in numbers(k, panels, self._length, sums):
-            for r, row in enumerate(place.rows):
-                x = (row(0) + column).read()
-                for i, weight in enumerate(weights, r * len(panels)):
-                    sums[i] = k.fma(x, weight, sums[i])
-        return (lambda r, _: sums[static(r)]) if k.machine.gpu else on_stack(k, sums, self.width)
+        if self.rows <= 2:
+            totals = self._in_registers([row(0) for row in place.rows], panels)
+            return (lambda r, _: totals[static(r)]) if k.machine.gpu else on_stack(k, totals, self.width)
+        first, height = place.rows[0](0), k.at_most(self._total - place.top, self.rows)
+        sums = k.stack(self.rows * self.width)
 
-    def _in_pieces(self, first: Pointer, height: Value, panels: list[Panel]) -> Sums:
+        def one_row() -> list[Value]:
+            for v, total in enumerate(self._in_registers([first], panels)):
+                (sums + v * k.lanes).store(total)
+            return []
+
+        def many_rows() -> list[Value]:
+            self._in_pieces(first, height, panels, sums)
+            return []
+
+        if isinstance(self._total, int):
+            many_rows()
+        else:  # A decoder's number of tokens is dynamic, and mostly one.
+            k.branch(k.compare("eq", height, 1), one_row, many_rows)
+        return lambda r, column: (sums + (r * self.width + column)).load()
+
+    def _in_registers(self, rows: list[Pointer], panels: list[Panel]) -> list[Value]:
+        k, count = self._k, len(rows) * len(panels)
+        chains = 1 if k.machine.gpu else max(_CHAINS // count, 1)
+        sums = [k.lift(0)] * (chains * count)
+        for at, (column, weights) in enumerate(numbers(k, panels, self._length, sums)):
+            for r, row in enumerate(rows):
+                x = (row + column).read()
+                for i, weight in enumerate(weights, at % chains * count + r * len(panels)):
+                    sums[i] = k.fma(x, weight, sums[i])
+        return [sum(sums[i + count :: count], sums[i]) for i in range(count)]
+
+    def _in_pieces(self, first: Pointer, height: Value, panels: list[Panel], sums: Pointer) -> None:
         k, width, length = self._k, self.width, self._length
-        sums, floats = k.stack(self.rows * width), k.stack(_LONGEST_BLOCK * width, shared=True)
-        step = min(max(_PIECE // width, panels[0].type.block), _LONGEST_BLOCK)
+        floats = k.stack(LONGEST_BLOCK * width, shared=True)
+        step = min(max(_PIECE // width, panels[0].type.block), LONGEST_BLOCK)
 
         def piece(start: Index, depth: int) -> None:
             for column, weights in numbers(k, [panel.after(start) for panel in panels], depth, []):
@@ -64,4 +87,3 @@ class Widened:
             piece(start, step)
         if length % step:
             piece(length - length % step, length % step)
-        return lambda r, column: (sums + (r * width + column)).load()

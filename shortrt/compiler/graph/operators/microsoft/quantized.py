@@ -1,16 +1,22 @@
 """The quantised operators, in terms of ONNX's own."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, refusal
+from shortrt.compiler.graph.operators.blocks import as_affine, as_factor, gathered
 from shortrt.compiler.graph.operators.quantization import scaled_sums
+from shortrt.compiler.graph.operators.reductions import narrow
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import move_axis
 from shortrt.dtypes import Array
+from shortrt.kernels.weights.affine import Affine, unpacked
+
+_ALLOWS_BYTES = 4  # the accuracy_level with which a product may round its rows to 8 bits
 
 
 def _to_float(graph: Graph, node: Node) -> Result:
@@ -49,56 +55,49 @@ def _between_floats(graph: Graph, node: Node) -> Result:
     return graph.add("QuantizeLinear", y, given[-2], given[-1] or graph.constant(0, dtype(given[0])))
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
-    """The numbers in the bytes of the last axis, lowest bits first."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    numbers: Array = (packed[..., None] >> shifts & 2**bits - 1).reshape(*packed.shape[:-1], -1)
-    return numbers
+def _constants(node: Node, *given: Value | None) -> list[Any]:
+    arrays = list(map(constant, given))
+    if any(array is None and value is not None for array, value in zip(arrays, given, strict=True)):
+        raise refusal(node, "whose weights, scales or zero points are not constants")
+    return arrays
 
 
-def _in_blocks(
-    node: Node, numbers: Array, scales: Value, zeros: Value | None, bits: int, block: int, axis: int
-) -> Array:
-    """Constant weights as floats, where each block along an axis has a scale and a zero point."""
-    factors, offsets = (
-        constant(scales),
-        np.array(2 ** (bits - 1) * (numbers.dtype == np.uint8)) if zeros is None else constant(zeros),
-    )
-    if factors is None or offsets is None:
-        raise refusal(node, "whose scales are not constants")
-    numbers = np.moveaxis(numbers, axis, -1)
-    *rows, length = numbers.shape
-    factors, offsets = (np.moveaxis(x, axis, -1) if x.ndim == numbers.ndim else x for x in (factors, offsets))
-    if offsets.ndim:
-        offsets = offsets.reshape(*rows, -1)
-        offsets = (_unpacked(offsets, bits) if offsets.dtype == np.uint8 else offsets).repeat(block, -1)[..., :length]
-    real = (numbers.astype(np.float32) - offsets.astype(np.float32)) * factors.reshape(*rows, -1).repeat(block, -1)[
-        ..., :length
-    ]
-    return np.moveaxis(real.astype(factors.dtype), -1, axis)
+def _zeros(given: Array | None, shape: tuple[int, ...], bits: int) -> Array:
+    """One for each scale. As bytes, they are packed like the levels, and each row begins with a new byte."""
+    if given is None:
+        return np.full(shape, 2 ** (bits - 1), np.uint8)
+    if given.dtype != np.uint8:
+        return given.astype(np.float32).reshape(shape)
+    return unpacked(given.reshape(*shape[:-1], -1), bits)[..., : shape[-1]]
 
 
 def _few_bits(graph: Graph, node: Node) -> Result:
-    (x, given, scales, zeros, _, bias), options = operands(node, 6), attributes(node)
-    if (packed := constant(given)) is None:
-        raise refusal(node, "whose weights are not constants")
-    numbers = _unpacked(packed.reshape(options["N"], -1), bits := options.get("bits", 4))[:, : options["K"]]
-    y = graph.add("MatMul", x, _in_blocks(node, numbers, scales, zeros, bits, options["block_size"], 1).T)
+    (x, *given, _, bias), options = operands(node, 6), attributes(node)
+    (data, scales, zeros), bits, columns = _constants(node, *given), options.get("bits", 4), options["N"]
+    if bits not in (2, 4, 8):
+        raise refusal(node, f"with bits={bits}", "Quantise the model to 2, 4 or 8 bits.")
+    data, scales = data.reshape(columns, -1), scales.astype(np.float32).reshape(columns, -1)
+    weights = Affine(data, scales, _zeros(zeros, scales.shape, bits), bits, options["block_size"], options["K"])
+    factor = as_factor(graph, weights, may_round=options.get("accuracy_level") == _ALLOWS_BYTES)
+    y = graph.add("MatMul", x, narrow(graph, factor, dtype(x)))
     return y + bias if bias else y
 
 
 def _gather_blocks(graph: Graph, node: Node) -> Result:
-    (given, places, scales, zeros), options = operands(node, 4), attributes(node)
-    if (numbers := constant(given)) is None:
-        raise refusal(node, "whose table is not a constant")
-    numbers, bits = (
-        (_unpacked(numbers, options.get("bits", 4)) if numbers.dtype == np.uint8 else numbers),
-        options.get("bits", 4),
-    )
-    real = _in_blocks(
-        node, numbers, scales, zeros, bits, options.get("block_size", 128), options.get("quantize_axis", 1)
-    )
-    return graph.add("Gather", real, places, axis=options.get("gather_axis", 0))
+    (table, places, *given), options = operands(node, 4), attributes(node)
+    numbers, scales, zeros = _constants(node, table, *given)
+    bits, block = options.get("bits", 4), options.get("block_size", 128)
+    along, axis = options.get("quantize_axis", 1) % numbers.ndim, options.get("gather_axis", 0) % numbers.ndim
+    if numbers.dtype == np.uint8:  # whose blocks are always along the last axis
+        length = numbers.shape[-1] * 8 // bits
+        rows = Affine(numbers, scales.astype(np.float32), _zeros(zeros, scales.shape, bits), bits, block, length)
+    else:
+        rows = as_affine(numbers, scales, zeros, block, along)
+    if axis < along == numbers.ndim - 1:
+        real = gathered(graph, rows, places, axis)
+    else:
+        real = graph.add("Gather", np.moveaxis(rows.floats(), -1, along), places, axis=axis)
+    return narrow(graph, real, scales.dtype)
 
 
 def _lstm(graph: Graph, node: Node) -> Result:
