@@ -173,3 +173,15 @@ def test_scores_that_onnx_runtime_leaves_undefined_are_refused():
     cases = [(2, "first", 0, 0, "PROBIT"), (2, "some", 0, 1, "NONE"), (4, "all", 0, 1, "NONE")]
     with pytest.raises(srt.CompileError, match=r"(?s)post_transform=PROBIT.*either of two classes.*1 base_values"):
         srt.loads(model_of([classifier(random, *case) for case in cases]).SerializeToString())
+
+
+def test_many_trees_with_one_kind_of_test(device, monkeypatch):
+    monkeypatch.setitem(globals(), "TREES", 19)
+    monkeypatch.setitem(globals(), "THRESHOLDS", [-1, 0, 0.5, 1, 2, np.inf])
+    random, cases = np.random.default_rng(0), []
+    for mode, missing in itertools.product(MODES, (0, 1)):
+        operator, options = regressor(random, 1, "SUM", False, "NONE")
+        options["nodes_modes"] = [each if each == "LEAF" else mode for each in options["nodes_modes"]]
+        options["nodes_missing_value_tracks_true"] = [missing] * len(options["nodes_modes"])
+        cases.append((operator, options))
+    assert_all_agree(cases, device)
