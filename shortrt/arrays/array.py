@@ -242,6 +242,10 @@ class DeviceArray(Derived):
     def numpy(self) -> Array:
         """Wait for the values, and return a copy that is independent of the device."""
         allocation, layout = self._allocation, self._layout
+        values = allocation.values
+        is_whole = values is not None and layout is allocation.layout and self._dtype is values.dtype
+        if is_whole and not (recorders or allocation.device.locks.held):
+            return values.copy()  # type: ignore[union-attr]
         if allocation.nbytes <= _ATOMIC_BYTES and allocation.writer is None and not recorders:
             if self._type and self._ref is allocation.view:
                 memory = _ndarray(layout._shape, self._dtype, self._ref.deref(BufferView).map())

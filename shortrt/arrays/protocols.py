@@ -29,7 +29,7 @@ class HostProtocols(NDArrayOperatorsMixin):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             return np.asarray(exposed(self._region(), ValueError), dtype, copy=False)
-        return np.asarray(self.numpy(), dtype)
+        return self.numpy() if dtype is None else np.asarray(self.numpy(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return on_host(getattr(ufunc, method), inputs, options, writes_first=method == "at")

@@ -31,7 +31,7 @@ class Caller:
         self.inputs = [Input(signature, at, self.device) for at in range(len(signature.inputs))]
         self._names = tuple(value.name for value in signature.inputs)
         self._axis_pairs = [(*first, *other) for first, *others in signature.equal_axes for other in others]
-        self.direct = Direct(self.device, entry, signature, self.inputs)
+        self.direct = Direct(context, entry, signature, self.inputs)
 
     def open_context(self) -> Context:
         if (context := self.context) is None:

@@ -16,15 +16,17 @@ from shortrt.execution.arguments import Input
 from shortrt.execution.handles import exact_storage, is_direct, view_ref
 from shortrt.execution.lending import LEND_FROM, Patience
 from shortrt.execution.marshal import Passed
+from shortrt.execution.racing import Race, Races
 from shortrt.execution.results import Results
 from shortrt.execution.signature import Signature, Value
-from shortrt.hal.allocation import ALIGNMENT, DEVICE_MEMORY, USAGE, Allocation
+from shortrt.hal.allocation import ALIGNMENT, Allocation, filled_buffer
 from shortrt.hal.backend import Backend
 from shortrt.hal.copies import is_idle
 from shortrt.hal.events import Event
 from shortrt.hal.lent_arrays import lend_array
 from shortrt.hal.locks import Locked
 from shortrt.hal.modules import Context, Entry
+from shortrt.hal.queue import running_task
 from shortrt.hal.recycling import SMALLEST
 from shortrt.hal.runtime import BufferView, ValueList
 from shortrt.hal.spans import buffer
@@ -37,15 +39,16 @@ _layout = lru_cache(maxsize=1024)(Layout)
 
 def bare_upload(device: Backend, data: Array) -> tuple[Array, Any]:
     """A copy on a CPU device that no array owns: its memory, and a reference to its buffer view."""
-    memory = device.allocator.allocate_buffer(DEVICE_MEMORY, USAGE, data.nbytes)
-    host = np.ndarray(data.shape, data.dtype, memory.map())
-    host[...] = data
+    host, memory = filled_buffer(device, data)
     return host, BufferView(memory, data.shape, TO_HAL[data.dtype]).ref
 
 
 class Direct:
-    def __init__(self, device: Backend, entry: Entry, signature: Signature, inputs: Sequence[Input]) -> None:
+    def __init__(self, context: Context, entry: Entry, signature: Signature, inputs: Sequence[Input]) -> None:
+        device = context.device
         self._device, self._entry, self._signature, self._inputs = device, entry, signature, inputs
+        has_choice = device.is_cpu and device.is_async and (not signature.stateful or context.can_share_state)
+        self.races = Races(signature) if has_choice and signature.is_model else None
         self._patience = Patience(signature)
         self._effects = [value.effect for value in signature.inputs]
         arrays = {value.effect for value in signature.inputs if value.kind != "scalar"}
@@ -80,19 +83,33 @@ class Direct:
                 lendable = []
         device, lends = self._device, not self._device.is_async
         with Locked(device.locks, reads, writes):
-            if not lends:
-                is_small = self._signature.is_small(arguments)
-                if (is_small or lendable) and (not (reads or writes) or is_idle(reads, writes)):
-                    inline = context.inline() if is_small else None
-                    lends = inline is not None or self._patience.allows(lendable_bytes)
-                    context = inline or context
+            race = None
+            if not lends and (not (reads or writes) or is_idle(reads, writes)):
+                is_small, race = self._choose(context, arguments)
+                inline = context.inline() if is_small else None
+                lends = inline is not None or self._patience.allows(lendable_bytes)
+                context = inline or context
             lent, started = lendable if lends else [], time.monotonic()
             results, event = self._invoke(context, arguments, reads, writes, lent)
+        if race and not context.device.is_async:
+            race.ran(started)
+        elif race and event:
+            race.queued(started, event)
         if lendable and event is not None and context.device.is_async:
             self._patience.note(event, started, lendable_bytes)
             if lent:
                 event.wait()  # a failure raises when a result is read, as it does after any other call
         return results
+
+    def _choose(self, context: Context, arguments: list[Any]) -> tuple[bool, Race | None]:
+        """Whether a call on idle arguments is to run on this thread, and the race in which to enter its time."""
+        if self._signature.stateful and context.last and not context.last.poll():
+            return False, None
+        # Other threads and tasks have a use for the time that a queued call leaves them.
+        if self.races is None or len(self._device.locks.held) > 1 or running_task():
+            return self._signature.is_small(arguments), None
+        race = self.races.find(arguments)
+        return race.runs_inline(), race
 
     def _invoke(
         self, context: Context, arguments: list[Any], reads: list[Any], writes: list[Any], lent: list[int]

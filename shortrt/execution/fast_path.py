@@ -9,7 +9,6 @@ have nothing to order. Any other call, and every mistake, goes to `Caller.call`.
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from operator import attrgetter
 from threading import get_ident
 from typing import Any
 
@@ -33,8 +32,6 @@ from shortrt.layout import Layout
 # Argument buffers and the last result are kept from one call to the next, if they are small.
 _KEEP_UP_TO = 64 << 10
 _TAKEN_FROM = 8 << 10  # bytes of a result from which it pays to let `numpy` take its memory
-_KEPT_SHAPES = 32
-_SHAPE = attrgetter("shape")
 
 
 class _Slot:
@@ -73,46 +70,7 @@ def _qualifies(signature: Signature) -> bool:
     )
 
 
-def fast_call(caller: Caller) -> Callable[..., Any] | None:
-    """The short path for a function, if it can have one."""
-    if not caller.has_short_path:
-        return None
-    signature = caller.signature
-    plain = all(value.kind == "tensor" for value in (*signature.inputs, *signature.outputs))
-    if signature.small_up_to and plain and signature.inputs and caller.device.is_cpu:
-        return _by_shapes(caller)
-    return _fixed_call(caller, signature)
-
-
-def _by_shapes(caller: Caller) -> Callable[..., Any]:
-    """For a function with dynamic axes. The first call with some shapes checks them, and shows its result's."""
-    signature, general, known = caller.signature, caller.call, dict[object, Callable[..., Any]]()
-
-    def call(*args: Any, **named: Any) -> Any:
-        if named:
-            args = caller.in_order(args, named)
-        try:
-            path = known.get(shapes := tuple(map(_SHAPE, args)))
-        except (AttributeError, TypeError):
-            return general(*args)
-        if path:
-            return path(*args)
-        result = general(*args)
-        if not recorders:
-            pairs = zip(signature.inputs, map(tuple, shapes), strict=True)
-            inputs, outputs = tuple(v._replace(shape=own) for v, own in pairs), signature.outputs
-            if len(outputs) == 1:
-                outputs = (outputs[0]._replace(shape=result.shape),)
-            if len(known) >= _KEPT_SHAPES:
-                known.clear()
-            fixed = signature._replace(inputs=inputs, outputs=outputs, small=True)
-            known[shapes] = (signature.is_small(args) and _fixed_call(caller, fixed)) or general
-        return result
-
-    return call
-
-
-def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | None:
+def fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | None:
     """`signature` is the caller's, or that with its dynamic axes fixed. Then the arguments' shapes must be those."""
     device, general, label = caller.device, caller.call, caller.entry.label
     if not device.is_cpu or not _qualifies(signature):
@@ -123,7 +81,7 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
         zip(caller.inputs, signature.inputs, strict=True),
     )
     slots: list[Any] = [_Slot(input, value) if value.kind == "tensor" else input for input, value in pairs]
-    context = caller.open_context()
+    context = home = caller.open_context()
     if signature.small:
         context = context.inline() or context
     if (signature.fenced or signature.small) and context.device.is_async:
@@ -135,6 +93,7 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
     layout, nbytes, outputs = Layout([size or 0 for size in result.shape or ()]), _nbytes(result), ValueList(1)
     faults, is_foreseen = caller.entry.faults, len(signature.outputs) == 1 and nbytes > 0
     is_kept = is_foreseen and nbytes <= _KEEP_UP_TO  # by the list of outputs, until the next call
+    is_stateful = signature.stateful
     may_be_taken = nbytes > _TAKEN_FROM and not foreign
     # The shape of a model's result may follow the values of its arguments, as that of NonZero does.
     sizes = list(layout.shape)
@@ -149,7 +108,7 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
         nonlocal host_inputs, outputs
         if named:
             args = caller.in_order(args, named)
-        if held or recorders or context.last or len(args) != count:
+        if held or recorders or len(args) != count:
             return general(*args)
         me = get_ident()
         try:
@@ -157,6 +116,8 @@ def _fixed_call(caller: Caller, signature: Signature) -> Callable[..., Any] | No
             if len(held) > 1:
                 raise _NotFast
             with lock:
+                if is_stateful and home.last and not home.last.poll():
+                    raise _NotFast
                 inputs, at = None, 0
                 if host_inputs is not None and type(args[0]) is ndarray:
                     for x in args:

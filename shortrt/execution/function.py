@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shortrt.execution.caller import Caller
-from shortrt.execution.fast_path import fast_call
+from shortrt.execution.paths import fast_call
 from shortrt.execution.seeding import is_pytorchs, seeded_by_torch
 from shortrt.execution.signature import FunctionSignature
 

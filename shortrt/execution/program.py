@@ -1,8 +1,10 @@
 """Program: linked modules on a device, with their state."""
 
 from collections.abc import Mapping
+from functools import partial
+from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from shortrt.errors import ArgumentError, LoadError
 from shortrt.execution.caller import Caller
@@ -47,6 +49,11 @@ class Program:
                 caller = caller_class(context, signature)(context, entry, signature._replace(name=name), code)
                 self._functions[name] = Function(caller, function_of, None if code.repeatable else seeder)
         self._main = [f for name, f in self._functions.items() if name in code.modules[-1].exports()]
+        self._only = (
+            self._main[0]
+            if len(self._main) == 1
+            else partial(_refuse_call, self._source, len(self._main), list(self._functions))
+        )
         # In the instance's own dict, `program.f` costs no call to `__getattr__`.
         vars(self).update({n: f for n, f in self._functions.items() if not hasattr(Program, n) and n[:1] != "_"})
 
@@ -80,13 +87,13 @@ class Program:
     def __contains__(self, name: object) -> bool:
         return name in self._functions
 
-    def __call__(self, /, *args: Any, **named: Any) -> Any:
-        if len(self._main) != 1:
-            raise ArgumentError(
-                f"{self._source} has {len(self._main)} functions: {', '.join(self._functions)}.\n"
-                "Call one by name, as program.name(...)."
-            )
-        return self._main[0].__call__(*args, **named)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **named: Any) -> Any: ...
+
+    else:
+        # A method in between would take a twentieth of a small call.
+        __call__ = property(attrgetter("_only.__call__"), doc="Call its only function.")
 
     def _open_code(self) -> Code:
         if self._code is None:
@@ -120,6 +127,10 @@ class Program:
     def __repr__(self) -> str:
         lines = [f"<Program {self._source} on {self._device}{' (closed)' * (self._code is None)}"]
         return "\n  ".join(lines + [str(function.signature) for function in self._functions.values()]) + ">"
+
+
+def _refuse_call(source: str, count: int, names: list[str], /, *_: Any, **__: Any) -> NoReturn:
+    raise ArgumentError(f"{source} has {count} functions: {', '.join(names)}.\nCall one by name, as program.name(...).")
 
 
 def _seeded(context: Context, module: Module, code: Code) -> Caller | None:

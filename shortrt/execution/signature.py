@@ -72,6 +72,11 @@ class Signature(NamedTuple):
         results = results if len(self.outputs) == 1 else f"({results})" if results else "None"
         return f"{self.name}({', '.join(map(str, self.inputs))}) -> {results}"
 
+    @property
+    def is_model(self) -> bool:
+        """Whether it is one for a CPU, from shortrt's own back end. No other function takes NumPy's alignment."""
+        return self.unaligned
+
     def is_small(self, arguments: Sequence[Any]) -> bool:
         """Whether a call with these arguments, which have passed their checks, is cheaper to run than to queue."""
         if self.small or not self.small_up_to:

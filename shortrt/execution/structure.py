@@ -43,7 +43,10 @@ class Structure:
             results = call(*args, **named) if plain else call(*self.flatten(args, named))
             return _build(tree, iter(results if type(results) is tuple else [results]))
 
-        return call if plain and tree == ["leaf"] else nested
+        is_flat = tree == ["leaf"] or (
+            tree[0] == "tuple" and len(tree[-1]) > 1 and all(x == ["leaf"] for x in tree[-1])
+        )
+        return call if plain and is_flat else nested
 
     def flatten(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """The arrays of arguments that nest as the example did, or that are already flat, as in the signature."""

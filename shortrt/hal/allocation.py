@@ -40,6 +40,10 @@ class Allocation(Guarded):
     is_host = False
     is_own = False  # a result that is known to be no argument, constant or other result
     view: Any = None  # a reference to a buffer view of all of it, from which `buffer` is taken on first use
+    # A small result starts as an ndarray, which never changes, and gets a buffer only once something else than a copy
+    # of that is asked for. `layout` is that of the result itself.
+    values: Array | None = None
+    layout: object = None
     _bytes: Array | None = None
     release: Callable[[], object] = int  # until it is counted
 
@@ -55,7 +59,13 @@ class Allocation(Guarded):
 
     @cached_property
     def buffer(self) -> Any:
-        return self.view.deref(BufferView).get_buffer()
+        if self.view is not None:
+            return self.view.deref(BufferView).get_buffer()
+        if (values := self.values) is not None:
+            # Threads that meet here agree on one buffer, and none of them has it before `values` is gone.
+            vars(self).setdefault("_filled", filled_buffer(self.device, values)[1])
+            self.values = None
+        return vars(self)["_filled"]
 
     @property
     def mappable(self) -> bool:
@@ -102,6 +112,14 @@ class Allocation(Guarded):
         if not self.marked:
             self.marked = True
             self.device.call_hal("buffer.allocation.preserve", self.buffer)
+
+
+def filled_buffer(device: Backend, data: Array) -> tuple[Array, Any]:
+    """A copy on a CPU device, which is not counted: its memory and its buffer."""
+    buffer = device.allocator.allocate_buffer(DEVICE_MEMORY, USAGE, data.nbytes)
+    host = np.ndarray(data.shape, data.dtype, buffer.map())
+    host[...] = data
+    return host, buffer
 
 
 def is_marked(device: Backend, buffer: Any) -> bool:

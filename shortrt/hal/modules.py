@@ -14,7 +14,7 @@ from shortrt.dtypes import FROM_HAL, Array, unpack_nibbles
 from shortrt.errors import ArgumentError, DeviceError, Error, LoadError
 from shortrt.formats.mapping import aligned_copy, map_file, read_file
 from shortrt.formats.vmfb.container import Container
-from shortrt.formats.vmfb.module import FAULTS, RECYCLE, ExportedFunction, read_info, why_not_runnable
+from shortrt.formats.vmfb.module import ADOPT, FAULTS, RECYCLE, STATE, ExportedFunction, read_info, why_not_runnable
 from shortrt.hal import single_queue
 from shortrt.hal.backend import Backend
 from shortrt.hal.device import backend_of
@@ -113,6 +113,7 @@ class Context:
         self.last: Event | None = None  # the newest queued call that may touch the state
         self._has_twin = device.is_cpu and len(modules) <= 1 and weights is None and on_trace is None  # see `inline`
         self._inline: Context | None = None
+        self._follows: Callable[[], Context | None] = weakref.ref(self)  # whose `last` its stateful calls wait for
         self._reports_to = device.queue  # whose `synchronize` tells of faults
         self._unguarded: str | None = None  # a module that must not be given an empty array
         self.emulated_widths: set[int] = set()  # of its modules' Vulkan targets
@@ -186,7 +187,9 @@ class Context:
         return self._guests[module] + symbol.removeprefix(module.info.name)
 
     def inline(self) -> "Context | None":
-        """A context that runs stateless functions on the calling thread, on this device's memory, if there is one.
+        """A context that runs functions on the calling thread, on this device's memory, if there is one.
+
+        It has the same state as this one only if that `can_share_state`.
 
         Handing work to local-task's threads costs about ten times as much as a small function does.
         """
@@ -196,8 +199,17 @@ class Context:
             with self.lock:
                 twin = Context(backend_of("local-sync"), list(self._linked.values()))
                 twin._reports_to = self.device.queue
+                if self.can_share_state:
+                    module, state = self.modules[0].vm, ValueList(1)
+                    self.vm.invoke(module.lookup_function(STATE), NO_INPUTS, state)
+                    twin.vm.invoke(module.lookup_function(ADOPT), state, ValueList(0))
+                    twin.lock, twin._follows = self.lock, self._follows
                 self._inline = self._inline or twin
         return self._inline
+
+    @property
+    def can_share_state(self) -> bool:
+        return len(self.modules) == 1 and self.modules[0].vm.lookup_function(STATE) is not None
 
     def invoke(
         self, entry: Entry, inputs: Any, reads: Sequence[Span], writes: Sequence[Span], lent: object = None
@@ -231,7 +243,7 @@ class Context:
                     storage._allocation.wait_for_memory(storage.nbytes)
         try:
             with self.lock:
-                follows = self.last if entry.stateful else None
+                follows = (self._follows() or self).last if entry.stateful else None
                 if not queued:
                     if follows:
                         follows.wait()

@@ -22,7 +22,8 @@ from shortrt.compiler.graph.operators.bodies import ending
 from shortrt.dtypes import TO_HAL
 from shortrt.kernels.targets.machine import Machine
 
-COUNTERS = ("random_key", "random_call")
+# The key and the call of a model's random numbers, as two words of 64 bits that contexts can share.
+COUNTERS, COUNTERS_TYPE = "counters", "!vm.buffer"
 _DEVICE_VISIBLE, _STORAGE = 16, 3075  # the HAL's kind of memory and its uses, as an argument needs them
 
 
@@ -65,9 +66,11 @@ def write_entry(graph: Graph, interface: Interface, machine: Machine, traces: bo
     for at, value in enumerate(inputs[count : count + len(interface.state)]):
         buffer = f.op(f"global.load.ref @state{at} : {BUFFER}")
         memory.define(value, Storage(memory.size(byte_count(value)), owner=interface, buffer=buffer))
-    for name, counter in zip(COUNTERS, counters, strict=False):
-        advanced = f.apply("addi", f.op(f"global.load.i64 @{name} : i64"), 1)
-        f.lines.append(f"vm.global.store.i64 {advanced}, @{name} : i64")
+    for at, counter in enumerate(counters):
+        words = f.pure(f"global.load.ref @{COUNTERS} : {COUNTERS_TYPE}")
+        place = f"{words}[{f.i64(at)}]"
+        advanced = f.apply("addi", f.op(f"buffer.load.i64 {place} : {COUNTERS_TYPE} -> i64"), 1)
+        f.lines.append(f"vm.buffer.store.i64 {advanced}, {place} : i64 -> {COUNTERS_TYPE}")
         memory.size.known[graph.elements(counter)[0]] = advanced
     memory.writable = {node: memory.storages[old] for node, old in updates.items()}
 

@@ -115,6 +115,7 @@ class Memory:
             self.waits += 1
             self._f.call("catch_up")
         for value, copy in self._unread:
+            self._f.call("will_read", (copy.buffer, BUFFER))
             for symbol, position in sorted(self._elements[value], key=lambda each: each[1]):
                 self.size.known[symbol] = self._f.call("read_integer", (copy.buffer, BUFFER), 8 * position, gives="i64")
         self._unread = []

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from shortrt.compiler.backend.commands import EXECUTABLE, TRACE, Commands
 from shortrt.compiler.backend.contents import Segment, as_stored
-from shortrt.compiler.backend.entry import COUNTERS, Entry
+from shortrt.compiler.backend.entry import COUNTERS, COUNTERS_TYPE, Entry
 from shortrt.compiler.backend.library import Batch
 from shortrt.compiler.backend.vm import BUFFER, FENCE, VIEW, Function, quoted
 from shortrt.compiler.contracts import Interface
-from shortrt.formats.vmfb.module import FAULTS, RECYCLE, SEED
+from shortrt.formats.vmfb.module import ADOPT, FAULTS, KEEP, RECYCLE, SEED, STATE
 
 _DEVICE = "!vm.ref<!hal.device>"
 _WORDS = {
@@ -22,6 +22,9 @@ _WORDS = {
     },
     "COMMANDS": "!vm.ref<!hal.command_buffer>",
     "VIEW": VIEW,
+    "LIST": "!vm.list<?>",
+    "RECYCLE": RECYCLE,
+    "KEEP": KEEP,
     "DEVICE_MEMORY": 0x30,
     "DEVICE_USAGE": 0xC03,  # transfers and dispatches
     "CONSTANT_USAGE": 0x80C03,  # and it never changes
@@ -44,7 +47,7 @@ def placeholder(number: int) -> bytes:
 def write_program(
     entry: Entry, interface: Interface, reflection: Mapping[str, object], batches: Sequence[Batch], is_gpu: bool
 ) -> Program:
-    words = _WORDS | {"RECYCLE": RECYCLE, "POOLED_FROM": 0 if is_gpu else _POOLED_FROM}
+    words = _WORDS | {"POOLED_FROM": 0 if is_gpu else _POOLED_FROM}
     support = re.sub(r"\b[A-Z_]{4,}\b", lambda word: str(words.get(word[0], word[0])), _support())
     start = _Start(is_gpu)
     start.open_device(batches)
@@ -54,9 +57,9 @@ def write_program(
     if any(TRACE in line for line in entry.lines):  # Only then, since the import tells that a program can be traced.
         functions.append(f"vm.import private {TRACE}(%key: !vm.buffer, %views: {VIEW} ...)")
     if interface.is_random:
-        functions += [f"vm.global.i64 private mutable @{name} : i64" for name in COUNTERS]
-        functions.append(f"""vm.export @{SEED}
-            vm.func @{SEED}(%key: i64) {{ vm.global.store.i64 %key, @{COUNTERS[0]} : i64 vm.return }}""")
+        functions.append(_seed())
+    if start.state:
+        functions += _sharing(start.state)
     return Program("\n".join(["vm.module public @module {", support, *functions, "}"]), start.data)
 
 
@@ -72,6 +75,7 @@ class _Start:
         self._commands, self._is_gpu = Commands(self._f, is_gpu), is_gpu
         self._device = self._f.call("hal.devices.get", (self._f.i32(0), "i32"), gives=_DEVICE)
         self.data: list[Segment] = []
+        self.state: dict[str, str] = {}  # the globals that calls change, and their types
 
     def text(self) -> str:
         return "\n".join([*self._globals, "vm.initializer {", *self._f.lines, "vm.return", "}"])
@@ -136,6 +140,38 @@ class _Start:
         for at, array in enumerate(interface.state):
             segment = Segment.of(as_stored(array))
             self._set(f"state{at}", f.call("uploaded", self._data(segment), segment.nbytes, gives=BUFFER), BUFFER)
+            self.state[f"state{at}"] = BUFFER
+        if interface.is_random:
+            self._set(COUNTERS, f.op(f"buffer.alloc {f.i64(16)}, {f.i32(8)} : {COUNTERS_TYPE}"), COUNTERS_TYPE)
+            self.state[COUNTERS] = COUNTERS_TYPE
+
+
+def _seed() -> str:
+    return f"""vm.export @{SEED}
+        vm.func @{SEED}(%key: i64) {{
+          %words = vm.global.load.ref @{COUNTERS} : {COUNTERS_TYPE}
+          %first = vm.const.i64 0
+          vm.buffer.store.i64 %key, %words[%first] : i64 -> {COUNTERS_TYPE}
+          vm.return
+        }}"""
+
+
+def _sharing(state: Mapping[str, str]) -> list[str]:
+    """With these, a context on the calling thread works on the same state as the one on the workers."""
+    names, types = ", ".join(f"%{name}" for name in state), ", ".join(state.values())
+    parameters = ", ".join(f"%{name}: {kind}" for name, kind in state.items())
+    return [
+        f"vm.export @{STATE}",
+        f"vm.func @{STATE}() -> ({types}) {{",
+        *(f"%{name} = vm.global.load.ref @{name} : {kind}" for name, kind in state.items()),
+        f"vm.return {names} : {types}",
+        "}",
+        f"vm.export @{ADOPT}",
+        f"vm.func @{ADOPT}({parameters}) {{",
+        *(f"vm.global.store.ref %{name}, @{name} : {kind}" for name, kind in state.items()),
+        "vm.return",
+        "}",
+    ]
 
 
 def _faults(messages: Sequence[str]) -> list[str]:

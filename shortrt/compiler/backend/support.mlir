@@ -41,6 +41,8 @@ vm.global.ref private mutable @arena : BUFFER
 vm.global.i64 private mutable @arena_size : i64
 vm.global.ref private mutable @arena_free : FENCE  // the end of the last call that used it
 vm.global.i32 private mutable @arena_busy : i32
+vm.global.ref private mutable @next_tape : LIST
+vm.global.ref private mutable @tape : LIST  // if the runtime wants this call's command buffers, and what the host reads
 
 vm.func private @allocate(%memory: i32, %usage: i32, %size: i64) -> BUFFER attributes {noinline} {
   %allocator = vm.global.load.ref @allocator : ALLOCATOR
@@ -146,9 +148,32 @@ vm.func private @drop_arena() attributes {noinline} {
   vm.return
 }
 
+vm.export @KEEP
+vm.func @KEEP(%tape: LIST) {
+  vm.global.store.ref %tape, @next_tape : LIST
+  vm.return
+}
+
+// Gives the tape and a new place at its end, or else null.
+vm.func private @extend_tape() -> (LIST, i32) attributes {noinline} {
+  %tape = vm.global.load.ref @tape : LIST
+  %one = vm.const.i32 1
+  %is_kept = vm.cmp.nz.ref %tape : LIST
+  vm.cond_br %is_kept, ^extend, ^done(%one : i32)
+^extend:
+  %length = vm.list.size %tape : (LIST) -> i32
+  %longer = vm.add.i32 %length, %one : i32
+  vm.list.resize %tape, %longer : (LIST, i32)
+  vm.br ^done(%length : i32)
+^done(%at: i32):
+  vm.return %tape, %at : LIST, i32
+}
+
 vm.func private @record(%wait: FENCE) attributes {noinline} {
   %device = vm.global.load.ref @device : DEVICE
-  %once = vm.const.i32 1
+  %tape = vm.global.load.ref @tape : LIST
+  %no_tape = vm.const.ref.zero : LIST
+  %once = vm.cmp.eq.ref %tape, %no_tape : LIST
   %kinds = vm.const.i32 3
   %any = vm.const.i64 -1
   %slots = vm.const.i32 0
@@ -172,10 +197,21 @@ vm.func private @submit(%signal: FENCE) attributes {noinline} {
   vm.global.store.ref %no_fence, @wait : FENCE
   vm.call @hal.command_buffer.finalize(%commands) : (COMMANDS) -> ()
   vm.call @hal.device.queue.execute(%device, %any, %wait, %signal, %commands, %none) : (DEVICE, i64, FENCE, FENCE, COMMANDS, i64) -> ()
+  %tape, %at = vm.call @extend_tape() : () -> (LIST, i32)
+  %is_kept = vm.cmp.nz.ref %tape : LIST
+  vm.cond_br %is_kept, ^keep, ^done
+^keep:
+  vm.list.set.ref %tape, %at, %commands : (LIST, i32, COMMANDS)
+  vm.br ^done
+^done:
   vm.return
 }
 
 vm.func private @begin(%wait: FENCE) attributes {noinline} {
+  %tape = vm.global.load.ref @next_tape : LIST
+  %no_tape = vm.const.ref.zero : LIST
+  vm.global.store.ref %tape, @tape : LIST
+  vm.global.store.ref %no_tape, @next_tape : LIST
   %no = vm.const.i32 0
   vm.global.store.i32 %no, @arena_busy : i32
   %free = vm.global.load.ref @arena_free : FENCE
@@ -198,6 +234,8 @@ vm.func private @begin(%wait: FENCE) attributes {noinline} {
 
 vm.func private @end(%signal: FENCE) attributes {noinline} {
   vm.call @submit(%signal) : (FENCE) -> ()
+  %no_tape = vm.const.ref.zero : LIST
+  vm.global.store.ref %no_tape, @tape : LIST
   %is_busy = vm.global.load.i32 @arena_busy : i32
   vm.cond_br %is_busy, ^done, ^claim
 ^claim:
@@ -252,6 +290,18 @@ vm.func private @copy(%source: BUFFER, %from: i64, %target: BUFFER, %to: i64, %s
   %none = vm.const.i64 0
   vm.call @hal.command_buffer.copy_buffer(%commands, %slot, %slot, %source, %from, %target, %to, %size, %none) : (COMMANDS, i32, i32, BUFFER, i64, BUFFER, i64, i64, i64) -> ()
   vm.call @barrier() : () -> ()
+  vm.br ^done
+^done:
+  vm.return
+}
+
+// Before the host reads from a buffer.
+vm.func private @will_read(%buffer: BUFFER) attributes {noinline} {
+  %tape, %at = vm.call @extend_tape() : () -> (LIST, i32)
+  %is_kept = vm.cmp.nz.ref %tape : LIST
+  vm.cond_br %is_kept, ^keep, ^done
+^keep:
+  vm.list.set.ref %tape, %at, %buffer : (LIST, i32, BUFFER)
   vm.br ^done
 ^done:
   vm.return

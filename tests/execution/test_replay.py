@@ -1,0 +1,177 @@
+"""Small calls of a model that come again, which replay the commands of an earlier one."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from call_models import FEW, MANY, divider, load_model, operands
+
+import shortrt as srt
+from shortrt.execution import racing
+from shortrt.execution.direct import Direct
+from shortrt.hal.modules import Context
+
+from support import pending, queues_calls
+
+pytestmark = pytest.mark.needs_compiler
+WARM = 8  # calls, after which there is a short path
+
+BRANCHES = """(float[n] x, int64 mode) => (float[n] y, int64[1, m] at) <int64 one = {1}> {
+    is_one = Equal(mode, one)
+    y = If(is_one) <then_branch = a () => (float[n] b) { b = Neg(x) }, else_branch = c () => (float[n] d) { d = Abs(x) }>
+    at = NonZero(x)
+}"""
+
+
+@pytest.fixture(autouse=True)
+def only_on_a_cpu(device):
+    if not device.uri.startswith("local"):
+        pytest.skip("only a CPU replays")
+
+
+@pytest.fixture
+def entered(monkeypatch):
+    """The devices of the calls that took the general path."""
+    found, invoke = [], Context.invoke
+    monkeypatch.setattr(Context, "invoke", lambda self, *given: found.append(self.device.uri) or invoke(self, *given))
+    return found
+
+
+@pytest.fixture
+def divide(device, monkeypatch):
+    monkeypatch.setattr(racing, "_TOO_SHORT_FOR_WORKERS", 10.0)
+    program = divider(device).instance()
+    for _ in range(WARM):
+        program(*operands(FEW)[:2])
+    return program
+
+
+def test_a_replay_takes_any_arguments_and_its_results_are_arrays_like_all_others(divide, device, kit, entered):
+    a, ones, _ = operands(FEW)
+    live = device.memory().live_bytes
+    results = [divide(a * n, ones) for n in range(4)]
+    assert device.memory().live_bytes == live + 4 * a.nbytes
+    results += [divide(results[3], b=ones), divide(a.tolist(), ones), divide(np.repeat(a, 2)[::2], ones)]
+    results.append(divide(srt.asarray(np.append(a, a), device=device)[FEW:], ones))
+    assert not entered
+    for y, n in zip(results, [0, 1, 2, 3, 3, 1, 1, 1], strict=True):
+        y.numpy()[:] = -1
+        np.testing.assert_array_equal(y, a * n)
+    with pytest.raises(srt.ArgumentError, match=r"must be int32\[\?\], but got int64"):
+        divide(a.astype(np.int64), ones)
+    with pytest.raises(srt.ArgumentError, match="but got float32"):
+        divide(results[1].bitcast(np.float32), ones)
+
+    np.testing.assert_array_equal(divide(divide(a, ones)[::-1], ones), a[::-1])
+    y = divide(a, ones)
+    y[1::2] = 7
+    assert y.tolist() == divide(y, ones).tolist() == np.where(a % 2, 7, a).tolist()
+    tiny = divide(np.full(FEW, 1.5, np.float32).view(np.int32), ones).bitcast(np.float32)
+    assert kit.add(tiny, tiny).tolist() == [3] * FEW
+    if queues_calls(device):
+        with pending(late := divide(a, ones)):
+            late.fill(5)
+            y = divide(late, ones)
+        assert y.tolist() == [5] * FEW
+
+
+def test_a_fault_in_a_replay_stays_with_its_call(divide, device):
+    a, good, bad = operands(FEW)
+    for _ in range(3):
+        spoiled = divide(a, bad)
+        for _ in range(2 * WARM):
+            np.testing.assert_array_equal(divide(a, good), a)
+        with pytest.raises(srt.ArgumentError, match="zero in Div ratio"):
+            divide(spoiled, good).numpy()
+    device.synchronize()
+
+
+def test_a_replay_follows_branches_and_sizes_that_change(device, entered, monkeypatch):
+    monkeypatch.setattr(racing, "_TOO_SHORT_FOR_WORKERS", 10.0)
+    program, random = load_model(BRANCHES, device), np.random.default_rng(0)
+    for mode, count in [(1, 3), (0, 3), (0, 5), (1, 0), (1, 2)]:
+        for call in range(5 * WARM):
+            entered.clear()
+            x = random.permutation(random.standard_normal(6, np.float32) * (np.arange(6) < count))
+            y, at = program(x, mode)
+            np.testing.assert_array_equal(y, -x if mode else abs(x), f"call {call}")
+            np.testing.assert_array_equal(at, np.nonzero(x))
+        assert not entered
+
+
+def test_threads_share_a_replay(divide):
+    a, ones, _ = operands(FEW)
+
+    def is_right(n):
+        return all(divide(divide(a * n, ones), ones)[1:].tolist() == (a * n)[1:].tolist() for _ in range(100))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(is_right, range(8)))
+
+
+def test_random_numbers_go_on_wherever_a_call_runs(async_device, entered, monkeypatch):
+    program, x = load_model("(float[8] x) => (float[8] y) { y = RandomUniformLike(x) }", async_device), np.zeros(8, "f")
+    turns = iter([False, True, True, False] * 10)
+    monkeypatch.setattr(Direct, "_choose", lambda *_: (next(turns), None))
+    draws = [program(x) for _ in range(12)]
+    assert len({tuple(y.tolist()) for y in draws}) == 12
+    assert {"local-task", "local-sync"} <= set(entered)
+
+
+@pytest.mark.slow
+def test_state_is_one_wherever_a_call_runs(device, entered):
+    torch = pytest.importorskip("torch")
+
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x, at):
+            self.total += x[at]
+            return self.total * 1
+
+    x, at = np.ones(4, np.float32), np.arange(4)
+    program = srt.load(Total().eval(), device, example=(torch.ones(4), torch.arange(4)), check=False)
+    for turn in range(4):
+        assert [program(x, at)[0].item() for _ in range(30)] == list(range(32 * turn + 1, 32 * turn + 31))
+        with pytest.raises(srt.ArgumentError, match="with these arguments"):
+            program(x, at + 1).numpy()
+        late = srt.asarray(x, device=device)
+        with pending(late) if queues_calls(device) else nullcontext():
+            results = [program(late, at), program(x, at)]
+        assert [y[0].item() for y in results] == [32 * turn + 31, 32 * turn + 32]
+    assert "local-sync" in entered
+
+
+@pytest.mark.parametrize(
+    ("is_small", "inline", "queued", "expected"),
+    [
+        (False, 90e-6, 150e-6, True),
+        (True, 700e-6, 400e-6, False),
+        (False, 700e-6, 400e-6, False),
+        (False, 2e-3, 3e-3, False),  # the caller would be held up for too long
+        (True, 20e-6, 10e-6, True),  # the workers are never tried
+    ],
+)
+def test_the_quicker_way_wins_even_after_a_bad_start(is_small, inline, queued, expected, monkeypatch):
+    monkeypatch.setattr(racing, "time", SimpleNamespace(monotonic=lambda: inline))
+    race, ways = racing.Race(is_small), []
+    for call in range(300):
+        ways.append(race.runs_inline())
+        if ways[-1]:
+            race.ran(0)
+        else:
+            race.queued(0, SimpleNamespace(done=True, ended_by=queued * (2.2 if call < 10 else 1)))
+    assert ways[30:].count(expected) >= 264
+
+
+def test_a_long_call_stays_queued(async_device, entered):
+    divide, (a, ones, _) = divider(async_device).instance(), operands(8 * MANY)
+    a, ones = (srt.asarray(x, device=async_device) for x in (a, ones))
+    entered.clear()
+    for _ in range(WARM):
+        divide(a, ones).wait()
+    assert entered == ["local-task"] * WARM
