@@ -92,9 +92,9 @@ def first_load(path: Path) -> tuple[srt.Program, float]:
 
 
 def distance(got: Contender, expected: Contender) -> float:
-    """That of the first results, as a share of the expected one's length."""
-    wanted = expected.results()[0]
-    return float(np.linalg.norm(got.results()[0] - wanted) / np.linalg.norm(wanted))
+    """The largest of any result, as a share of the expected one's length."""
+    pairs = zip(got.results(), expected.results(), strict=True)
+    return float(np.max([np.linalg.norm(result - wanted) / np.linalg.norm(wanted) for result, wanted in pairs]))
 
 
 def disagreement(results: Sequence[Array], wanted: Sequence[Array]) -> str | None:

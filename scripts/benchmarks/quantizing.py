@@ -36,16 +36,18 @@ def _minilm(_: Path) -> Quantized:
 
 
 def _calibrated(exact: Path, feed: Feed, folder: Path, **options: Any) -> Quantized:
-    folded, path = folder / "folded.onnx", folder / "model.onnx"
-    quantization.quant_pre_process(exact, folded, skip_symbolic_shape=True)
-    reader = SimpleNamespace(get_next=iter([feed, None]).__next__)
-    quantization.quantize_static(folded, path, reader, activation_type=quantization.QuantType.QUInt8, **options)
+    reader, path = SimpleNamespace(get_next=iter([feed, None]).__next__), folder / "model.onnx"
+    # Given a path, the quantisers would write a file beside it.
+    quantization.quantize_static(
+        onnx.load(exact), path, reader, activation_type=quantization.QuantType.QUInt8, **options
+    )
     return Quantized(path, feed, exact)
 
 
 def _resnet(form: str, folder: Path) -> Quantized:
     image = {"image": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
-    return _calibrated(export_resnet.exported(), image, folder, quant_format=quantization.QuantFormat[form])
+    quantization.quant_pre_process(export_resnet.exported(), folded := folder / "folded.onnx", skip_symbolic_shape=True)
+    return _calibrated(folded, image, folder, quant_format=quantization.QuantFormat[form])
 
 
 def _mobilenet(folder: Path) -> Quantized:
@@ -55,7 +57,7 @@ def _mobilenet(folder: Path) -> Quantized:
 
 def _dynamically(name: str, folder: Path) -> Quantized:
     _, _, exact, feed = subject(name)
-    quantization.quantize_dynamic(exact, path := folder / "model.onnx")
+    quantization.quantize_dynamic(onnx.load(exact), path := folder / "model.onnx")
     return Quantized(path, feed, exact)
 
 
