@@ -1,20 +1,23 @@
 """The back end of `torch.compile(model, backend="shortrt")`, which PyTorch finds by its entry point."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from shortrt.arrays.creation import asarray, from_dlpack
+from shortrt.arrays.array import DeviceArray
+from shortrt.arrays.creation import asarray
 from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor
 from shortrt.compiler.frontends.frameworks.pytorch.layouts import Layouts, memory_order, overlap
 from shortrt.compiler.frontends.frameworks.pytorch.programs import TorchProgram, from_module
-from shortrt.errors import ArgumentError, Error, require
+from shortrt.dtypes import Array
+from shortrt.errors import ArgumentError, Error
+from shortrt.execution.function import flat_call
 from shortrt.execution.program import Program
 from shortrt.hal.device import as_device
 from shortrt.loading import load
+from shortrt.tools.fingerprints import Fingerprints
 
 _KEPT = 64  # programs for one graph: modules of one class share it, and each has its own weights
 _OPTIONS = ("check", "device", "flags", "precision")
@@ -57,24 +60,27 @@ class _Graph:
         numbers = [at for at in range(len(fakes)) if at not in tensors]
         self._sizes = {at: axes[str(fakes[at])] for at in numbers if str(fakes[at]) in axes}
         self._numbers = [at for at in numbers if at not in self._sizes]
-        self._programs: dict[object, list[Program]] = {}
+        self._programs: dict[object, list[_Built]] = {}
+        self._fingerprints = Fingerprints()
         self._layouts, self._orders = Layouts(graph.graph), dict[int, list[int]]()
         self._is_eager = not self._layouts.can_be_kept
 
     def _key(self, args: Sequence[Any]) -> object:
-        return *(_fingerprint(args[at]) for at in self._weights), *(args[at] for at in self._numbers)
+        return self._fingerprints.of([args[at] for at in self._weights]), *[args[at] for at in self._numbers]
 
     def call(self, *args: Any) -> Any:
         if self._is_eager:
             return self._graph.forward(*args)
         for program in self._programs.get(self._key(args), ()):
-            with suppress(ArgumentError):  # it was exported for other sizes
+            try:
                 return self._run(program, args)
+            except ArgumentError:  # it was exported for other sizes
+                continue
         exported = self._export(args)
         if not self._layouts.computed and not exported.mutated[0]:  # it only makes views
             self._is_eager = True
             return self._graph.forward(*args)
-        program = load(exported, self._device, **self._options)
+        program = _Built(load(exported, self._device, **self._options), len(self._layouts.computed))
         key = self._key(args)  # anew, since exporting may find that some weights are arguments
         self._programs = dict(list(self._programs.items())[1 - _KEPT :]) | {
             key: [*self._programs.get(key, ()), program]
@@ -83,10 +89,12 @@ class _Graph:
 
     def _in_memory_order(self, args: Sequence[Any]) -> list[Any]:
         """The inputs as a program takes them. Their layout decides whether a reshape is a view or a copy."""
+        tensors = []
         for at in self._inputs:
-            if at not in self._orders:
-                self._orders[at] = memory_order(args[at])
-        return [args[at].permute(self._orders[at]) for at in self._inputs]
+            if (order := self._orders.get(at)) is None:
+                order = self._orders[at] = memory_order(args[at])
+            tensors.append(args[at] if order == sorted(order) else args[at].permute(order))
+        return tensors
 
     def _export(self, args: Sequence[Any]) -> TorchProgram:
         graph, inputs, sizes, computed = self._graph, self._inputs, self._sizes, self._layouts.computed
@@ -118,25 +126,23 @@ class _Graph:
             return self._export(args)
         return exported
 
-    def _run(self, program: Program, args: Sequence[Any]) -> Any:
-        tensors, ports = self._in_memory_order(args), program["main"].signature.inputs
-        for at, port, tensor in zip(self._inputs, ports, tensors, strict=True):
-            others = (x for place, x in enumerate(args) if place != at and isinstance(x, torch.Tensor))
+    def _run(self, built: "_Built", args: Sequence[Any]) -> Any:
+        tensors, layouts = self._in_memory_order(args), self._layouts
+        arrays: list[Any] = list(map(_as_array, tensors))
+        for port in built.written:
+            others = (x for at, x in enumerate(args) if at != self._inputs[port] and isinstance(x, torch.Tensor))
             # A program has each argument to itself, and without gaps.
-            if port.written and (not tensor.is_contiguous() or any(overlap(tensor, other) for other in others)):
+            if not tensors[port].is_contiguous() or any(overlap(tensors[port], other) for other in others):
                 return self._graph.forward(*args)
-        # The call has ended before this returns, so it may read the tensors' own memory.
-        arrays = [
-            (asarray if port.written else from_dlpack)(to_numpy(tensor), device=self._device)
-            for port, tensor in zip(ports, tensors, strict=True)
-        ]
-        layouts = self._layouts
-        values = [_result(x, layouts.results[at]) for x, at in zip(program(arrays), layouts.computed, strict=True)]
-        for port, tensor, array in zip(ports, tensors, arrays, strict=True):
-            if port.written:
-                tensor.detach().copy_(to_tensor(array.numpy()))
+            arrays[port] = asarray(arrays[port], device=self._device)
+        given = built.run(arrays)[::-1]
+        values = [_take_result(given, layouts.results[at]) for at in layouts.computed]
+        for port in built.written:
+            tensors[port].detach().copy_(to_tensor(arrays[port].numpy()))
         results = layouts.arranged(args, values)
-        learning = [x for x in args if getattr(x, "requires_grad", False)] if torch.is_grad_enabled() else []
+        if not torch.is_grad_enabled():
+            return results
+        learning = [x for x in args if getattr(x, "requires_grad", False)]
         places = [at for at in layouts.computed if torch.is_tensor(results[at]) and results[at].is_floating_point()]
         if learning and places:
             for at, x in zip(places, _NoGradient.apply([results[at] for at in places], *learning), strict=True):
@@ -150,13 +156,36 @@ def _is_weight(node: Any) -> bool:
     return bool(static) and all(isinstance(size, int) for size in fake.shape)
 
 
-def _fingerprint(weight: Any) -> int:
-    """A change through `.data` or NumPy leaves PyTorch's version counter as it was, so only the bytes can tell."""
-    return int(require("xxhash", "torch").xxh3_128_intdigest(to_numpy(weight).reshape(-1).view(np.uint8)))
+class _Built:
+    """A program for one graph, and how to call it on tensors."""
+
+    def __init__(self, program: Program, count: int) -> None:
+        """It gives `count` values."""
+        self._function = function = program["main"]
+        self.written = [at for at, port in enumerate(function.signature.inputs) if port.written]
+        self._flat = flat_call(function) if len(function.signature.outputs) == count > 0 else None
+
+    def run(self, arrays: list[Any]) -> list[Any]:
+        if self._flat is None:  # some of its values are constants
+            return list(self._function(arrays))
+        results = self._flat(*arrays)
+        return list(results) if type(results) is tuple else [results]
 
 
-def _result(value: Any, fake: Any) -> Any:
-    if not hasattr(value, "map"):
-        return value
-    with value.map() as host:
-        return to_tensor(host).to(fake.device) if isinstance(fake, torch.Tensor) else host.item()
+def _as_array(tensor: Any) -> Array:
+    try:
+        array: Array = tensor.numpy(force=True)
+    except TypeError:  # NumPy itself lacks the type
+        return to_numpy(tensor)
+    return array
+
+
+def _take_result(values: list[Any], fake: Any) -> Any:
+    """From the end of the list. An array that nothing else refers to hands over its memory."""
+    if type(values[-1]) is not DeviceArray:
+        return values.pop()
+    host = values.pop().numpy()
+    if not isinstance(fake, torch.Tensor):
+        return host.item()
+    tensor = torch.from_numpy(host) if host.size and host.dtype.isbuiltin == 1 else to_tensor(host)
+    return tensor if fake.is_cpu else tensor.to(fake.device)

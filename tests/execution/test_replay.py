@@ -20,7 +20,8 @@ WARM = 8  # calls, after which there is a short path
 
 BRANCHES = """(float[n] x, int64 mode) => (float[n] y, int64[1, m] at) <int64 one = {1}> {
     is_one = Equal(mode, one)
-    y = If(is_one) <then_branch = a () => (float[n] b) { b = Neg(x) }, else_branch = c () => (float[n] d) { d = Abs(x) }>
+    y = If(is_one) <then_branch = a () => (float[n] b) { b = Neg(x) },
+                    else_branch = c () => (float[n] d) { d = Abs(x) }>
     at = NonZero(x)
 }"""
 

@@ -59,14 +59,14 @@ def _without_one(maximum: Any) -> Any:
     return maximum.func(*(each for each in maximum.args if each != 1))
 
 
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from the first to the last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def overlap(a: Any, b: Any) -> bool:
     """Whether two tensors may share memory. By address, since two storages may lie on one NumPy array."""
-    ends = [x.data_ptr() + _span(x.shape, x.stride()) * x.element_size() for x in (a, b)]
+    ends = [x.data_ptr() + span(x.shape, x.stride()) * x.element_size() for x in (a, b)]
     return bool(a.device == b.device and max(a.data_ptr(), b.data_ptr()) < min(ends))
 
 
@@ -108,9 +108,11 @@ class Layouts:
 
     def arranged(self, args: Sequence[Any], values: Sequence[Any]) -> list[Any]:
         """All results, from the values of those that are `computed`."""
+        if not self._layouts:
+            return list(values)
         results = dict(zip(self.computed, values, strict=True))
         given = [*args, *values]
-        sizes = {symbol: _number(given[at], place) for symbol, (at, place) in self._symbols.items() if self._layouts}
+        sizes = {symbol: _number(given[at], place) for symbol, (at, place) in self._symbols.items()}
         memories: dict[int | None, Any] = {}
         for at, layout in self._layouts.items():
             shape, strides, offset = layout.at(sizes)
