@@ -13,6 +13,7 @@ from shortrt.compiler.frontends.onnx.importing import import_onnx
 from shortrt.compiler.graph.core import Options
 from shortrt.compiler.graph.recognition.levels import weight_levels
 from shortrt.formats.vmfb import cpu
+from shortrt.kernels.layers.dots import level_type
 from shortrt.kernels.targets.machine import SPELLED_OUT, Instructions, Machine
 from shortrt.kernels.targets.table import machine_for
 
@@ -25,6 +26,8 @@ MACHINES = {
     "16 bits": Machine(4, 32),
     "vnni": Machine(16, 32, instructions=Instructions(dot_bytes=SPELLED_OUT)),
 }
+# With only its products quantised, and with its convolutions too. The first and the depthwise one need bytes.
+INTEGER_LAYERS = {"host": (2, 6 if level_type(MACHINES["host"]) != "i16" else 4), "16 bits": (2, 4), "vnni": (2, 6)}
 FORMS = {
     "dynamic": {"weight_type": q.QuantType.QInt8, "per_channel": True, "op_types_to_quantize": ["MatMul"]},
     "dynamic unsigned": {"weight_type": q.QuantType.QUInt8},
@@ -60,7 +63,9 @@ def quantized(form, folder):
 def test_each_form_on_each_machine(form, machine, tmp_path):
     (path, exact, feeds), target = quantized(form, tmp_path), resolve_target("local-task")
     graph, _ = import_onnx(path, None, Options(machine=MACHINES[machine]))
-    assert sum("integers" in choice.why for choice in graph.choices.values()) == (2 if form == "dynamic" else 4)
+    assert (
+        sum("integers" in choice.why for choice in graph.choices.values()) == INTEGER_LAYERS[machine][form != "dynamic"]
+    )
     recipe = default_recipes(target, "onnx")[0]._replace(machine=MACHINES[machine])
     program = srt.load(build(path, target, recipe=recipe))
     for feed in feeds:
@@ -92,11 +97,62 @@ def test_it_compiles_for_other_chips(chip, tmp_path):
     assert made(srt.compile(quantized("QDQ", tmp_path)[0], f"cpu:{chip}")).recipe == "kernels"
 
 
+def thin_layers(*zeros):
+    """Every scale is a power of two, so each order of the arithmetic gives the same levels, and many sums are ties."""
+    net, outputs = Net(), []
+
+    def requantized(x, scale, zero):
+        return net.DequantizeLinear(net.QuantizeLinear(x, np.float32(scale), zero), np.float32(scale), zero)
+
+    def convolved(x, *shape, **options):
+        levels, scales = net.random.integers(-127, 128, shape, np.int8), 2.0 ** net.random.integers(-9, -6, shape[0])
+        levels.reshape(shape[0], -1)[:, 0] = 127
+        weights = net.DequantizeLinear(levels, np.float32(scales), axis=0)
+        return net.Conv(x, weights, np.float32(net.random.integers(-99, 99, shape[0]) / 64), **options)
+
+    for zero in zeros:
+        picture = requantized(net.input("b", 3, "h", "w"), 1 / 32, zero)
+        x = requantized(net.Relu(convolved(picture, 20, 3, 3, 3, pads=[1, 2, 0, 1])), 1 / 32, zero)
+        pooled = requantized(net.MaxPool(x, kernel_shape=[3, 2], pads=[1] * 4, strides=[2, 1]), 1 / 32, zero)
+        flat = requantized(net.Transpose(net.Reshape(pooled, [0, 20, -1]), perm=[0, 2, 1]), 1 / 32, zero)
+        outputs += [flat, requantized(net.Transpose(flat), 1 / 32, zero + 1), convolved(x, 7, 20, 1, 1)]
+        depthwise = convolved(x, 20, 1, 3, 3, group=20, pads=[1] * 4)
+        outputs.append(requantized(net.Add(requantized(depthwise, 1 / 16, zero), x), 1 / 8, zero))
+    strided = convolved(x, 20, 1, 5, 5, group=20, pads=[2, 1, 2, 3], strides=[2, 2])
+    outputs.append(requantized(net.Clip(strided, -1.3, 2.7), 1 / 64, zero))
+    outputs.append(convolved(x, 20, 1, 2, 2, group=20, dilations=[1, 2], strides=[1, 4]))
+    outputs.append(convolved(x, 20, 1, 3, 1, group=20, pads=[2, 0, 0, 0], dilations=[2, 1]))
+    source = net.model(outputs).SerializeToString()
+    feeds = [net.feed(sizes) for sizes in ({"b": 2, "h": 6, "w": 5}, {"b": 1, "h": 4, "w": 140})]
+    return source, [(feed, reference(source).run(None, feed)) for feed in feeds]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", ["host", "16 bits"])
+def test_thin_layers_give_the_same_levels(machine):
+    (source, cases), target = thin_layers(np.uint8(131), np.int8(-20)), resolve_target("local-task")
+    recipe = default_recipes(target, "onnx")[0]._replace(machine=MACHINES[machine])
+    program = srt.load(build(source, target, recipe=recipe))
+    for feed, expected in cases:
+        for at, (ours, theirs) in enumerate(zip(program(**feed), expected, strict=True)):
+            np.testing.assert_array_equal(ours.numpy(), theirs, f"result {at}")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", arm.CHIPS)
-@pytest.mark.parametrize("form", ["dynamic", "QDQ"])
-def test_each_kind_of_arm_chip(form, chip, tmp_path):
-    path, exact, feeds = quantized(form, tmp_path)
+def test_thin_layers_on_arm(chip, tmp_path):
+    source, cases = thin_layers(np.uint8(131))
+    flags = [f"--iree-hal-dump-executable-binaries-to={tmp_path}"]
+    vmfb = srt.compile(onnx.load_from_string(source), f"cpu:{chip}", flags=flags, check=False)
+    assert arm.multiplies_in_bytes(tmp_path, chip)
+    for feed, expected in cases:
+        for at, ours in enumerate(arm.run(vmfb, chip, feed.values(), len(expected), tmp_path)):
+            np.testing.assert_array_equal(ours, expected[at], f"result {at}")
+
+
+@pytest.mark.slow
+def test_dynamic_quantisation_on_arm(tmp_path):
+    (path, exact, feeds), chip = quantized("dynamic unsigned", tmp_path), "neoverse-v1"
     vmfb = srt.compile(path, f"cpu:{chip}", flags=[f"--iree-hal-dump-executable-binaries-to={tmp_path}"], check=False)
     assert arm.multiplies_in_bytes(tmp_path, chip)
     for feed in feeds:
@@ -144,5 +200,6 @@ def test_whole_numbers_are_found_in_floats_and_in_nothing_else():
     assert found.dtype == np.int8 and (found == levels).all()
     np.testing.assert_allclose(steps[:4], scales[:4], rtol=1e-6)
     assert weight_levels((levels + 100).astype(np.float32) * scales)[0].dtype == np.int16
+    assert (weight_levels(np.float32([[127, 3], [40, -10], [-13, 7]]) / 7)[0] == [[127, 3], [40, -10], [-13, 7]]).all()
     floats[0, 0] += scales[0] / 300
     assert weight_levels(floats) is None and weight_levels(random.standard_normal((64, 3), np.float32)) is None

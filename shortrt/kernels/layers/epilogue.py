@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 from shortrt.dtypes import Array
 from shortrt.kernels.arithmetic import compute
 from shortrt.kernels.arithmetic.conversions import FLOAT32
+from shortrt.kernels.arithmetic.floats import nearest_multiple
 from shortrt.kernels.language.kernel import Buffer, Kernel, Tensor
+from shortrt.kernels.language.pointers import WIDTHS
 from shortrt.kernels.language.values import Code, Index, Value, unravel
 from shortrt.kernels.weights.types import Weight
 
+_LINE = 64  # bytes in a cache line
 _ARITHMETIC = (
     "Abs", "Add", "Clip", "Div", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mul", "Neg", "PRelu",
     "Reciprocal", "Relu", "Round", "Sigmoid", "Sqrt", "Sub", "Tanh",
@@ -21,9 +24,17 @@ def _on_floats(name: str) -> Callable[..., Value]:
     return lambda k, *inputs, **options: compute(k, name, inputs, [FLOAT32] * len(inputs), **options)
 
 
+def _level(k: Code, x: Value, low: Value, high: Value, zero: Value) -> Value:
+    """The nearest whole number between two that are, plus `zero`. It is in the low 16 bits of an i32."""
+    above = k.select(k.compare("ogt", x, low), x, low)  # NaN gives the lowest, as in ONNX Runtime
+    return nearest_multiple(k.at_most(above, high), 1)[1] + zero.cast("fptosi", "i32")
+
+
 # Each takes its inputs, then its options by keyword. The names are the usual ones of a graph's operators.
 OPERATORS: dict[str, Callable[..., Value]] = {
     **{name: _on_floats(name) for name in _ARITHMETIC},
+    "Level": _level,
+    "MulAdd": Code.fma,
     "Narrow": lambda k, x: x,  # a whole number, which the result's element type holds
     "Widen": lambda k, x, scale, offset: (x - offset) * scale,
     "Where": lambda k, condition, a, b: k.select(k.compare("une", condition, 0), a, b),
@@ -74,6 +85,8 @@ class Output:
         for buffer in self._tensors.values():
             k.require_equal(buffer.shape, [1 if n == 1 else m for n, m in zip(buffer.shape, shape, strict=True)])
         self._shape, self._pointer = shape, k.output(shape, epilogue.element)
+        elements = [epilogue.element, *(tensor.element for tensor in epilogue.tensors.values())]
+        self.line = _LINE // max(WIDTHS.get(element, 4) for element in elements)  # the columns that one prefetch covers
 
     def _load(self, buffer: Buffer, row: Value, column: Value, count: "Index | None") -> Value:
         *outer, width = buffer.shape

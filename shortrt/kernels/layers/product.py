@@ -25,7 +25,6 @@ from shortrt.kernels.weights.types import Weight
 # `locate(rows)[r](piece)` points at `groups * depth` elements. Each of the rows equals the last or follows it.
 Locate = Callable[[Sequence[Value]], Sequence[Callable[[Index], Pointer]]]
 _FEW_BYTES = 256 << 10  # of weights, which then stay in a core's own cache
-_LINE = 16  # floats in a cache line
 _LOW_TILE = 16  # rows
 _MANY_TILES = 32  # of rows, enough to share out by themselves
 
@@ -89,7 +88,7 @@ class Tiles:
         left = place.panel % self._per_group * width
         most = self._first.rows  # A tall tile is often far from full.
         for row in range(most) if most <= _LOW_TILE else k.up_to(self._rows - place.top, most):
-            for line in range(0, width, _LINE):
+            for line in range(0, width, self._output.line):
                 self._output.prefetch(place.top + row, place.group * columns + left + line)
         finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
         for r in k.up_to(self._rows - place.top, self._first.rows):

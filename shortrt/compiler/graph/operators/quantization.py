@@ -8,8 +8,9 @@ import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, rank
+from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, rank, scalar
 from shortrt.compiler.graph.operators.blocks import dequantized_factor
+from shortrt.compiler.graph.operators.levels import activation_levels, behind_moves
 from shortrt.compiler.graph.operators.reductions import narrow, reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
 from shortrt.compiler.graph.operators.tensors import pick, run_kernel
@@ -77,9 +78,32 @@ def dequantize(graph: Graph, node: Node) -> Result:
     return graph.cast(y * _spread(graph, graph.cast(scale, np.float32), x, options), wanted)
 
 
+def _span(element: DType, zero: Value | None) -> tuple[float, float] | None:
+    """The least and the greatest level, less the zero point."""
+    limits, offset = np.iinfo(element), 0 if zero is None else scalar(zero)
+    return None if offset is None else (limits.min - offset, limits.max - offset)
+
+
+def _unchanged(graph: Graph, x: Value, scale: Value, zero: Value | None, element: DType) -> Value | None:
+    """The levels behind `x`, if it is to be quantised just as they were. QDQ does that around every Reshape."""
+    source, step, span = behind_moves(x), scalar(scale), _span(element, zero)
+    if span is None or step is None or not 1e-30 < step < 1e30 or source.meta.get("quantization") != (step, span):
+        return None
+    levels = activation_levels(graph, x)
+    assert levels is not None
+    shift = (scalar(levels.offset) or 0) - (scalar(zero) or 0)
+    if shift == 0 and dtype(levels.stored) == element:
+        return levels.stored
+    result = narrowed(graph, as_levels(graph, levels.stored) - shift, element)
+    result.meta["stored"] = levels.stored, shift
+    return result
+
+
 def quantize(graph: Graph, node: Node) -> Result:
     (x, scale, zero), options = operands(node, 3), attributes(node)
     wanted = dtype(zero) if zero else DataType(options.get("output_dtype") or DataType.UINT8).numpy()
+    if wanted in _BYTES and not options.get("precision") and (same := _unchanged(graph, x, scale, zero, wanted)):
+        return same
     working = DataType(options.get("precision") or DataType.FLOAT).numpy()
     y = graph.cast(graph.cast(x, working) / _spread(graph, graph.cast(scale, working), x, options), np.float32)
     y = graph.add("Round", y) if "int" in wanted.name else y
@@ -98,12 +122,17 @@ def _store_for_kernels(graph: Graph, node: Node) -> Result:
     if not graph.machine or not plain or constant(x) is not None or sizes.product(dims(scale)) != 1:
         return dequantize(graph, node)
     offset = reshape(graph, as_levels(graph, zero), ()) if zero else graph.constant(0, np.float32)
-    if (stored := _STORED[level_type(graph.machine)]) == np.int16:
+    span, (earlier, shift) = _span(dtype(x), zero), x.meta.get("stored", (None, 0))
+    if earlier is not None and (dtype(earlier) != np.int16 or scalar(offset) == -shift):
+        x, offset = earlier, offset + shift
+    elif (stored := _STORED[level_type(graph.machine)]) == np.int16:
         x, offset = narrowed(graph, as_levels(graph, x) - offset, np.int16), graph.constant(0, np.float32)
     elif dtype(x) != stored:
         shift = _shift(dtype(x), stored)
         x, offset = narrowed(graph, as_levels(graph, x) + shift, stored), offset + shift
-    return graph.own("Widen", [x, reshape(graph, scale, ()), offset], (), np.dtype(np.float32), dims(x))
+    result = graph.own("Widen", [x, reshape(graph, scale, ()), offset], (), np.dtype(np.float32), dims(x))
+    result.meta["quantization"] = scalar(scale), span
+    return result
 
 
 def widen_levels(graph: Graph, node: Node) -> Result:

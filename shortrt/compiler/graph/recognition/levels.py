@@ -1,34 +1,10 @@
-"""Recognising floats that are whole numbers times a scale, as a quantised model's activations and weights are."""
-
-from typing import NamedTuple
+"""Recognising floats that are whole numbers times a scale, as a quantised model's weights are."""
 
 import numpy as np
-from onnx_ir import Value
 
-from shortrt.compiler.graph.core import OWN, Graph, dims, kind, operands
-from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.dtypes import Array
 
-
-class Levels(NamedTuple):
-    """(stored - offset) * scale, where the last two are scalars."""
-
-    stored: Value
-    scale: Value
-    offset: Value
-
-
-def activation_levels(graph: Graph, value: Value) -> Levels | None:
-    if (node := value.producer()) is None or kind(node) not in (f"{OWN}.Widen", f"{OWN}.Reshape", "Transpose"):
-        return None
-    if kind(node) == f"{OWN}.Widen":
-        return Levels(*operands(node))
-    if (inner := activation_levels(graph, operands(node)[0])) is None:
-        return None
-    moved = (
-        graph.again(node, inner.stored)[0] if kind(node) == "Transpose" else reshape(graph, inner.stored, dims(value))
-    )
-    return inner._replace(stored=moved)
+_MOST = 255  # of a level less its zero point
 
 
 def weight_levels(weights: Array) -> tuple[Array, Array] | None:
@@ -40,9 +16,34 @@ def weight_levels(weights: Array) -> tuple[Array, Array] | None:
     ordered = np.sort(np.abs(flat), axis=1)
     gaps, largest = np.diff(ordered, axis=1, prepend=np.float32(0)), ordered[:, -1:]
     top = np.rint(largest / gaps.min(1, keepdims=True, where=gaps > 0, initial=np.inf))
-    scales = np.where(top > 0, largest / np.maximum(top, 1), 1)
+    missed = ~_are_whole(flat, largest, top)
+    # One row is enough to tell that weights were never quantised.
+    for places in (np.flatnonzero(missed)[:1], np.flatnonzero(missed)[1:]):
+        top[places, 0] = _search(flat[places])
+        if not top[places].all():
+            return None
+    scales = _scales(largest, top)
     levels = np.rint(flat / scales)
-    if not (top <= 255).all() or not (np.abs(levels * scales - flat) <= 2.0**-21 * largest).all():
-        return None
     kind = np.int8 if levels.min() >= -128 and levels.max() <= 127 else np.int16
     return levels.astype(kind).T.reshape(weights.shape), scales[:, 0]
+
+
+def _scales(largest: Array, top: Array) -> Array:
+    return np.where(top > 0, largest / np.maximum(top, 1), 1)
+
+
+def _are_whole(rows: Array, largest: Array, top: Array) -> Array:
+    """For each row, whether it is whole numbers of a scale if its largest number is `top` of them."""
+    scales = _scales(largest, top)
+    errors = np.abs(np.rint(rows / scales) * scales - rows)
+    return np.asarray((errors <= 2.0**-21 * largest).all(1) & (top[:, 0] <= _MOST))
+
+
+def _search(rows: Array) -> Array:
+    """The `top` of each row, or 0. A short row may have no two levels that are neighbours."""
+    largest, found = np.abs(rows).max(1, keepdims=True), np.zeros(len(rows), np.float32)
+    for top in (127, *range(1, _MOST + 1)):  # the first is what a scale for each channel gives
+        if (places := np.flatnonzero(found == 0)).size:
+            fits = _are_whole(rows[places], largest[places], np.full((len(places), 1), top, np.float32))
+            found[places[fits]] = top
+    return found

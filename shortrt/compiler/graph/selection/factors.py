@@ -8,10 +8,12 @@ import numpy as np
 from onnx_ir import Value
 
 from shortrt.compiler.graph.core import dims, dtype, rank, scalar
+from shortrt.compiler.graph.operators.levels import Levels, activation_levels
 from shortrt.compiler.graph.operators.quantization import narrowed
 from shortrt.compiler.graph.operators.shaping import expand, reshape
-from shortrt.compiler.graph.recognition.levels import Levels, activation_levels, weight_levels
+from shortrt.compiler.graph.recognition.levels import weight_levels
 from shortrt.compiler.graph.selection.fusion import Fuser
+from shortrt.compiler.graph.selection.requantizing import fold_scales
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Tensor
@@ -51,8 +53,22 @@ def choose_operands(fuser: Fuser, x: Value, weights: Array, epilogue: Epilogue, 
         if dtype(levels.stored) != np.int16 and (depth % 4 or weights.dtype != np.int8):
             centered = narrowed(graph, graph.cast(levels.stored, np.float32) - levels.offset, np.int16)
             levels = Levels(centered, levels.scale, graph.constant(0, np.float32))
+    return _integers(fuser, levels, weights, scales, epilogue)
+
+
+def byte_operands(fuser: Fuser, x: Value, weights: Array, epilogue: Epilogue) -> Operands | None:
+    """The same if both factors are bytes, whatever their depth."""
+    levels = activation_levels(fuser.graph, x)
+    if levels is None or dtype(levels.stored) == np.int16 or not np.isfinite(weights).all():
+        return None
+    found = weight_levels(weights) if math.prod(weights.shape[:-1]) <= MOST_TERMS else None
+    return _integers(fuser, levels, *found, epilogue) if found and found[0].dtype == np.int8 else None
+
+
+def _integers(fuser: Fuser, levels: Levels, weights: Array, scales: Array, epilogue: Epilogue) -> Operands:
+    graph = fuser.graph
     _scale_sums(fuser, epilogue, levels, weights.sum(tuple(range(weights.ndim - 1)), np.float64), scales)
-    fill = narrowed(graph, expand(graph, levels.offset, [floats.x.shape[-1] or 1]), dtype(levels.stored))
+    fill = narrowed(graph, expand(graph, levels.offset, [dims(levels.stored)[-1]]), dtype(levels.stored))
     return Operands(fuser.any_tensor(levels.stored), weights, fuser.any_tensor(fill))
 
 
@@ -94,3 +110,4 @@ def _scale_sums(fuser: Fuser, epilogue: Epilogue, levels: Levels, totals: Array,
     else:
         steps.append(Step("Widen", ("\0sums", "\0step", "\0offset"), epilogue.source))
     epilogue.source, epilogue.steps[:0] = "\0sums", steps
+    fold_scales(epilogue)

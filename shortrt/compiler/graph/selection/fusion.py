@@ -21,10 +21,11 @@ from shortrt.compiler.graph.core import (
     rank,
     scalar,
 )
+from shortrt.compiler.graph.operators.levels import activation_levels
 from shortrt.compiler.graph.operators.shaping import expand, reshape
 from shortrt.compiler.graph.operators.tensors import as_operand, result_of
 from shortrt.compiler.graph.recognition.layers import Unsuited
-from shortrt.compiler.graph.recognition.levels import activation_levels
+from shortrt.compiler.graph.selection.requantizing import round_in_one_step
 from shortrt.compiler.graph.selection.reuse import Call, Writer
 from shortrt.compiler.graph.sizes import Dims
 from shortrt.dtypes import Array
@@ -123,6 +124,7 @@ class Fuser:
                     self.provide(epilogue, value, shape, channel_axis, stored)
             epilogue.steps.append(self.step(node))
         epilogue.element = self.any_tensor(self.values[epilogue.result]).element
+        round_in_one_step(epilogue)
         return epilogue
 
     def provide(

@@ -11,6 +11,7 @@ from shortrt.compiler.graph.operators.resizing import resize_taps
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import arange, indexed, pick
 from shortrt.compiler.graph.recognition.layers import Conv, Filter, GroupNorm, Pool, Unsuited
+from shortrt.compiler.graph.selection.byte_images import pool_of_levels, thin_convolution
 from shortrt.compiler.graph.selection.factors import Operands, choose_operands, repacked, rounded
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
 from shortrt.compiler.graph.selection.layouts import channels_last, is_computed_last, replace_by_last
@@ -56,6 +57,9 @@ class Images:
     def convolution(self, layer: Conv) -> str:
         machine, fuser, window, channels = self._machine, self._fuser, layer.window, self._operand(layer).shape[-1]
         (depth, columns), epilogue = layer.weights.shape[-2:], self._finish(layer.result, layer.bias)
+        if call := thin_convolution(fuser, machine, layer, self._channels_last(layer.source), epilogue):
+            self._define(epilogue, call)
+            return "its channels are few, and both factors are integers"
         alone = depth == 1 and channels == columns and math.prod(window.sizes) <= _MOST_TAPS
         x, weights, fill = chosen = choose_operands(
             fuser, self._channels_last(layer.source), layer.weights, epilogue, alone
@@ -160,6 +164,9 @@ class Images:
         if layer.average and any(window.before + window.after) and not layer.counts_padding:
             raise Unsuited("its divisor varies along the border")
         x, epilogue = self._operand(layer), self._finish(layer.result)
+        if call := pool_of_levels(self._fuser, self._machine, layer, self._channels_last(layer.source), epilogue):
+            self._define(epilogue, call)
+            return "its window is small, and it compares levels"
         weights = np.full((*window.sizes, x.shape[-1] or 0), 1 / taps) if layer.average else None
         self._define(epilogue, self._fuser.write(per_channel, self._machine, x, window, weights, epilogue))
         return "its window is small"
