@@ -14,7 +14,7 @@ from shortrt.compiler.driver.recipes import Machine, Recipe
 from shortrt.kernels.layers import winograd
 from shortrt.kernels.layers.window import Window
 
-from onnx_support import Net, prepared, reference
+from onnx_support import Net, assert_agrees, prepared, reference
 
 pytestmark = pytest.mark.needs_compiler
 
@@ -310,6 +310,22 @@ def test_one_extreme_pixel_reaches_only_the_windows_that_cover_it(machine, group
         image = x.copy()
         image[0, 3, row, column] = value
         np.testing.assert_allclose(program(image).numpy(), peer.run(None, {name: image})[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_spelled_gelu_is_recognised_and_its_look_alikes_are_not():
+    net = Net()
+    x, other = net.input("n", 9), net.input("n", 9)
+
+    def gate(inner, one=1.0):
+        return net.Add(one, net.Erf(inner))
+
+    usual = gate(net.Div(x, 2**0.5))
+    outputs = [net.Mul(net.Mul(0.5, other), gate(net.Mul(0.5**0.5, other))), net.Mul(x, net.Mul(usual, 0.5))]
+    outputs += [net.Mul(net.Mul(other, usual), 0.5), net.Mul(net.Mul(x, usual), 0.4)]
+    for unusual in (gate(net.Div(x, 1.41)), gate(net.Div(2**0.5, x)), gate(net.Div(x, 2**0.5), 0.5)):
+        outputs.append(net.Mul(net.Mul(x, unusual), 0.5))
+    assert prepared(model := net.model(outputs), Recipe("simplified", simplify=True))[1].count("Gelu") == 2
+    assert_agrees(model, list(net.feed({"n": 40}).values()))
 
 
 def test_gelu_is_as_exact_as_float32_allows():

@@ -3,8 +3,10 @@
 Each has a pattern, for onnxscript's matcher, and a function that gives the replacement if its conditions hold.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -71,6 +73,34 @@ def multiply_out(graph: Graph, power: Node) -> Value | None:
         return None
     square = graph.add("Mul", x, x)
     return square if scalar(exponent) == 2 else graph.add("Mul", square, x)
+
+
+@_rule("Mul", lambda op, a, b: op.Mul(a, b))
+def whole_gelu(graph: Graph, product: Node) -> Value | None:
+    """x (erf(x / sqrt 2) + 1) / 2, as exporters spell it before opset 20. The operator takes half as long."""
+    result = product.outputs[0]
+    for inner, outer in permutations(operands(product)) if dtype(result) == np.float32 else ():
+        for x, gate, half in permutations([*_given(inner, "Mul"), outer]) if _given(inner, "Mul") else ():
+            if scalar(half) == 0.5 and dims(x) == dims(result) and _is_gate(gate, x):
+                return graph.add("Gelu", x)
+    return None
+
+
+def _given(value: Value, operator: str) -> list[Value]:
+    """The operands from which this operator computes a value, or none."""
+    node = value.producer()
+    return operands(node) if node is not None and kind(node) == operator else []
+
+
+def _is_gate(gate: Value, x: Value) -> bool:
+    """Whether it is erf(x / sqrt 2) + 1."""
+    curves = [curve for curve, one in permutations(_given(gate, "Add"), 2) if scalar(one) == 1]
+    for scaled in (each for curve in curves for each in _given(curve, "Erf")):
+        numbers = [(scalar(b), math.sqrt(0.5)) for a, b in permutations(_given(scaled, "Mul"), 2) if a is x]
+        if (quotient := _given(scaled, "Div")) and quotient[0] is x:
+            numbers.append((scalar(quotient[1]), math.sqrt(2)))
+        return any(math.isclose(number or 0, wanted, rel_tol=2e-7) for number, wanted in numbers)
+    return False
 
 
 @_rule(f"{OWN}.Reshape", lambda op, x: _reshaped(op, op.Softmax(_reshaped(op, x))))

@@ -17,7 +17,7 @@ def _gelu(graph: Graph, node: Node) -> Result:
     x = x + bias if bias else x
     if node.op_type == "FastGelu":
         return graph.add("Mul", x, graph.add("Sigmoid", x * math.sqrt(8 / math.pi) * (x * x * 0.044715 + 1)))
-    return graph.add("Mul", x, (graph.add("Erf", x * math.sqrt(0.5)) * 0.5 + 0.5))
+    return graph.add("Gelu", x)
 
 
 def root_mean_square(graph: Graph, given: Value, gain: Value, axis: int, epsilon: float) -> list[Value]:
