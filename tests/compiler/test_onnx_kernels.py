@@ -324,7 +324,8 @@ def test_a_spelled_gelu_is_recognised_and_its_look_alikes_are_not():
     outputs += [net.Mul(net.Mul(other, usual), 0.5), net.Mul(net.Mul(x, usual), 0.4)]
     for unusual in (gate(net.Div(x, 1.41)), gate(net.Div(2**0.5, x)), gate(net.Div(x, 2**0.5), 0.5)):
         outputs.append(net.Mul(net.Mul(x, unusual), 0.5))
-    assert prepared(model := net.model(outputs), Recipe("simplified", simplify=True))[1].count("Gelu") == 2
+    model = net.model(outputs)
+    assert prepared(model, Recipe("simplified", simplify=True))[1].count("Gelu") == 2
     assert_agrees(model, list(net.feed({"n": 40}).values()))
 
 
