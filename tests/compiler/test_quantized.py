@@ -118,6 +118,10 @@ def thin_layers(*zeros):
         outputs += [flat, requantized(net.Transpose(flat), 1 / 32, zero + 1), convolved(x, 7, 20, 1, 1)]
         depthwise = convolved(x, 20, 1, 3, 3, group=20, pads=[1] * 4)
         outputs.append(requantized(net.Add(requantized(depthwise, 1 / 16, zero), x), 1 / 8, zero))
+        gated = requantized(convolved(x, 21, 20, 1, 1), 1 / 16, zero)
+        gate = requantized(net.Sigmoid(gated), 1 / 256, type(zero)(np.iinfo(zero).min))
+        gated = requantized(net.Mul(gated, gate), 1 / 32, zero)
+        outputs += [gated, convolved(requantized(net.Slice(gated, [3], [11], [1]), 1 / 32, zero), 5, 8, 1, 1)]
     strided = convolved(x, 20, 1, 5, 5, group=20, pads=[2, 1, 2, 3], strides=[2, 2])
     outputs.append(requantized(net.Clip(strided, -1.3, 2.7), 1 / 64, zero))
     outputs.append(convolved(x, 20, 1, 2, 2, group=20, dilations=[1, 2], strides=[1, 4]))

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from shortrt.dtypes import Array
 from shortrt.kernels.arithmetic import compute
 from shortrt.kernels.arithmetic.conversions import FLOAT32
-from shortrt.kernels.arithmetic.floats import nearest_multiple
 from shortrt.kernels.language.kernel import Buffer, Kernel, Tensor
 from shortrt.kernels.language.pointers import WIDTHS
 from shortrt.kernels.language.values import Code, Index, Value, unravel
+from shortrt.kernels.layers import levels
 from shortrt.kernels.weights.types import Weight
 
 _LINE = 64  # bytes in a cache line
@@ -24,19 +24,14 @@ def _on_floats(name: str) -> Callable[..., Value]:
     return lambda k, *inputs, **options: compute(k, name, inputs, [FLOAT32] * len(inputs), **options)
 
 
-def _level(k: Code, x: Value, low: Value, high: Value, zero: Value) -> Value:
-    """The nearest whole number between two that are, plus `zero`. It is in the low 16 bits of an i32."""
-    above = k.select(k.compare("ogt", x, low), x, low)  # NaN gives the lowest, as in ONNX Runtime
-    return nearest_multiple(k.at_most(above, high), 1)[1] + zero.cast("fptosi", "i32")
-
-
 # Each takes its inputs, then its options by keyword. The names are the usual ones of a graph's operators.
 OPERATORS: dict[str, Callable[..., Value]] = {
     **{name: _on_floats(name) for name in _ARITHMETIC},
-    "Level": _level,
+    "Entry": levels.entry,
+    "Level": levels.level,
     "MulAdd": Code.fma,
     "Narrow": lambda k, x: x,  # a whole number, which the result's element type holds
-    "Widen": lambda k, x, scale, offset: (x - offset) * scale,
+    "Widen": levels.widen,
     "Where": lambda k, condition, a, b: k.select(k.compare("une", condition, 0), a, b),
 }
 
@@ -50,7 +45,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Epilogue:
-    """Steps that start from the value called `source`. Their other inputs are in the three tables, by name."""
+    """Steps that start from the value called `source`. Their other inputs are in the four mappings, by name."""
 
     source: str
     steps: list[Step] = field(default_factory=list)
@@ -58,6 +53,7 @@ class Epilogue:
     channels: dict[str, Array | Weight] = field(default_factory=dict)  # along the last axis
     tensors: dict[str, Tensor] = field(default_factory=dict)
     element: str = "f32"  # of the result
+    tables: dict[str, Array] = field(default_factory=dict)  # of bytes, whose addresses the steps get
 
     @property
     def result(self) -> str:
@@ -82,6 +78,7 @@ class Output:
         weights = {name: each if isinstance(each, Weight) else Weight(each) for name, each in epilogue.channels.items()}
         self._channels = {name: (weight, weight.bind(k)) for name, weight in weights.items()}
         self._tensors = {name: k.input(tensor) for name, tensor in epilogue.tensors.items()}
+        self._tables = {name: k.constant(table, "u8").base for name, table in epilogue.tables.items()}
         for buffer in self._tensors.values():
             k.require_equal(buffer.shape, [1 if n == 1 else m for n, m in zip(buffer.shape, shape, strict=True)])
         self._shape, self._pointer = shape, k.output(shape, epilogue.element)
@@ -117,4 +114,4 @@ class Output:
             x, others = x.cast("sitofp", "f32"), {name: y.cast("sitofp", "f32") for name, y in others.items()}
         loaded = {name: weight.vector(pointer, column, count) for name, (weight, pointer) in self._channels.items()}
         loaded |= {name: self._load(buffer, row, column, count) for name, buffer in self._tensors.items()}
-        (self._pointer + offset).store(self._epilogue.evaluate(self._k, x, {**loaded, **others}), count)
+        (self._pointer + offset).store(self._epilogue.evaluate(self._k, x, {**loaded, **self._tables, **others}), count)

@@ -25,7 +25,11 @@ def _arm(**names: str) -> Machine:
 
 
 _AVX2 = {"short_pairs": "avx2.pmadd.wd", "byte_pairs": "avx2.pmadd.ub.sw", "byte_signs": "avx2.psign.b"}
-_AVX512 = {"short_pairs": "avx512.pmaddw.d.512", "byte_pairs": "avx512.pmaddubs.w.512"}
+_AVX512 = {
+    "short_pairs": "avx512.pmaddw.d.512",
+    "byte_pairs": "avx512.pmaddubs.w.512",
+    "pick_words": "avx512.vpermi2var.d.512",
+}
 _AVX512_VNNI = {**_AVX512, "dot_bytes": "avx512.vpdpbusd.512"}
 
 # A CPU takes the first row that fits it.

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from onnx_ir import Value
+from onnx_ir import Node, Value
 
 from shortrt.compiler.graph.core import OWN, Graph, dims, kind, operands
-from shortrt.compiler.graph.operators.shaping import reshape
+from shortrt.compiler.graph.operators.shaping import reshape, take_runs
 
-_MOVES = (f"{OWN}.Reshape", "Transpose")
+_MOVES = (f"{OWN}.Reshape", f"{OWN}.Slice", "Transpose")
 
 
 class Levels(NamedTuple):
@@ -31,7 +31,12 @@ def activation_levels(graph: Graph, value: Value) -> Levels | None:
         return Levels(*operands(node))
     if (inner := activation_levels(graph, operands(node)[0])) is None:
         return None
-    moved = (
-        graph.again(node, inner.stored)[0] if kind(node) == "Transpose" else reshape(graph, inner.stored, dims(value))
-    )
-    return inner._replace(stored=moved)
+    return inner._replace(stored=_moved(graph, node, inner.stored))
+
+
+def _moved(graph: Graph, node: Node, x: Value) -> Value:
+    shape = dims(node.outputs[0])
+    if kind(node) == f"{OWN}.Slice":
+        runs = zip(node.meta["formulas"][len(shape) :], shape, strict=True)
+        return take_runs(graph, x, {axis: (*run, 1) for axis, run in enumerate(runs)})
+    return graph.again(node, x)[0] if kind(node) == "Transpose" else reshape(graph, x, shape)

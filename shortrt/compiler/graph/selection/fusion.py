@@ -25,7 +25,7 @@ from shortrt.compiler.graph.operators.levels import activation_levels
 from shortrt.compiler.graph.operators.shaping import expand, reshape
 from shortrt.compiler.graph.operators.tensors import as_operand, result_of
 from shortrt.compiler.graph.recognition.layers import Unsuited
-from shortrt.compiler.graph.selection.requantizing import round_in_one_step
+from shortrt.compiler.graph.selection.requantizing import shorten_roundings
 from shortrt.compiler.graph.selection.reuse import Call, Writer
 from shortrt.compiler.graph.sizes import Dims
 from shortrt.dtypes import Array
@@ -124,7 +124,7 @@ class Fuser:
                     self.provide(epilogue, value, shape, channel_axis, stored)
             epilogue.steps.append(self.step(node))
         epilogue.element = self.any_tensor(self.values[epilogue.result]).element
-        round_in_one_step(epilogue)
+        shorten_roundings(self.graph, epilogue)
         return epilogue
 
     def provide(

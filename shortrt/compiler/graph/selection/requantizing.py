@@ -1,15 +1,18 @@
 """Shorter epilogues for quantised models, whose thin layers spend more time in them than in their products."""
 
-import itertools
 import math
 
 import numpy as np
+from onnx_ir import Value
 
+from shortrt.compiler.graph.core import Graph, constant
 from shortrt.dtypes import Array
 from shortrt.kernels.layers.epilogue import Epilogue, Step
+from shortrt.kernels.layers.levels import TABLE
 
-_FACTOR, _SHIFT, _LOW, _HIGH = "\0factor", "\0shift", "\0low", "\0high"
-_SMALL = 2**15
+_FACTOR, _SHIFT = "\0joined factor", "\0joined shift"
+_WORTH_A_TABLE = 4  # steps
+_SMALL = 2**15  # of levels and their zero points
 
 
 class _Line:
@@ -52,10 +55,8 @@ def fold_scales(epilogue: Epilogue) -> None:
 
     ONNX Runtime's quantised operators join their scales too. That can tip a sum which lies next to a tie.
     """
-    given = {
-        **epilogue.scalars,
-        **{name: x.ravel() for name, x in epilogue.channels.items() if isinstance(x, np.ndarray)},
-    }
+    rows = {name: x.ravel() for name, x in epilogue.channels.items() if isinstance(x, np.ndarray)}
+    given = {**epilogue.scalars, **rows}
     line, value, steps = _Line(), epilogue.source, epilogue.steps
     for at, (operator, inputs, output, _) in enumerate(steps):
         if any(value in later.inputs for later in steps[at + 1 :]) or value not in inputs:
@@ -71,39 +72,96 @@ def fold_scales(epilogue: Epilogue) -> None:
 
 
 def _replace(epilogue: Epilogue, count: int, line: _Line) -> None:
-    """The first `count` steps."""
+    """The steps before the rounding, which is number `count`."""
     factor, shift = np.broadcast_arrays(line.factor, line.shift)
     if not factor.ndim or not (np.abs([factor, shift]) < 1e20).all():
         return
-    result = epilogue.steps[count].inputs[0]
-    steps = [Step("MulAdd", (epilogue.source, _FACTOR, _SHIFT), "\0line" if line.is_clipped else result)]
-    steps += [Step("Clip", ("\0line", _LOW, _HIGH), result)] * line.is_clipped
-    epilogue.steps[:count] = steps
-    _keep_needed(epilogue, {_LOW: line.low, _HIGH: line.high}, {_FACTOR: factor, _SHIFT: shift})
+    rounding, steps = epilogue.steps[count], [Step("MulAdd", (epilogue.source, _FACTOR, _SHIFT), "\0line")]
+    epilogue.channels |= {_FACTOR: factor, _SHIFT: shift}
+    if line.is_clipped:
+        steps.append(Step("Clip", ("\0line", *_scalars(epilogue, line.low, line.high)), "\0clipped"))
+    _replace_step(epilogue, rounding, *steps, rounding._replace(inputs=(steps[-1].output, *rounding.inputs[1:])))
 
 
-def round_in_one_step(epilogue: Epilogue) -> None:
-    """Make one step of the Round, the zero points and the Clip with which an epilogue quantises its result."""
-    steps = epilogue.steps
-    rounds = [at for at, step in enumerate(steps) if step.operator == "Round"]
-    if not rounds or steps[-1].operator != "Narrow":
+def shorten_roundings(graph: Graph, epilogue: Epilogue) -> None:
+    """Give each quantisation one step, and replace a function from levels to levels by its table."""
+    for step in [step for step in epilogue.steps if step.operator == "Narrow"]:
+        _round_in_one_step(epilogue, step)
+    for step in [step for step in epilogue.steps if step.operator == "Level"]:
+        if step in epilogue.steps:
+            _tabulate(graph, epilogue, step)
+
+
+def _round_in_one_step(epilogue: Epilogue, narrow: Step) -> None:
+    """In place of a Round, the zero points and the Clip."""
+    makers, between = {step.output: step for step in epilogue.steps}, list[Step]()
+    step = makers.get(narrow.inputs[0])
+    while step is not None and step.operator in ("Add", "Sub", "Clip"):
+        between.insert(0, step)
+        step = makers.get(step.inputs[0])
+    if step is None or step.operator != "Round":
         return
-    (first, *others, last), line = steps[rounds[-1] :], _Line()
-    for before, step in itertools.pairwise([first, *others]):
-        numbers = [np.asarray(epilogue.scalars.get(name, math.nan)) for name in step.inputs[1:]]
-        is_whole = step.operator in ("Add", "Sub", "Clip") and all(number % 1 == 0 for number in numbers)
-        if step.inputs[0] != before.output or not is_whole or not line.follow(step.operator, numbers):
+    line = _Line()
+    for operator, inputs, *_ in between:
+        numbers = [epilogue.scalars.get(name, math.nan) for name in inputs[1:]]
+        if not all(float(x).is_integer() for x in numbers) or not line.follow(operator, list(map(np.asarray, numbers))):
             return
     zero = float(line.shift)
-    ends = {"\0lowest": line.low - zero, "\0highest": line.high - zero, "\0zero": zero}
-    if last.inputs != (steps[-2].output,) or max(map(abs, ends.values())) > _SMALL:
+    if max(abs(line.low), abs(line.high), abs(zero)) <= _SMALL:
+        ends = _scalars(epilogue, line.low - zero, line.high - zero, zero)
+        _replace_step(epilogue, narrow, Step("Level", (*step.inputs, *ends), narrow.output))
+
+
+def _tabulate(graph: Graph, epilogue: Epilogue, first: Step) -> None:
+    """A quantised activation, such as a SiLU with its three roundings, has only 256 different inputs."""
+    low, high, zero = (epilogue.scalars[name] for name in first.inputs[1:])
+    known, following = {first.output, *epilogue.scalars}, list[Step]()
+    for step in epilogue.steps:
+        if known.issuperset(step.inputs):
+            known.add(step.output)
+            following.append(step)
+    while following and following[-1].operator != "Level":
+        following.pop()
+    if len(following) < _WORTH_A_TABLE or not 0 <= high - low < TABLE:
         return
-    steps[rounds[-1] :] = [Step("Level", (*first.inputs, *ends), last.output)]
-    _keep_needed(epilogue, ends, {})
+    values = {name: graph.constant(number, np.float32) for name, number in epilogue.scalars.items()}
+    values[first.output] = graph.constant(np.minimum(low + np.arange(TABLE), high) + zero, np.float32)
+    for step in following:
+        values[step.output] = _computed(graph, step, [values[name] for name in step.inputs])
+    last, results = following[-1], constant(values[following[-1].output])
+    least = epilogue.scalars[last.inputs[1]] + epilogue.scalars[last.inputs[3]]
+    if results is None or not (results - least < TABLE).all():  # which a NaN is not
+        return
+    epilogue.tables[table := f"\0table {len(epilogue.tables)}"] = (results - least).astype(np.uint8)
+    place = Step("Level", (*first.inputs[:3], *_scalars(epilogue, -low)), f"{table} place")
+    _replace_step(epilogue, last, place, Step("Entry", (place.output, table, *_scalars(epilogue, least)), last.output))
 
 
-def _keep_needed(epilogue: Epilogue, scalars: dict[str, float], channels: dict[str, Array]) -> None:
-    """Of its constants and these new ones. Layers whose scales have gone from their code can share a kernel."""
-    needed = {name for step in epilogue.steps for name in step.inputs}
-    epilogue.scalars = {name: x for name, x in (epilogue.scalars | scalars).items() if name in needed}
-    epilogue.channels = {name: x for name, x in {**epilogue.channels, **channels}.items() if name in needed}
+def _computed(graph: Graph, step: Step, given: list[Value]) -> Value:
+    """A step on constants, which the graph folds."""
+    if step.operator == "Widen":
+        return graph.add("Mul", given[0] - given[2], given[1])
+    if step.operator == "Level":
+        return graph.add("Add", graph.add("Clip", graph.add("Round", given[0]), *given[1:3]), given[3])
+    return given[0] if step.operator == "Narrow" else graph.add(step.operator, *given, **step.attributes)
+
+
+def _scalars(epilogue: Epilogue, *numbers: float) -> list[str]:
+    """Names for new ones."""
+    names = [f"\0number {number!r}" for number in numbers]
+    epilogue.scalars.update(zip(names, numbers, strict=True))
+    return names
+
+
+def _replace_step(epilogue: Epilogue, old: Step, *new: Step) -> None:
+    """What is no longer needed goes. Layers whose scales have gone from their code can share a kernel."""
+    at = epilogue.steps.index(old)
+    epilogue.steps[at : at + 1] = new
+    needed, kept = {epilogue.result}, list[Step]()
+    for step in reversed(epilogue.steps):
+        if step.output in needed:
+            needed.update(step.inputs)
+            kept.insert(0, step)
+    epilogue.steps = kept
+    epilogue.scalars = {name: x for name, x in epilogue.scalars.items() if name in needed}
+    epilogue.channels = {name: x for name, x in epilogue.channels.items() if name in needed}
