@@ -139,10 +139,13 @@ class Kernel(Code):
             {base} = "llvm.alloca"({base}_size) <{{elem_type = f32, alignment = 64}}> : (i64) -> {ADDRESS}""")
         return Address(base, "f32")
 
-    def distribute(self, items: Index, work: Index, first: Callable[[], None] | None = None) -> Value:
+    def distribute(
+        self, items: Index, work: Index, first: Callable[[], None] | None = None, tasks: "Index | None" = None
+    ) -> Value:
         """End the first part. Gives the number of the item that the rest computes.
 
         `work` is about how many multiplications of vectors an item is worth. `first` writes what precedes the items.
+        A CPU's worker gets no more than `tasks` runs of items, for a kernel that has to prepare for each run.
         """
         if _declares_only.get():
             raise _Declared(self)
@@ -153,7 +156,9 @@ class Kernel(Code):
         else:
             workers = self.workers
             worthwhile = self.at_least(ceil_div(items * work, workers * _LEAST_WORK), 1)
-            self.grid = self.at_most(items, workers * self.at_most(worthwhile, self.machine.tasks_per_worker))
+            most = self.machine.tasks_per_worker
+            each = self.at_most(worthwhile, most if tasks is None else self.at_most(tasks, most))
+            self.grid = self.at_most(items, workers * each)
         self.work, self.prologue = items * work, list(self.lines)
         group = Value(self, "%group", "index")
         if first:
@@ -165,7 +170,12 @@ class Kernel(Code):
         else:
             start, self._end, self._next_run = ((group + step) * items // self.grid for step in (0, 1, workers))
             self._item = next(self.range(start, self._end))
+        self.first_item = start
         return self._item  # `body` closes its loop
+
+    def scratch(self, floats: int) -> Pointer:
+        """Memory that a CPU's run of items has to itself, where the stack is too small. It is one more result."""
+        return self.output([self.grid, floats]) + Value(self, "%group", "index") * floats
 
     def buffers(self) -> list[Buffer]:
         """In the order of their bindings."""

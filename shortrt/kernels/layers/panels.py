@@ -113,10 +113,15 @@ def accumulate(
                 (ahead[0] + (i * ahead[1] + line)).prefetch()
         for j in range(_UNROLL):
             step(i + j)
-            if _is_cramped(k) and not dot:  # or LLVM may load ahead for later steps, and spill what it has loaded
-                k.lines.append('llvm.inline_asm has_side_effects "", "" : () -> ()')
+            if _is_cramped(k) and not dot:
+                keep_order(k)
     for i in k.range(unrolled, depth, carry=sums):
         step(i)
+
+
+def keep_order(k: Code) -> None:
+    """Or LLVM may load ahead for later steps, and spill what it has loaded."""
+    k.lines.append('llvm.inline_asm has_side_effects "", "" : () -> ()')
 
 
 def _is_cramped(k: Code) -> bool:

@@ -14,6 +14,7 @@ from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, product, unravel
 from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.layers.epilogue import Epilogue, Output
+from shortrt.kernels.layers.pairs import Pairs, suits_pairs
 from shortrt.kernels.layers.panels import Factor, Panels, Place, Repacked, choose_tile, on_stack
 from shortrt.kernels.layers.rows import Rows
 from shortrt.kernels.layers.sums import summing
@@ -54,14 +55,17 @@ class Tiles:
         self._first = first = factors[epilogue.source]
         self._per_group = math.ceil(first.columns / first.width)
         tiles, self._per_block = ceil_div(self._rows, first.rows), math.ceil(k.machine.rows_per_block / first.rows)
-        blocks = ceil_div(tiles, self._per_block + self._per_block // 4)
+        self._tallest = self._per_block + self._per_block // 4
+        blocks = ceil_div(tiles, self._tallest)
         height = ceil_div(tiles, blocks if isinstance(blocks, int) else k.at_least(blocks, 1))
         self._grid = [blocks, panels := first.groups * self._per_group, height]
         self.items, self.work = product(self._grid), first.work * len(factors)
-        few = isinstance(first, Panels) and first.nbytes * len(factors) <= _FEW_BYTES
+        few = isinstance(first, Panels | Pairs) and first.nbytes * len(factors) <= _FEW_BYTES
         self._across = few and (isinstance(tiles, Value) or tiles >= _MANY_TILES)
         if self._across:
             self.items, self.work = tiles, self.work * panels
+        # Each run of items stages its blocks of rows anew, so a block is cut into as few runs as may be.
+        self.tasks = k.at_least(blocks // k.workers, 1) if isinstance(first, Pairs) and not self._across else None
         self._output = Output(k, [*positions, first.groups * first.columns], epilogue)
 
     def compute(self, item: Value, locate: Locate) -> None:
@@ -71,8 +75,16 @@ class Tiles:
             """A tile that hangs over the last row repeats that row, and drops the repeats when it is stored."""
             return locate([k.at_most(top + r, rows - 1) for r in range(tile)])
 
+        def staged(top: Value, room: Pointer, count: Index) -> Sequence[Callable[[Index], Pointer]]:
+            assert pairs is not None
+            for r in k.range(0, count):
+                pairs.stage(locate([k.at_most(top + r, rows - 1)])[0], room, r)
+            return [lambda _: room]
+
+        pairs = self._first if isinstance(self._first, Pairs) else None
         if self._across:
-            found = located(top := item * tile)
+            top = item * tile
+            found = staged(top, k.stack(pairs.room), tile) if pairs else located(top)
             for panel in k.range(0, panels):
                 self._tile(Place(found, panel // self._per_group, panel, panel, item, 0, top))
             return
@@ -81,7 +93,13 @@ class Tiles:
         next_panel = k.upcoming(height - down) // height % panels
         first = (block * height + down) * tile
         for top in k.range(first, k.at_most(first + 1, rows)):  # once, unless the last block is short
-            self._tile(Place(located(top), panel // self._per_group, panel, next_panel, down, sharers, top))
+            if pairs:
+                is_new = k.compare("eq", panel, 0) | k.compare("slt", item - k.first_item, height)
+                room = k.scratch((height if isinstance(height, int) else self._tallest) * pairs.room)
+                found = staged(top, room + down * pairs.room, k.select(is_new, tile, 0))
+            else:
+                found = located(top)
+            self._tile(Place(found, panel // self._per_group, panel, next_panel, down, sharers, top))
 
     def _tile(self, place: Place) -> None:
         k, width, columns = self._k, self._first.width, self._first.columns
@@ -102,7 +120,7 @@ class Tiles:
 
 def multiply(k: Kernel, results: Sequence[Tiles], locate: Locate, first: Callable[[], None] | None = None) -> Kernel:
     starts = list(itertools.accumulate((tiles.items for tiles in results), initial=0))
-    item = k.distribute(starts[-1], max(tiles.work for tiles in results), first)
+    item = k.distribute(starts[-1], max(tiles.work for tiles in results), first, results[0].tasks)
     for tiles, start in zip(results, starts, strict=False):
         for _ in [0] if len(results) == 1 else k.when(k.compare("ult", item - start, tiles.items)):
             tiles.compute(item - start, locate)
@@ -121,7 +139,10 @@ def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
     for weight, epilogue, others in parts:
         weights = {name: each for name, each in {epilogue.source: weight, **others}.items() if isinstance(each, Weight)}
         packs = not machine.gpu and all(isinstance(each.home, np.ndarray) for each in weights.values())
-        factors = {name: _panels(k, each, rows, x) if packs else Rows(k, each, rows) for name, each in weights.items()}
+        is_alone = len(parts) == len(weights) == 1
+        factors = {
+            name: _panels(k, each, rows, x, is_alone) if packs else Rows(k, each, rows) for name, each in weights.items()
+        }
         k.require_equal([length], [factors[epilogue.source].groups * weight.length])
         results.append(Tiles(k, positions, factors, epilogue))
     return multiply(k, results, in_rows(pointer, length))
@@ -140,10 +161,19 @@ def _dot(x: Tensor, weights: Array) -> Dot | None:
     return None if x.element == "f32" else Dot.of(x.element, weights)
 
 
-def _panels(k: Kernel, weight: Weight, rows: Index, x: Tensor) -> Factor:
+def _packed(k: Kernel, weights: Array, element: str, rows: Index, x: Tensor, is_alone: bool = True) -> Factor:
+    """For weights [groups, pieces, depth, columns]. `Pairs` take a kernel to themselves."""
+    groups, pieces, depth, columns = weights.shape
+    is_plain = is_alone and groups == 1 and x.element == element == "f32"
+    if is_plain and suits_pairs(k.machine, rows, pieces * depth, columns):
+        return Pairs(k, weights[0], rows)
+    return Panels(k, weights, element, rows, _dot(x, weights))
+
+
+def _panels(k: Kernel, weight: Weight, rows: Index, x: Tensor, is_alone: bool) -> Factor:
     array = np.asarray(weight.home)
     grouped = array.reshape(-1, 1, *array.shape[-2:]).swapaxes(-1, -2)
-    return Panels(k, grouped, weight.type.element, rows, _dot(x, array))
+    return _packed(k, grouped, weight.type.element, rows, x, is_alone)
 
 
 def convolution(
@@ -174,7 +204,7 @@ def convolution(
         factor = Panels(k, weights._replace(shape=shape), "f32", product(image.positions))
     else:
         grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
-        factor = Panels(k, grouped, "f32", product(image.positions), _dot(x, weights))
+        factor = _packed(k, grouped, "f32", product(image.positions), x)
     return multiply(k, [Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
 
 

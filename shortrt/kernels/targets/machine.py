@@ -35,6 +35,7 @@ class Machine(NamedTuple):
     index_bits: int = 64
     most_bytes: int = 0  # of one operand, if there is a limit
     masks: bool = False  # masked loads and stores of vectors are as cheap as plain ones
+    adders: bool = False  # it can add two vectors in each cycle beside its two multiplications
     # Where a CPU has no instruction for these two, LLVM would call a library, and a kernel has none.
     whole_numbers: bool = True  # it rounds floats to whole numbers
     float16: bool = True  # it converts between float16 and float32

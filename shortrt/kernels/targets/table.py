@@ -31,14 +31,12 @@ _AVX512 = {
     "pick_words": "avx512.vpermi2var.d.512",
 }
 _AVX512_VNNI = {**_AVX512, "dot_bytes": "avx512.vpdpbusd.512"}
+_AVX512_BF16 = _x86(16, 32, **_AVX512_VNNI, dot_bf16="avx512bf16.dpbf16ps.512")
 
 # A CPU takes the first row that fits it.
 CPUS = {
-    "AVX-512 with bf16": Row(
-        _x86(16, 32, **_AVX512_VNNI, dot_bf16="avx512bf16.dpbf16ps.512"),
-        ("avx512bw", "avx512vnni", "avx512bf16"),
-        r"cooperlake|.*rapids.*|znver[4-9]",
-    ),
+    "Zen 5": Row(_AVX512_BF16._replace(adders=True), ("avx512bw", "avx512bf16", "avxvnni", "sse4a"), r"znver[5-9]"),
+    "AVX-512 with bf16": Row(_AVX512_BF16, ("avx512bw", "avx512vnni", "avx512bf16"), r"cooperlake|.*rapids.*|znver4"),
     "AVX-512 with VNNI": Row(
         _x86(16, 32, **_AVX512_VNNI), ("avx512bw", "avx512vnni"), r"(cascade|ice|rocket|tiger)lake.*"
     ),

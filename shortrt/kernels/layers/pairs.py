@@ -1,0 +1,227 @@
+"""The inner loops of a product on a CPU whose adders work beside its multipliers, and would otherwise be idle.
+
+By Winograd's inner product, x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1. The last two terms belong to a row or a
+column alone, so two terms cost one multiplication and two additions. Two thirds of the terms are paired so, which keeps
+both kinds of unit busy. Every other pair has the opposite sign, so that what is subtracted stays small.
+
+Adding a number to a weight loses digits unless the two are of a size. So features, rows and columns are first scaled by
+powers of two, which is exact. A row or a column in which a few numbers outweigh all others is multiplied plainly, and
+so is one with a NaN or an infinity. A result never depends on another row.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from shortrt.dtypes import Array
+from shortrt.kernels.language.kernel import Kernel
+from shortrt.kernels.language.pointers import Pointer
+from shortrt.kernels.language.values import Index, Value, ceil_div, static
+from shortrt.kernels.layers.panels import Place, Sums, Tile, accumulate, keep_order
+from shortrt.kernels.layers.sums import summing
+from shortrt.kernels.targets.machine import Machine
+from shortrt.kernels.weights.packing import into_panels
+
+# Once scaled, numbers are about 1. A column may have few `_SMALL` weights, and a row needs twice as many `_LARGE`
+# numbers. Then every result has terms of both that are not small, beside which the lost digits do not count.
+_SMALL, _LARGE = 2**-7, 2**-5
+_WIDEST_SCALE = 30  # as a power of two, for a feature or a column
+_STEP = 2  # rounds of three terms in the loop's body, one for each sign
+_LEAST_ROWS, _LEAST_DEPTH, _LEAST_COLUMNS = 16, 96, 96  # below which the scaling costs more than the pairs save
+_MOST_DEPTH = 1 << 15  # which bounds a worker's copy of its rows
+_LINE = 16  # floats in a cache line
+
+
+def suits_pairs(machine: Machine, rows: Index, depth: int, columns: int) -> bool:
+    is_tall = not isinstance(rows, int) or rows >= _LEAST_ROWS
+    return machine.adders and is_tall and _LEAST_DEPTH <= depth <= _MOST_DEPTH and columns >= _LEAST_COLUMNS
+
+
+def _few(depth: int) -> int:
+    """Normally distributed weights have under a third as many small ones."""
+    return 4 + depth // 48
+
+
+class _Balanced(NamedTuple):
+    """The weights were `features[:, None] * weights * columns`."""
+
+    weights: Array
+    features: Array
+    columns: Array
+    is_plain: Array  # for each column
+
+
+def _balanced(weights: Array) -> _Balanced:
+    def root(mean_squares: Array) -> Array:
+        """The nearest power of two, or 1 for zero and what is not finite."""
+        return np.ldexp(np.float32(1), np.clip(np.frexp(mean_squares)[1] // 2, -_WIDEST_SCALE, _WIDEST_SCALE))
+
+    depth, count = weights.shape
+    with np.errstate(all="ignore"):
+        squares = np.square(weights)
+        features = root(squares @ root(squares.mean(0)) ** -2 / count)
+        features = np.maximum(features / features.max(), np.float32(2**-_WIDEST_SCALE))
+        mean_squares = features**-2 @ squares / depth
+        columns = root(mean_squares)
+        scaled = weights / features[:, None]
+        scaled /= columns
+        is_even = (np.count_nonzero(np.abs(scaled) < _SMALL, 0) <= _few(depth)) & (mean_squares / columns**2 < 4)
+    # Sums of whole numbers are exact, which a model may rely on.
+    may_be_whole = (weights[:_LEAST_DEPTH] == np.rint(weights[:_LEAST_DEPTH])).all(0)
+    return _Balanced(scaled, features, columns, may_be_whole | ~is_even)
+
+
+def _choose_tile(machine: Machine, rows: Index, columns: int) -> Tile:
+    def cost(tile: Tile) -> float:
+        tiles = static(ceil_div(rows if isinstance(rows, int) else 840, tile.rows))
+        # The weights come from the second-level cache, so a tall and narrow tile is the fastest.
+        step = max(tile.rows * tile.vectors, 13) + 0.7 * tile.vectors**2
+        return tiles * math.ceil(columns / (tile.vectors * machine.lanes)) * step
+
+    # Beside the sums, registers hold two vectors of weights for each of theirs, two numbers, and the two factors.
+    tiles = [Tile(r, v) for r in range(4, 9) for v in (2, 3) if (r + 2) * v + 4 <= machine.registers]
+    return min(tiles, key=cost)
+
+
+class Pairs:
+    """Weights of the program, [pieces, depth, columns]. They multiply rows that `stage` has copied and scaled."""
+
+    groups = 1
+
+    def __init__(self, k: Kernel, weights: Array, rows: Index) -> None:
+        self._k, (self._pieces, self._piece, self.columns) = k, weights.shape
+        self._depth = depth = self._pieces * self._piece
+        self._third = depth // (3 * _STEP) * _STEP
+        self.rows, self._vectors = _choose_tile(k.machine, rows, self.columns)
+        self.width = self._vectors * k.lanes
+        self.work, self.nbytes = depth * self.rows * self._vectors * 3 // 4, 4 * weights.size
+        # A staged row ends with three numbers about it. An odd number of lines keeps the rows in different cache sets.
+        self._notes = static(ceil_div(depth, _LINE) + 1) * _LINE
+        self._stride = (self._notes // _LINE + 1 | 1) * _LINE
+        self.room = self.rows * self._stride  # floats for the rows of a tile
+
+        scaled, features, columns, is_plain = _balanced(weights.reshape(depth, -1).astype(np.float32, copy=False))
+        with np.errstate(all="ignore"):
+            products = scaled[: self._third] * scaled[self._third : 2 * self._third]
+            own_terms = (products[1::2] - products[::2]).sum(0, np.float64)
+        self._panels = k.constant(into_panels(scaled, self.width))
+        self._features = k.constant(features)
+        notes = into_panels(np.stack([own_terms, columns, is_plain]), self.width).copy()
+        notes[:, 2, 0] = notes[:, 2].max(-1)  # One column decides for its panel.
+        self._column_notes = k.constant(notes)
+
+    def stage(self, source: Callable[[Index], Pointer], room: Pointer, r: Index) -> None:
+        """Copy row `r` of a tile, scaled. Note its own terms, what undoes the scale, and whether it has to be plain."""
+        k, depth, third, row = self._k, self._depth, self._third, room + r * self._stride
+
+        squares = [k.lift(0)] * 4
+        for piece in k.range(0, self._pieces, carry=squares):
+            given, start = source(piece), piece * self._piece
+
+            def copy(at: Index, count: int | None, total: Value) -> Value:
+                x = (given + at).load(count) * (self._features + (start + at)).load(count)  # noqa: B023
+                (row + (start + at)).store(x)  # noqa: B023
+                return k.fma(x, x, total)
+
+            _in_vectors(k, self._piece, squares, copy)
+        mean_square = _total(k, squares) * (1 / depth)
+        half = (mean_square.cast("bitcast", "i32") >> 23 & 255) >> 1  # of its exponent, which has a bias of 127
+        scale, undo = (((exponent << 23).cast("bitcast", "f32")) for exponent in (190 - half, 64 + half))
+
+        def rescale(at: Index, count: int | None, total: Value) -> Value:
+            x = (row + at).load(count) * scale
+            (row + at).store(x)
+            return k.select(k.compare("oge", abs(x), _LARGE), total + 1, total)
+
+        _in_vectors(k, depth, large := [k.lift(0)] * 4, rescale)
+
+        def pair(at: Index, count: int | None, total: Value) -> Value:
+            return k.fma((row + at).load(count), (row + (at + third)).load(count), total)
+
+        _in_vectors(k, third, products := [k.lift(0)] * 2, pair)
+        signs = (k.iota() & 1).cast("sitofp", "f32") * 2 - 1
+        is_even = k.compare("oge", _total(k, large), 2 * _few(depth)) & k.compare("olt", mean_square, math.inf)
+        is_plain = k.select(is_even, k.lift(0, "f32", 1), 1)
+        for at, note in enumerate((k.fold([(products[0] + products[1]) * signs]), undo, is_plain)):
+            (row + (self._notes + at)).store(note)
+
+    def multiply(self, place: Place) -> Sums:
+        k, depth, width, vectors = self._k, self._depth, self.width, self._vectors
+        rows, size = [place.rows[0](0) + r * self._stride for r in range(self.rows)], depth * width
+        panel, column_notes = self._panels + place.panel * size, self._column_notes + place.panel * (3 * width)
+        finished, panel_is_plain = k.stack(self.rows * width), (column_notes + 2 * width).read()
+        are_plain = [(row + (self._notes + 2)).read() for row in rows]
+        count = k.fma(panel_is_plain, self.rows, sum(are_plain[1:], are_plain[0]))
+
+        for _ in k.when(k.compare("olt", count, self.rows)):
+            own_terms = [(column_notes + v * k.lanes).load() for v in range(vectors)]
+            sums = [each + (row + self._notes).read() for row in rows for each in own_terms]
+            self._in_pairs(sums, rows, panel, place)
+            for at, total in enumerate(sums):
+                (finished + at * k.lanes).store(total)
+        for _ in k.when(k.compare("ogt", count, 0)):
+            sums = [k.lift(0)] * (self.rows * vectors)
+            accumulate(k, sums, rows, panel, depth, ahead=self._ahead(place, 1))
+            for at, total in enumerate(sums):
+                is_plain = k.compare("ogt", (rows[at // vectors] + (self._notes + 2)).read() + panel_is_plain, 0)
+                (finished + at * k.lanes).store(k.select(is_plain, total, (finished + at * k.lanes).load()))
+
+        def result(r: Index, column: Index) -> Value:
+            total = (finished + (r * width + column)).load() * (column_notes + (column + width)).load()
+            return total * (rows[0] + (r * self._stride + (self._notes + 1))).read()
+
+        return result
+
+    def _ahead(self, place: Place, terms: int) -> tuple[Pointer, int] | None:
+        """This tile's share of the next panel, and how much of it to fetch for each round of that many terms."""
+        if not place.sharers:
+            return None
+        least, size = _LINE // (4 if terms == 1 else _STEP), self._depth * self.width
+        share = math.ceil(self.width * terms / max(place.sharers, 4) / least) * least
+        return self._panels + (place.next_panel * size + place.down * (self._depth // terms * share) % size), share
+
+    def _in_pairs(self, sums: list[Value], rows: list[Pointer], panel: Pointer, place: Place) -> None:
+        k, third, vectors, ahead = self._k, self._third, self._vectors, self._ahead(place, 3)
+
+        def weights(i: Index) -> list[Value]:
+            return [(panel + (i * vectors + v) * k.lanes).load() for v in range(vectors)]
+
+        def paired(i: Index, is_negative: bool) -> None:
+            first, second = weights(i), weights(i + third)
+            for r, row in enumerate(rows):
+                x0, x1 = (row + i).read(), (row + (i + third)).read()
+                for at, (w0, w1) in enumerate(zip(first, second, strict=True), r * vectors):
+                    sums[at] = k.fma(w1 - x0, x1 - w0, sums[at]) if is_negative else k.fma(x0 + w1, x1 + w0, sums[at])
+            keep_order(k)
+
+        def alone(i: Index) -> None:
+            factors = weights(i)
+            for r, row in enumerate(rows):
+                x = (row + i).read()
+                for at, weight in enumerate(factors, r * vectors):
+                    sums[at] = k.fma(x, weight, sums[at])
+            keep_order(k)
+
+        for i in summing(k, third, _STEP, sums, 3 * _STEP):
+            for line in range(0, ahead[1] * _STEP, _LINE) if ahead else ():
+                (ahead[0] + (i * ahead[1] + line)).prefetch()
+            for j in range(_STEP):
+                paired(i + j, is_negative=j % 2 == 1)
+                alone(i + (j + 2 * third))
+        for i in k.range(3 * third, self._depth, carry=sums):
+            alone(i)
+
+
+def _in_vectors(k: Kernel, length: int, totals: list[Value], add: Callable[[Index, int | None, Value], Value]) -> None:
+    """Have `add(start, count, total)` give a new total for each vector of a row. The totals take turns."""
+    step = len(totals) * k.lanes
+    for start in k.range(0, length - length % step, step, carry=totals):
+        totals[:] = [add(start + at * k.lanes, None, total) for at, total in enumerate(totals)]
+    for at, first in enumerate(range(length - length % step, length, k.lanes)):
+        totals[at] = add(first, length - first if length - first < k.lanes else None, totals[at])
+
+
+def _total(k: Kernel, vectors: list[Value]) -> Value:
+    return k.fold([(vectors[0] + vectors[1]) + (vectors[2] + vectors[3])])
