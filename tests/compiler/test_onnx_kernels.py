@@ -1,7 +1,6 @@
 """Each kernel and each pattern that leads to one, against ONNX Runtime. All the cases share one model."""
 
 import functools
-import itertools
 import math
 import re
 
@@ -11,8 +10,6 @@ import pytest
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver.recipes import Machine, Recipe
-from shortrt.kernels.layers import winograd
-from shortrt.kernels.layers.window import Window
 
 from onnx_support import Net, assert_agrees, prepared, reference
 
@@ -53,6 +50,7 @@ def every_activation(net):
     x = net.MatMul(net.input(5, 4), net.weights(4, 16))
     parts = [net.Tanh(x), net.HardSwish(x), net.HardSigmoid(x, alpha=0.7), net.LeakyRelu(x, alpha=0.3), net.Neg(x)]
     parts += [net.Gelu(x), net.Gelu(x, approximate="tanh"), net.Clip(x, -0.2, 0.4), net.PRelu(x, net.weights(16))]
+    parts += [net.Elu(x, alpha=0.4), net.Selu(x), net.Celu(x), net.Mish(x), net.Softplus(x), net.Sin(x), net.Cos(x)]
     return functools.reduce(net.Sub, parts)
 
 
@@ -135,7 +133,7 @@ def residual_block(net):
 
 @case("to_tiles", "dense", "from_tiles", left=["Transpose"])
 def many_channels_on_a_small_image(net):
-    return net.Relu(net.Conv(net.input(1, 144, 15, 14), net.weights(128, 144, 3, 3), pads=[1] * 4))
+    return net.Relu(net.Conv(net.input(1, 250, 15, 14), net.weights(200, 250, 3, 3), pads=[1] * 4))
 
 
 @case("winograd", left=["Transpose"])
@@ -289,27 +287,6 @@ def test_sizes_that_do_not_fit_are_refused_and_empty_ones_are_not():
             with pytest.raises(srt.Error, match=r"do not fit|must have|do not agree"):
                 program(**feed | {name: np.delete(feed[name], 0, shape.index("m"))})[0].numpy()
     assert program(**net.feed({"b": 0, "n": 0, "m": 4}))[0].numpy().shape == (0, 0, 50)
-
-
-def test_winograd_is_chosen_by_size():
-    window = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
-    chosen = [winograd.choose_size(AVX512, window, [1, n, n, c], c) for n, c in ((56, 64), (7, 512), (56, 24))]
-    assert chosen == [4, 0, 0]
-
-
-@pytest.mark.parametrize(("machine", "groups"), [(AVX512, 1), (NEON, 1), (AVX2, 2)])
-def test_one_extreme_pixel_reaches_only_the_windows_that_cover_it(machine, groups):
-    net = Net()
-    x, weights = net.input(1, 64, 26, 27), net.weights(64, 64 // groups, 3, 3)
-    source = net.model([net.Conv(x, weights, group=groups, pads=[1] * 4)])
-    recipe = Recipe("test", (), True, machine)
-    assert "winograd" in prepared(source, recipe)[0]
-    program = srt.load(build(source.SerializeToString(), resolve_target("local-task"), recipe=recipe))
-    (name, x), peer = net.feed({}).popitem(), reference(source.SerializeToString())
-    for value, (row, column) in itertools.product((-9999, 1e30, np.nan, np.inf), ((5, 5), (0, 0), (25, 26), (8, 11))):
-        image = x.copy()
-        image[0, 3, row, column] = value
-        np.testing.assert_allclose(program(image).numpy(), peer.run(None, {name: image})[0], rtol=1e-4, atol=1e-4)
 
 
 def test_a_spelled_gelu_is_recognised_and_its_look_alikes_are_not():

@@ -20,6 +20,7 @@ from shortrt.kernels.layers.product import Part, convolution, dense
 from shortrt.kernels.layers.projection import embed, project
 from shortrt.kernels.layers.rotary import rotate, rotations
 from shortrt.kernels.layers.window import Window, per_channel
+from shortrt.kernels.layers.winograd.transforms import Axis, tile_weights
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.targets.table import CPUS as TARGETS
 from shortrt.kernels.targets.table import GPU, machine_for
@@ -232,14 +233,17 @@ def test_windows(bench):
     bench.expect(per_channel(machine, image, window, None, plain), patches(x, window, -np.inf).max((4, 5)))
     x, window = bench.floats(1, 9, 7, 16), Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
     image, weights = bench.given(x), bench.floats(3, 3, 16, 16) / 12
-    for m in (2, 4):
+    squares = {m: (Axis(m, 3),) * 2 for m in (2, 4)}
+    for m in squares.values():
         (tiles,) = bench.host.call(winograd.to_tiles(machine, image, window, m))
-        (sums,) = bench.host.call(dense(machine, tiles, Part(Weight(winograd.tile_weights(weights, m)), plain)))
+        (sums,) = bench.host.call(dense(machine, tiles, Part(Weight(tile_weights(weights, m)), plain)))
         kernel = winograd.from_tiles(machine, sums, image, window, weights, m, plain)
         bench.expect(kernel, np.einsum("...cij,ijco", patches(x, window), weights))
     # Less than a block, and several blocks for each worker with a short one last. The second has panels with padding.
     for m, shape, columns in ((4, (1, 3, 5, 32), 16), (2, (3, 41, 30, 16), 80), (4, (2, 33, 70, 144), 128)):
         x, weights = bench.floats(*shape), bench.floats(3, 3, shape[-1], columns) / (3 * shape[-1] ** 0.5)
-        result, _ = bench.host.call(winograd.in_blocks(machine, bench.given(x, 0, 1), window, weights, m, plain))
+        result, _ = bench.host.call(
+            winograd.in_blocks(machine, bench.given(x, 0, 1), window, weights, squares[m], plain)
+        )
         bench.expected[result] = np.einsum("...cij,ijco", patches(x, window), weights, optimize=True)
     bench.check(tolerance=1e-4)

@@ -169,6 +169,11 @@ def choose(condition: Value, then: Pointer, otherwise: Pointer) -> Pointer:
     return replace(then, base=then.code.select(condition, then.base, otherwise.base))
 
 
+def differ(a: Pointer, b: Pointer) -> Value:
+    """Whether two of a CPU's pointers do."""
+    return a.code.op(f'llvm.icmp "ne" {a.base}, {b.base} : {ADDRESS}', "i1")
+
+
 @dataclass(frozen=True, eq=False)
 class Words(Pointer):
     """Not every GPU can address 8 or 16 bits. Each lane has its own load: for a vector, IREE casts the pointer."""

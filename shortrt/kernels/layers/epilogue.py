@@ -15,8 +15,9 @@ from shortrt.kernels.weights.types import Weight
 
 _LINE = 64  # bytes in a cache line
 _ARITHMETIC = (
-    "Abs", "Add", "Clip", "Div", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mul", "Neg", "PRelu",
-    "Reciprocal", "Relu", "Round", "Sigmoid", "Sqrt", "Sub", "Tanh",
+    "Abs", "Add", "Celu", "Clip", "Cos", "Div", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish",
+    "LeakyRelu", "Log", "Max", "Min", "Mish", "Mul", "Neg", "PRelu", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid",
+    "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Tanh",
 )  # fmt: skip
 
 

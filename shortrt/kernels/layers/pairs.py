@@ -56,7 +56,8 @@ class _Balanced(NamedTuple):
 def _balanced(weights: Array) -> _Balanced:
     def root(mean_squares: Array) -> Array:
         """The nearest power of two, or 1 for zero and what is not finite."""
-        return np.ldexp(np.float32(1), np.clip(np.frexp(mean_squares)[1] // 2, -_WIDEST_SCALE, _WIDEST_SCALE))
+        exponents = np.clip(np.frexp(mean_squares)[1] // 2, -_WIDEST_SCALE, _WIDEST_SCALE)
+        return np.asarray(np.ldexp(np.float32(1), exponents))
 
     depth, count = weights.shape
     with np.errstate(all="ignore"):
@@ -205,8 +206,9 @@ class Pairs:
             keep_order(k)
 
         for i in summing(k, third, _STEP, sums, 3 * _STEP):
-            for line in range(0, ahead[1] * _STEP, _LINE) if ahead else ():
-                (ahead[0] + (i * ahead[1] + line)).prefetch()
+            if ahead is not None:
+                for line in range(0, ahead[1] * _STEP, _LINE):
+                    (ahead[0] + (i * ahead[1] + line)).prefetch()
             for j in range(_STEP):
                 paired(i + j, is_negative=j % 2 == 1)
                 alone(i + (j + 2 * third))

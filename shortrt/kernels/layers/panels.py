@@ -1,12 +1,14 @@
 """The inner loops of a product whose weights were laid out for it: a vector holds several columns' sums."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
-from shortrt.kernels.language.pointers import WIDTHS, Pointer
+from shortrt.kernels.language.pointers import WIDTHS, Pointer, differ
 from shortrt.kernels.language.values import Code, Index, Value, ceil_div, static
 from shortrt.kernels.layers.dots import Dot, Squares
 from shortrt.kernels.layers.sums import summing
@@ -173,6 +175,7 @@ class Panels:
     def __init__(self, k: Kernel, weights: Array | Repacked, element: str, rows: Index, dot: Dot | None = None) -> None:
         shape: tuple[int, ...] = weights.shape
         self._k, self._dot, (self.groups, self._pieces, self._depth, self.columns) = k, dot, shape
+        self.zeros: Pointer | None = None  # A piece is left out if all the rows of a tile find it there.
         self._terms = terms = dot.terms if dot else 1
         registers = k.machine.registers - (dot.spare_registers(k.machine) if dot else 0)
         tile = choose_tile(k.machine._replace(registers=registers), rows, self.columns)
@@ -197,7 +200,10 @@ class Panels:
         for piece in summing(k, self._pieces, 1, sums, depth):
             start = self._packed + (place.panel * self._size + piece * (depth * width))
             ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (steps * share) % self._size
-            rows = [row(piece) + place.group * depth for row in place.rows]
+            found = [row(piece) for row in place.rows]
+            rows = [each + place.group * depth for each in found]
             fetched = (self._packed + ahead, share) if place.sharers else None
-            accumulate(k, sums, rows, start, steps, ahead=fetched, dot=self._dot)
+            count = [differ(each, self.zeros) for each in found] if self.zeros else []
+            for _ in k.when(functools.reduce(operator.or_, count), sums) if count else [0]:
+                accumulate(k, sums, rows, start, steps, ahead=fetched, dot=self._dot)
         return on_stack(k, sums, width)

@@ -141,7 +141,8 @@ def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
         packs = not machine.gpu and all(isinstance(each.home, np.ndarray) for each in weights.values())
         is_alone = len(parts) == len(weights) == 1
         factors = {
-            name: _panels(k, each, rows, x, is_alone) if packs else Rows(k, each, rows) for name, each in weights.items()
+            name: _panels(k, each, rows, x, is_alone) if packs else Rows(k, each, rows)
+            for name, each in weights.items()
         }
         k.require_equal([length], [factors[epilogue.source].groups * weight.length])
         results.append(Tiles(k, positions, factors, epilogue))
@@ -161,10 +162,10 @@ def _dot(x: Tensor, weights: Array) -> Dot | None:
     return None if x.element == "f32" else Dot.of(x.element, weights)
 
 
-def _packed(k: Kernel, weights: Array, element: str, rows: Index, x: Tensor, is_alone: bool = True) -> Factor:
+def _packed(k: Kernel, weights: Array, element: str, rows: Index, x: Tensor, may_pair: bool) -> Factor:
     """For weights [groups, pieces, depth, columns]. `Pairs` take a kernel to themselves."""
     groups, pieces, depth, columns = weights.shape
-    is_plain = is_alone and groups == 1 and x.element == element == "f32"
+    is_plain = may_pair and groups == 1 and x.element == element == "f32"
     if is_plain and suits_pairs(k.machine, rows, pieces * depth, columns):
         return Pairs(k, weights[0], rows)
     return Panels(k, weights, element, rows, _dot(x, weights))
@@ -183,8 +184,12 @@ def convolution(
     weights: Array | Repacked,
     epilogue: Epilogue,
     fill: Tensor | float = 0.0,
+    skips: bool = False,
 ) -> Kernel:
-    """x[batch, *spatial, channels], padded with `fill`, convolved by weights[*window, a group's channels, columns]."""
+    """x[batch, *spatial, channels], padded with `fill`, convolved by weights[*window, a group's channels, columns].
+
+    With `skips`, taps that fall on the padding may be left out, which is right for zeros and finite weights.
+    """
     k = Kernel("convolution", machine)
     image = Image(k, x, window, fill)
     taps, groups = window.sizes, image.channels // weights.shape[-2]
@@ -201,10 +206,12 @@ def convolution(
 
     if isinstance(weights, Repacked):
         shape = (1, math.prod(taps), math.prod(weights.shape[:-1]) // math.prod(taps), weights.shape[-1])
-        factor = Panels(k, weights._replace(shape=shape), "f32", product(image.positions))
+        factor: Factor = Panels(k, weights._replace(shape=shape), "f32", product(image.positions))
     else:
         grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
-        factor = _packed(k, grouped, "f32", product(image.positions), x)
+        factor = _packed(k, grouped, "f32", product(image.positions), x, may_pair=not skips)
+        if skips and isinstance(factor, Panels):
+            factor.zeros = image.fill
     return multiply(k, [Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
 
 

@@ -14,6 +14,7 @@ from shortrt.kernels.language.values import Index, Value, ceil_div, product, unr
 from shortrt.kernels.layers.epilogue import Epilogue, Output
 from shortrt.kernels.targets.machine import Machine
 
+WORTH_SKIPPING = 0.72  # a share of taps inside the image, below which a convolution tests for the others
 _RUN, _MOST_TAPS_IN_A_RUN = 4, 49  # beyond which the code would take long to compile
 
 
@@ -35,18 +36,30 @@ class Window:
     def positions(self, axis: int, size: Index) -> Index:
         return self.slack(axis, size) // self.strides[axis] + 1
 
+    def share_inside(self, result: Sequence[int]) -> float:
+        """Of all the taps for a result of these spatial sizes, those that do not fall on padding."""
+        share = 1.0
+        for axis, count in enumerate(result):
+            starts = np.arange(count) * self.strides[axis]
+            places = starts[:, None] + np.arange(self.sizes[axis]) * self.dilations[axis]
+            share *= float(np.mean((self.before[axis] <= places) & (places <= places.max() - self.after[axis])))
+        return share
+
 
 class Image:
     """An input of shape [batch, *spatial, channels], as seen through a window. Outside it lies `fill`."""
 
-    def __init__(self, k: Kernel, x: Tensor, window: Window, fill: Tensor | float = 0.0) -> None:
+    def __init__(
+        self, k: Kernel, x: Tensor, window: Window, fill: Tensor | float = 0.0, overhangs: bool = False
+    ) -> None:
+        """With `overhangs`, taps beyond the window's padding are read too."""
         self._k, self._window = k, window
         self.pointer, (batch, *self.sizes, channels) = k.input(x)
         assert isinstance(channels, int)
         self.channels = channels
-        self._fill = None
-        if any(window.before + window.after):
-            self._fill = k.input(fill).pointer if isinstance(fill, Tensor) else k.constant(np.full(channels, fill))
+        self.fill = None
+        if overhangs or any(window.before + window.after):
+            self.fill = k.input(fill).pointer if isinstance(fill, Tensor) else k.constant(np.full(channels, fill))
         self.positions: list[Index] = [batch]  # the result's shape, less its channels
         for axis, size in enumerate(self.sizes):
             if isinstance(slack := window.slack(axis, size), Value):
@@ -82,7 +95,7 @@ class Image:
             inside = inside & k.compare("ult", coordinate, size)
             index = index * size + coordinate
         pointer = self.pointer + index * self.channels
-        return pointer if self._fill is None else choose(inside, pointer, self._fill)
+        return pointer if self.fill is None else choose(inside, pointer, self.fill)
 
 
 def per_channel(

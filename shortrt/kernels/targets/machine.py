@@ -29,7 +29,7 @@ class Machine(NamedTuple):
     registers: int  # for vectors
     rows_per_block: int = 128  # of a product: they stay in the cache while the weights stream past
     tasks_per_worker: int = 4  # below 8
-    winograd: int = 4  # the largest tile of results that a 3x3 convolution may use: 0, 2 or 4
+    winograd: int = 4  # the most results along an axis in a tile of Winograd's convolution
     rounds: bool = False  # the user lets products round their operands to bf16, which alone changes the results
     gpu: bool = False  # an item of work is a thread's, which has only 32-bit types and no subgroup operations
     index_bits: int = 64

@@ -1,6 +1,7 @@
 """Convolutions and pools as kernels, with images kept channels-last from one kernel to the next."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -23,13 +24,20 @@ from shortrt.kernels.layers.elements import elementwise
 from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.moving import Taps, resample
 from shortrt.kernels.layers.product import Part, convolution, dense
-from shortrt.kernels.layers.window import Window, per_channel
+from shortrt.kernels.layers.window import WORTH_SKIPPING, Window, per_channel
+from shortrt.kernels.layers.winograd.choosing import WHOLE, choose_tiling, suits_blocks, suits_integers
+from shortrt.kernels.layers.winograd.transforms import tile_weights
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.types import Weight
 
 _MOST_TAPS = 81  # of a pool or a depthwise convolution, whose loop over them is unrolled
 _FEW_CHANNELS = 8
 _LIKELY_SIDE = 256  # of an input image whose size is dynamic
+
+
+def _likely(image: Sequence[sizes.Size]) -> list[int]:
+    guesses = dict.fromkeys(sizes.symbols_in(image), _LIKELY_SIDE)
+    return [max(sizes.substitute(size, guesses), 1) for size in image]
 
 
 class Images:
@@ -74,7 +82,9 @@ class Images:
         if channels == depth < _FEW_CHANNELS and not chosen.are_integers and any(window.before + window.after):
             x, window = self._padded(x, window)
         x, weights, fill = rounded(fuser, machine, Operands(x, weights, fill))
-        self._define(epilogue, self._fuser.write(convolution, machine, x, window, weights, epilogue, fill))
+        is_mostly_padding = window.share_inside(_likely(dims(layer.result)[2:])) < WORTH_SKIPPING
+        skips = is_mostly_padding and not chosen.are_integers and bool(np.isfinite(weights).all())
+        self._define(epilogue, self._fuser.write(convolution, machine, x, window, weights, epilogue, fill, skips))
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
 
     def filter(self, layer: Filter) -> str:
@@ -96,34 +106,33 @@ class Images:
         """Use Winograd's algorithm if it applies and is faster, which depends on the size of the image."""
         fuser, machine, (x, weights, fill) = self._fuser, self._machine, given
         batch, _, *image = dims(fuser.values[epilogue.result])
-        if len(image) != 2 or not np.isfinite(weights).all():
+        if not np.isfinite(weights).all():
             return False
-        guesses = dict.fromkeys(sizes.symbols_in(image), _LIKELY_SIDE)
-        likely = [max(sizes.substitute(size, guesses), 1) for size in image]
-        result = [batch if isinstance(batch, int) else 1, *likely, weights.shape[-1]]
+        result = [batch if isinstance(batch, int) else 1, *_likely(image), weights.shape[-1]]
         groups = (x.shape[-1] or 0) // (depth := weights.shape[-2])
         if given.are_integers:  # with VNNI, a direct convolution of bytes is faster still
-            if suits := x.element == "i16" and groups == 1 and winograd.suits_integers(machine, window, result, depth):
+            if suits := x.element == "i16" and groups == 1 and suits_integers(machine, window, result, depth):
                 self._define(
-                    epilogue, self._fuser.write(winograd.in_blocks, machine, x, window, weights, 2, epilogue, fill)
+                    epilogue, fuser.write(winograd.in_blocks, machine, x, window, weights, WHOLE, epilogue, fill)
                 )
             return suits
-        if not (m := winograd.choose_size(machine, window, result, depth, groups)):
+        if (tiling := choose_tiling(machine, window, result, depth, groups)) is None:
             return False
-        if groups > 1 or winograd.suits_blocks(m, result, depth):
-            self._define(epilogue, self._fuser.write(winograd.in_blocks, machine, x, window, weights, m, epilogue))
+        if groups > 1 or suits_blocks(window, tiling, result, depth):
+            self._define(epilogue, fuser.write(winograd.in_blocks, machine, x, window, weights, tiling, epilogue))
             return True
 
         def run(call: Call) -> Tensor:
-            shape = (batch, *(sizes.steps(size, m) for size in image), call.kernel.results[0].shape[-1])
-            return fuser.operand(fuser.add(call, shape))
+            counts = [
+                sizes.times(sizes.steps(size, axis.results * step), step) if axis.results > 1 else size
+                for axis, size, step in zip(tiling, image, window.dilations, strict=True)
+            ]
+            return fuser.operand(fuser.add(call, (batch, *counts, call.kernel.results[0].shape[-1])))
 
-        tiles = run(self._fuser.write(winograd.to_tiles, machine, x, window, m))
-        products = run(
-            self._fuser.write(dense, machine, tiles, Part(Weight(winograd.tile_weights(weights, m)), Epilogue("")))
-        )
+        tiles = run(fuser.write(winograd.to_tiles, machine, x, window, tiling))
+        products = run(fuser.write(dense, machine, tiles, Part(Weight(tile_weights(weights, tiling)), Epilogue(""))))
         self._define(
-            epilogue, self._fuser.write(winograd.from_tiles, machine, products, x, window, weights, m, epilogue)
+            epilogue, fuser.write(winograd.from_tiles, machine, products, x, window, weights, tiling, epilogue)
         )
         return True
 

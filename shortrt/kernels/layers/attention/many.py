@@ -4,12 +4,13 @@ Every vector holds one value for each of several queries. The softmax therefore 
 read one float at a time wherever they lie, and only the small blocks of Q and of the result are transposed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from shortrt.kernels.arithmetic.exponentials import exp_of_negative
 from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, product, static, unravel
+from shortrt.kernels.layers.attention.masks import Relevance, along_keys, can_rule_out, greatest
 from shortrt.kernels.layers.attention.operands import LOWEST, Operands, View, view
 from shortrt.kernels.layers.panels import accumulate
 from shortrt.kernels.layers.rotary import place_of
@@ -76,8 +77,22 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
         (sums + offset).store(k.lift(0))
 
     state = [k.lift(LOWEST)] * _VECTORS + [k.lift(0)] * _VECTORS
-    for first in k.range(oldest, keys, step, carry=state):
-        count = k.at_most(step, keys - first)
+    relevance = None
+    if not past and can_rule_out(operands):
+        for feature in k.range(0, depth, carry=(magnitudes := [k.lift(0)] * _VECTORS)):
+            magnitudes[:] = [each + abs(slot(query_block, feature, v).load()) for v, each in enumerate(magnitudes)]
+        relevance = Relevance(k, operands, batch, top * block, k.at_most(block, queries - top * block))
+        is_new_head = k.compare("eq", top, 0) | k.compare("eq", item, k.first_item)
+        relevance.bound(greatest(k, sum(magnitudes[1:], magnitudes[0])), is_new_head)
+    # The first mask that differs from query to query is transposed, a block at a time, into the place of the scores.
+    staged = next((name for name, mask in masks.items() if mask.strides[-2] != 0), "")
+
+    for first, count in _blocks(k, oldest, keys, step, relevance, state):
+        for j in k.range(0, count, lanes) if staged else ():
+            for v in range(_VECTORS):
+                lines = [along_keys(k, masks[staged], batch, row, first + j, count - j) for row in block_rows[v]]
+                for i, column in enumerate(k.transpose(lines)):
+                    slot(weights, j + i, v).store(column)
         key_block, key_stride = as_floats(first_key + first * key.strides[-1], count, depth, key.strides[-1])
         before, totals = state[:_VECTORS], state[_VECTORS:]
         highest = list(before)
@@ -88,8 +103,15 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
             accumulate(k, scores, pointers, query_block, depth, key.strides[-2])
             for i, score in enumerate(scores):
                 r, v = divmod(i, _VECTORS)
-                loaded = {name: _load_mask(k, mask, batch, block_rows[v], tile_keys[r]) for name, mask in masks.items()}
+                loaded = {
+                    name: slot(weights, j + r, v).load()
+                    if name == staged
+                    else _load_mask(k, mask, batch, block_rows[v], tile_keys[r])
+                    for name, mask in masks.items()
+                }
                 score = epilogue.evaluate(k, score, loaded)
+                if staged and r:  # Past the block's end the mask is not there.
+                    score = k.select(k.compare("slt", j + r, count), score, float("-inf"))
                 if past:
                     age = positions[v] - k.integer(tile_keys[r])
                     score = k.select(k.compare("ult", age, past[1] or 2**31 - 1), score, float("-inf"))
@@ -121,6 +143,23 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
             for row, vector in zip(block_rows[v], k.transpose(columns), strict=True):
                 place = result.matrix(batch) + (row * result.strides[-2] + feature)
                 place.store(vector, width - feature if width % lanes else None)
+
+
+def _blocks(
+    k: Kernel, start: Index, stop: Index, step: int, relevance: Relevance | None, state: list[Value]
+) -> Iterator[tuple[Value, Value]]:
+    """A loop over the blocks of keys that matter, as their first and their count. It carries `state`."""
+    if relevance is None:
+        for first in k.range(start, stop, step, carry=state):
+            yield first, k.at_most(step, stop - first)
+        return
+    for _ in k.repeat(carry := [k.lift(1, "i1"), k.lift(start, "index"), *state]):
+        first, count = relevance.next_block(carry[1], step)
+        state[:] = carry[2:]
+        for _ in k.when(k.compare("sgt", count, 0), state):
+            yield first, count
+        carry[:] = [k.compare("slt", first + count, stop), first + count, *state]
+    state[:] = carry[2:]
 
 
 def _load_mask(k: Kernel, mask: View, batch: Sequence[Value], queries: Sequence[Value], key: Value) -> Value:
