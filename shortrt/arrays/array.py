@@ -1,10 +1,10 @@
 """DeviceArray: a dtype and a layout over storage."""
 
-import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from math import prod
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
@@ -24,7 +24,6 @@ from shortrt.hal.backend import Backend
 from shortrt.hal.device import Device, backend_of
 from shortrt.hal.events import completion, deadline_for
 from shortrt.hal.recording import recorders
-from shortrt.hal.runtime import BufferView
 from shortrt.hal.spans import buffer_view, span
 from shortrt.hal.storage import Storage
 from shortrt.layout import Layout, bitcast_layout, extent, make_layout, splits_byte
@@ -246,28 +245,26 @@ class DeviceArray(Derived):
         is_whole = values is not None and layout is allocation.layout and self._dtype is values.dtype
         if is_whole and not (recorders or allocation.device.locks.held):
             return values.copy()  # type: ignore[union-attr]
-        if allocation.nbytes <= _ATOMIC_BYTES and allocation.writer is None and not recorders:
-            if self._type and self._ref is allocation.view:
-                memory = _ndarray(layout._shape, self._dtype, self._ref.deref(BufferView).map())
-            elif allocation.device.is_cpu and layout.is_contiguous and self._dtype not in _PACKED and self.size:
-                at = self._start + layout._offset * self._dtype.itemsize
-                memory = _ndarray(layout._shape, self._dtype, allocation.host_bytes(), at)
-            else:
-                memory = None
-            # No other thread can run between this test and the end of the copy, so it needs no lock.
-            if memory is not None and not allocation.device.locks.held and allocation.writer is None:
-                return memory.copy()
-        elif allocation.device.is_cpu and layout.is_contiguous and self._dtype not in _PACKED and allocation.origin:
+        dtype, device = self._dtype, allocation.device
+        if device.is_cpu and dtype not in _PACKED and allocation.origin:
             if allocation.writer is not None or recorders:
                 self.wait()
-            nbytes = prod(layout._shape) * self._dtype.itemsize
-            # A result that nothing else can reach is as good as a copy. Only `self` and this frame refer to its memory.
-            is_alone = sys.getrefcount(self) == OF_A_TEMPORARY and sys.getrefcount(allocation) == OF_A_TEMPORARY + 1
-            if is_alone and allocation.is_own and 0 < nbytes == allocation.nbytes and not allocation.shared:
-                return _ndarray(layout._shape, self._dtype, allocation.host_view())
-            at = self._start + layout._offset * self._dtype.itemsize
-            if nbytes:
-                return _ndarray(layout._shape, self._dtype, copies.read_mapped(allocation, at, nbytes))
+            if self._type and self._ref is allocation.view:  # all of a result
+                at, nbytes = 0, allocation.nbytes
+            else:
+                at = self._start + layout._offset * dtype.itemsize
+                nbytes = prod(layout._shape) * dtype.itemsize if layout.is_contiguous else 0
+            if 0 < nbytes <= _ATOMIC_BYTES:
+                memory = _ndarray(layout._shape, dtype, allocation.host_view(), at)
+                # No other thread can run between this test and the end of the copy, so it needs no lock.
+                if not device.locks.held and allocation.writer is None:
+                    return memory.copy()
+            elif nbytes:
+                # A result that nothing else can reach is as good as a copy. Only `self` and this frame refer to it.
+                is_alone = getrefcount(self) == OF_A_TEMPORARY and getrefcount(allocation) == OF_A_TEMPORARY + 1
+                if is_alone and allocation.is_own and nbytes == allocation.nbytes and not allocation.shared:
+                    return _ndarray(layout._shape, dtype, allocation.host_view())
+                return _ndarray(layout._shape, dtype, copies.read_mapped(allocation, at, nbytes))
         recording.refuse_reading()
         if 0 in layout._shape:
             self.wait()
@@ -427,7 +424,7 @@ def dense_layout(shape: IntsLike) -> Layout:
 
 
 @lru_cache(maxsize=1024)
-def _dense(shape: tuple[int, ...], dtype: DType) -> tuple[Layout, int]:
+def dense(shape: tuple[int, ...], dtype: DType) -> tuple[Layout, int]:
     return dense_layout(shape), byte_count(prod(shape), dtype)
 
 
@@ -440,7 +437,7 @@ def wrap(allocation: Allocation, start: int, layout: Layout, dtype: DType) -> De
 
 def fresh(device: Backend, shape: IntsLike, dtype: DType, origin: str, host: bool = False) -> DeviceArray:
     """A new, uninitialised array, or a stand-in for one while recording."""
-    layout, nbytes = _dense(as_ints(shape, "shape"), dtype)
+    layout, nbytes = dense(as_ints(shape, "shape"), dtype)
     if recorders and (recorder := recording.current()):
         stand_in: DeviceArray = recorder.allocate(device, layout.shape, dtype)
         return stand_in

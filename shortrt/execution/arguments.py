@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,11 @@ class Input:
         self.alignment = ALIGNMENT
         if signature.unaligned and device.is_cpu and self.host_dtype is not None:
             self.alignment = self.host_dtype.itemsize
-        self._shape: object = None  # the last one that fitted
+        fixed = [axis for axis, size in enumerate(value.shape or ()) if size is not None]
+        self._fixed_of = itemgetter(*fixed) if fixed else itemgetter(slice(0))
+        self._rank, self._fixed = (
+            (None, None) if value.shape is None else (len(value.shape), self._fixed_of(value.shape))
+        )
         self._range = range(0)
         if value.dtype is not None and kind(value.dtype) in "iu" and BITS[value.dtype] >= 8:
             self._range = range(np.iinfo(value.dtype).min, np.iinfo(value.dtype).max + 1)
@@ -75,8 +80,10 @@ class Input:
             if argument._type is not self.type:
                 self._admit(argument)
             return argument
-        if type(argument) is np.ndarray and argument.dtype is self.host_dtype and argument.shape == self._shape:
-            return argument
+        if type(argument) is np.ndarray and argument.dtype is self.host_dtype:
+            shape = argument.shape
+            if len(shape) == self._rank and self._fixed_of(shape) == self._fixed:
+                return argument
         inner = argument.value if type(argument) is Barrier else argument
         if isinstance(inner, DeviceArray | Storage):
             self._check_resident(inner)
@@ -154,7 +161,7 @@ class Input:
         if isinstance(argument, Storage):
             if value.kind == "tensor":
                 raise self._error("a Storage", "Give it a type with DeviceArray(storage, shape, dtype).")
-        elif argument.dtype is not value.dtype or argument._layout.shape != self._shape:
+        else:
             self._check_type(argument.dtype, argument._layout.shape, resident=True)
         if value.effect == "write":
             if allocation.read_only:
@@ -166,13 +173,10 @@ class Input:
         wanted, sizes = self.value.dtype, self.value.shape
         if wanted is None or sizes is None:
             return
-        if len(shape) != len(sizes) or any(
-            size is not None and size != n for size, n in zip(sizes, shape, strict=True)
-        ):
+        if len(shape) != self._rank or self._fixed_of(shape) != self._fixed:
             batched = len(shape) + 1 == len(sizes) and sizes[0] in (None, 1)
             fix = "Add the leading axis with x[None]." if batched else "Pass an array of that shape."
         elif dtype == wanted:
-            self._shape = shape
             return
         elif self.value.signless and kind(dtype) == "u" and BITS[dtype] == BITS[wanted]:
             method = "bitcast" if resident else "view"

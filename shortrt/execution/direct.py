@@ -5,20 +5,19 @@ There is nothing to gather, separate or write back, so this skips `marshal`. `ca
 
 import time
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from shortrt.arrays.array import DeviceArray, uploaded, wrap
+from shortrt.arrays.array import DeviceArray, dense, uploaded, wrap
 from shortrt.dtypes import BITS, TO_HAL, Array
-from shortrt.execution.arguments import Input
+from shortrt.execution.arguments import Input, array_type
 from shortrt.execution.handles import exact_storage, is_direct, view_ref
 from shortrt.execution.lending import LEND_FROM, Patience
 from shortrt.execution.marshal import Passed
 from shortrt.execution.racing import Race, Races
 from shortrt.execution.results import Results
-from shortrt.execution.signature import Signature, Value
+from shortrt.execution.signature import Signature
 from shortrt.hal.allocation import ALIGNMENT, Allocation, filled_buffer
 from shortrt.hal.backend import Backend
 from shortrt.hal.copies import is_idle
@@ -30,11 +29,10 @@ from shortrt.hal.queue import running_task
 from shortrt.hal.recycling import SMALLEST
 from shortrt.hal.runtime import BufferView, ValueList
 from shortrt.hal.spans import buffer
-from shortrt.layout import Layout
 
 INDIRECT = object()
 
-_layout = lru_cache(maxsize=1024)(Layout)
+_new = object.__new__
 
 
 def bare_upload(device: Backend, data: Array) -> tuple[Array, Any]:
@@ -54,6 +52,11 @@ class Direct:
         arrays = {value.effect for value in signature.inputs if value.kind != "scalar"}
         self._foreign = "unknown" in arrays or not signature.described
         self._must_be_apart = "write" in arrays or {"read", "unknown"} <= arrays
+        # A foreign function's results have yet to be checked against the types that it declares.
+        self._outputs: list[tuple[Any, int | None, object]] = [
+            (x.dtype, x.aliases, self._foreign or array_type(device, x.kind, x.dtype, x.shape, True))
+            for x in signature.outputs
+        ]
         self._plain_results = (not self._foreign or len(signature.outputs) == 1) and all(
             value.kind == "tensor" and value.dtype is not None and not value.is_index for value in signature.outputs
         )
@@ -89,7 +92,7 @@ class Direct:
                 inline = context.inline() if is_small else None
                 lends = inline is not None or self._patience.allows(lendable_bytes)
                 context = inline or context
-            lent, started = lendable if lends else [], time.monotonic()
+            lent, started = set(lendable if lends else ()), time.monotonic()
             results, event = self._invoke(context, arguments, reads, writes, lent)
         if race and not context.device.is_async:
             race.ran(started)
@@ -112,7 +115,7 @@ class Direct:
         return race.runs_inline(), race
 
     def _invoke(
-        self, context: Context, arguments: list[Any], reads: list[Any], writes: list[Any], lent: list[int]
+        self, context: Context, arguments: list[Any], reads: list[Any], writes: list[Any], lent: set[int]
     ) -> tuple[Any, Event | None]:
         device, inputs, nbytes = self._device, ValueList(len(arguments) + 2), 0
         for at, x in enumerate(arguments):
@@ -145,30 +148,33 @@ class Direct:
 
     def plain_results(self, outputs: Any, event: Event | None, arguments: Sequence[Any]) -> Any:
         """The results of a function that gives only tensors, which alias nothing that it does not declare."""
-        device, found = self._device, []
-        for at, value in enumerate(self._signature.outputs):
-            found.append(array := self._result(value, outputs.get_as_object(at, BufferView), arguments))
-            if event is not None and array._ref is not None:
-                device.queue.produces(event, array._allocation, device.is_cpu)
+        device, label, is_own = self._device, self._entry.label, not self._foreign
+        found, made = [], []
+        for at, (dtype, aliases, kind) in enumerate(self._outputs):
+            ref = outputs.get_as_ref(at)
+            layout, nbytes = dense(tuple(ref.deref(BufferView).shape), dtype)
+            if aliases is not None and type(home := arguments[aliases]) is DeviceArray:
+                start = home._start + (home._layout._offset * BITS[home._dtype] >> 3)
+                found.append(wrap(home._allocation, start, layout, dtype))
+                continue
+            allocation = _new(Allocation)  # as its constructor does, but the buffer is left for whoever needs it
+            allocation.device, allocation.nbytes, allocation.origin = device, nbytes, label
+            allocation.view, allocation.is_own = ref, is_own
+            allocation.release = device.account(nbytes)
+            array = wrap(allocation, 0, layout, dtype)
+            array._ref, array._type, array._memory = ref, kind, None
+            found.append(array)
+            made.append(allocation)
+        if event is not None:
+            device.queue.produces(event, made, device.is_cpu)
         return found[0] if len(found) == 1 else tuple(found) or None
-
-    def _result(self, value: Value, view: Any, arguments: Sequence[Any]) -> DeviceArray:
-        dtype: Any = value.dtype
-        layout = _layout(tuple(view.shape))
-        if value.aliases is not None and type(home := arguments[value.aliases]) is DeviceArray:
-            array = wrap(home._allocation, home._start + (home._layout._offset * BITS[home._dtype] >> 3), layout, dtype)
-            array._ref = None
-            return array
-        array = wrap(Allocation(self._device, view.get_buffer(), view.byte_length, self._entry.label), 0, layout, dtype)
-        array._ref, array._type = view.ref, True
-        array._allocation.is_own = not self._foreign
-        return array
 
 
 def can_be_lent(data: Array, input: Input) -> bool:
-    if not (input.device.is_cpu and input.value.effect == "read" and data.flags.c_contiguous):
+    flags = data.flags
+    if not (input.device.is_cpu and input.value.effect == "read" and flags.c_contiguous):
         return False
-    return data.flags.aligned if input.alignment <= data.dtype.alignment else not data.ctypes.data % input.alignment
+    return flags.aligned if input.alignment <= data.dtype.alignment else not data.ctypes.data % input.alignment
 
 
 def _is_readable_in_place(array: DeviceArray, input: Input) -> bool:

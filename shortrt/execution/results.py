@@ -96,7 +96,7 @@ class Results:
         allocation = Allocation(self._device, memory, nbytes, self._label)
         self._made.append(allocation)
         if self._event is not None:
-            self._device.queue.produces(self._event, allocation, self._device.is_cpu)
+            self._device.queue.produces(self._event, [allocation], self._device.is_cpu)
         return allocation
 
     def _hosts_of(self, memory: Any, nbytes: int) -> list[Passed]:

@@ -17,7 +17,8 @@ _window = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t,
 def lend_array(device: Backend, data: Array) -> Any:
     """A reference to a buffer view of a contiguous array, for kernels to read. It does not keep the array alive."""
     # The bindings take only memory that can be written, and NumPy warns of that where the top flag is set.
-    is_writable = data.flags.num > 0 and data.flags.writeable
+    flags = data.flags
+    is_writable = flags.num > 0 and flags.writeable
     memory = data if is_writable else _window(data.ctypes.data, data.nbytes, _WRITABLE)
     buffer = device.allocator.import_host_allocation(memory, HOST_MEMORY, MAPPED_USAGE)
     return BufferView(buffer, data.shape, TO_HAL[data.dtype]).ref

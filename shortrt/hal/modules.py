@@ -23,7 +23,7 @@ from shortrt.hal.faults import NO_INPUTS, Faults, Status, explain
 from shortrt.hal.loans import lend_module
 from shortrt.hal.locks import FORKED, Locked
 from shortrt.hal.queue import NativeCall, settle, wait_for
-from shortrt.hal.recycling import result_allocator
+from shortrt.hal.recycling import ResultPool, result_pool
 from shortrt.hal.runtime import FAILURES, INSTANCE, ValueList, pin, python_module, reason, rt, value_list
 from shortrt.hal.spans import Span
 from shortrt.hal.weights import Weights
@@ -107,6 +107,8 @@ class Context:
         on_trace: OnTrace | None = None,
     ) -> None:
         self.device = device
+        self._pool: ResultPool | None = None  # from which its models now take their large results
+        self._recycling: list[Any] = []  # their functions that are told so
         device.locks.check_usable()
         self.modules = tuple(modules)
         self.lock = threading.RLock()  # the VM is not thread-safe
@@ -137,6 +139,13 @@ class Context:
     def __del__(self) -> None:
         if self.device.enter:  # its kernels are unloaded next, by whichever thread lets go of it
             self.device.enter()
+        if self._pool and FORKED not in self.device.locks.held:
+            self._pool.trim()
+
+    def _offer_pool(self, is_offered: bool) -> None:
+        self._pool = result_pool(os.getpid()) if is_offered else None
+        for recycle in self._recycling:
+            self.vm.invoke(recycle, value_list([self._pool.ref if self._pool else null_ref()]), ValueList(0))
 
     def link(self, module: Module) -> None:
         """Add a module and run its initialisers."""
@@ -158,8 +167,9 @@ class Context:
         try:
             with self.lock:
                 self.device.queue.alone(self.vm.register_modules, [module.vm])
-                if not self.device.is_async and (recycle := module.vm.lookup_function(RECYCLE)):
-                    self.vm.invoke(recycle, value_list([result_allocator(os.getpid())]), ValueList(0))
+                if self.device.is_cpu and (recycle := module.vm.lookup_function(RECYCLE)):
+                    self._recycling.append(recycle)
+                    self._offer_pool(True)
         except FAILURES as error:
             raise LoadError(f"{info.source} cannot start on {self.device}: {reason(error)}.") from None
         self._linked[info.name] = module
@@ -259,6 +269,10 @@ class Context:
                     if entry.faults and (status := self.fault_of(entry.faults)):
                         faulty.append(status)
                     return outputs, self._reports_to.conclude(entry.label, faulty, writes) if faulty else None
+                # The queue's own pool gives a call no memory until it starts, which matters only if it has to wait. But
+                # it takes a step of the queue for each result, and maps fresh pages for those above 64 MiB.
+                if self._recycling and (is_idle := device.queue.is_idle()) != bool(self._pool):
+                    self._offer_pool(is_idle)
                 keep, watch = (self, inputs, lent), entry.faults and self._watch(entry.faults)
                 event = device.queue.submit(
                     entry.label, prepare, reads, writes, fallible=True, follows=follows, keep=keep, watch=watch

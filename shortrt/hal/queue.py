@@ -242,12 +242,13 @@ class Queue:
         except FAILURES as error:
             raise DeviceError(f"{label} failed: {reason(error)}.") from None
 
-    def produces(self, event: Event, allocation: Guarded, uncommitted: bool) -> None:
-        """Note that `event` fills a new allocation, which a CPU gets only when that starts."""
+    def produces(self, event: Event, allocations: Sequence[Guarded], uncommitted: bool) -> None:
+        """Note that `event` fills new allocations, which a CPU gets only when that starts."""
         with self._lock:
-            allocation.writer, allocation.uncommitted = event, uncommitted
-            event.writes = [*event.writes, allocation]
-            self.charge(event, allocation.nbytes)
+            event.writes = [*event.writes, *allocations]
+            for allocation in allocations:
+                allocation.writer, allocation.uncommitted = event, uncommitted
+            self.charge(event, sum([allocation.nbytes for allocation in allocations]))
         if event.done:
             event.release()
 
@@ -293,6 +294,10 @@ class Queue:
         event.nbytes = 0
         if event.failure and not event.failure.reported and event.failure not in self._failures:
             self._failures.append(event.failure)
+
+    def is_idle(self) -> bool:
+        """Whether the newest operation is known to have ended."""
+        return self._last is None or self._last.done
 
     def pending(self) -> list[Event]:
         with self._lock:

@@ -3,8 +3,9 @@
 IREE zeroes what it allocates, which for a buffer that malloc recycles costs half as much as filling it.
 """
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from shortrt.hal.runtime import INSTANCE, ValueList, pin, rt, value_list
 # Smaller buffers are zeroed in no time, and larger ones are fresh pages, which come zeroed.
 SMALLEST, LARGEST = 256 << 10, 32 << 20
 _KEPT = 4
+_LARGEST_RESULT, _IDLE_RESULTS = 1 << 30, 256 << 20  # bytes of one that is kept, and of all the others
 _HEAP_BLOCK = 4 << 20
 _PATIENCE = 256  # requests, after which it starts afresh
 
@@ -32,18 +34,21 @@ def _owner(allocator: str) -> Any:
     return pin(driver.create_device(driver.query_available_devices()[0], allocators=[allocator]))
 
 
-@cache
-def result_allocator(process: int) -> Any:
-    """For a model's large results on the calling thread, as a reference that the VM takes.
+class ResultPool(NamedTuple):
+    ref: Any  # to the allocator, as the VM takes it
+    trim: Callable[[], object]  # gives its idle memory back
 
-    It has more places than its bytes can fill, since it drops buffers to make room only for bytes.
-    """
-    module = rt.create_hal_module(INSTANCE, _owner(f"caching:*={LARGEST};{LARGEST};1024"))
+
+@cache
+def result_pool(process: int) -> ResultPool:
+    """For models' large results. It has more places than its bytes can fill, since it makes room only for bytes."""
+    device = _owner(f"caching:*={_LARGEST_RESULT};{_IDLE_RESULTS};4096")
+    module = rt.create_hal_module(INSTANCE, device)
     context, found = pin(rt.VmContext(INSTANCE, [module])), 0
     for name in ("devices.get", "device.allocator"):
         context.invoke(module.lookup_function(name), value_list([found]), outputs := ValueList(1))
         found = outputs.get_as_ref(0)
-    return pin(found)
+    return pin(ResultPool(found, device.allocator.trim))
 
 
 class Recycler:

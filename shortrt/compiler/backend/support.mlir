@@ -99,7 +99,15 @@ vm.func private @buffer(%size: i64) -> BUFFER attributes {noinline} {
   %recycles = vm.cmp.nz.ref %recycler : ALLOCATOR
   vm.cond_br %recycles, ^recycled, ^pooled
 ^recycled:
-  %used = vm.call @hal.allocator.allocate(%recycler, %any, %memory, %usage, %size) : (ALLOCATOR, i64, i32, i32, i64) -> BUFFER
+  // It matches exact sizes, and a decoder's results grow from call to call. So there are 8 sizes to an octave.
+  %zeros = vm.ctlz.i64 %size : i64
+  %shift = vm.trunc.i64.i32 %zeros : i64 -> i32
+  %top = vm.const.i64 0x0FFFFFFFFFFFFFFF
+  %slack = vm.shr.i64.u %top, %shift : i64
+  %last = vm.add.i64 %size, %any : i64
+  %end = vm.or.i64 %last, %slack : i64
+  %rounded = vm.sub.i64 %end, %any : i64
+  %used = vm.call @hal.allocator.allocate(%recycler, %any, %memory, %usage, %rounded) : (ALLOCATOR, i64, i32, i32, i64) -> BUFFER
   vm.return %used : BUFFER
 ^pooled:
   %device = vm.global.load.ref @device : DEVICE
@@ -111,7 +119,7 @@ vm.func private @buffer(%size: i64) -> BUFFER attributes {noinline} {
   vm.return %large : BUFFER
 }
 
-// local-sync has no such pool, so the runtime offers one.
+// On a CPU the runtime offers a pool that takes no such step, or takes it back with null.
 vm.export @RECYCLE
 vm.func @RECYCLE(%recycler: ALLOCATOR) {
   vm.global.store.ref %recycler, @recycler : ALLOCATOR
