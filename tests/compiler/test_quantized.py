@@ -118,6 +118,7 @@ def thin_layers(*zeros):
         outputs += [flat, requantized(net.Transpose(flat), 1 / 32, zero + 1), convolved(x, 7, 20, 1, 1)]
         depthwise = convolved(x, 20, 1, 3, 3, group=20, pads=[1] * 4)
         outputs.append(requantized(net.Add(requantized(depthwise, 1 / 16, zero), x), 1 / 8, zero))
+        outputs.append(requantized(net.Concat(x, outputs[-1], axis=1), 1 / 8, zero))
         gated = requantized(convolved(x, 21, 20, 1, 1), 1 / 16, zero)
         gate = requantized(net.Sigmoid(gated), 1 / 256, type(zero)(np.iinfo(zero).min))
         gated = requantized(net.Mul(gated, gate), 1 / 32, zero)

@@ -8,7 +8,7 @@ import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, rank, scalar
+from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, kind, operands, rank, scalar
 from shortrt.compiler.graph.operators.blocks import dequantized_factor
 from shortrt.compiler.graph.operators.levels import activation_levels, behind_moves
 from shortrt.compiler.graph.operators.reductions import narrow, reduce
@@ -99,9 +99,26 @@ def _unchanged(graph: Graph, x: Value, scale: Value, zero: Value | None, element
     return result
 
 
+def _is_joined_from_levels(x: Value) -> bool:
+    node = x.producer()
+    parts = operands(node) if node is not None and kind(node) == "Concat" else []
+    return bool(parts) and all("quantization" in behind_moves(part).meta for part in parts)
+
+
 def quantize(graph: Graph, node: Node) -> Result:
     (x, scale, zero), options = operands(node, 3), attributes(node)
     wanted = dtype(zero) if zero else DataType(options.get("output_dtype") or DataType.UINT8).numpy()
+    is_final = graph.machine and wanted == _STORED[level_type(graph.machine)]
+    if is_final and scalar(scale) is not None and _is_joined_from_levels(x):
+        # The kernel that computes a part can then quantise it too, and only bytes are copied.
+        parts = [_quantized(graph, part, scale, zero, wanted, options) for part in operands(x.producer())]
+        return graph.again(x.producer(), *parts)
+    return _quantized(graph, x, scale, zero, wanted, options)
+
+
+def _quantized(
+    graph: Graph, x: Value, scale: Value, zero: Value | None, wanted: DType, options: dict[str, Any]
+) -> Value:
     if wanted in _BYTES and not options.get("precision") and (same := _unchanged(graph, x, scale, zero, wanted)):
         return same
     working = DataType(options.get("precision") or DataType.FLOAT).numpy()
