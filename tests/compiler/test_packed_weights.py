@@ -105,6 +105,7 @@ def test_a_large_model_stays_small_and_passes_its_check(tmp_path):
     assert vmfb.stat().st_size < 2 * 1024 * 1024 * 0.65
 
 
+@pytest.mark.slow
 def test_dequantised_factors_and_gathered_rows():
     net, outputs = Net(), []
     x, ids, random = net.input("n", 80), net.input("n", 2, dtype=np.int64), net.random
@@ -118,6 +119,8 @@ def test_dequantised_factors_and_gathered_rows():
     outputs.append(net.GatherBlockQuantized(table, ids, net.weights(11, 3), block_size=16, gather_axis=1, domain=MS))
     pairs = random.integers(0, 256, (11, 32), np.uint8)
     outputs.append(net.GatherBlockQuantized(pairs, ids, net.weights(11, 2), block_size=32, domain=MS))
+    eighths = net.weights(11, 41).astype(ml_dtypes.float8_e4m3fn)
+    outputs.append(net.GatherBlockQuantized(eighths, ids, net.weights(11, 3), block_size=16, domain=MS))
     halves = net.Cast(x, to=onnx.TensorProto.FLOAT16)
     given = random.integers(0, 256, (9, 5, 8), np.uint8), np.float16(net.weights(9, 5) / 64)
     outputs.append(net.MatMulNBits(halves, *given, K=80, N=9, bits=4, block_size=16, domain=MS))

@@ -14,6 +14,7 @@ from shortrt.compiler.graph.recognition.layers import Conv, Pool
 from shortrt.compiler.graph.selection.factors import byte_operands
 from shortrt.compiler.graph.selection.fusion import Fuser
 from shortrt.compiler.graph.selection.reuse import Call
+from shortrt.kernels.language.kernel import Tensor
 from shortrt.kernels.layers import byte_windows
 from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.product import convolution
@@ -30,6 +31,7 @@ def thin_convolution(fuser: Fuser, machine: Machine, layer: Conv, image: Value, 
     if not (is_depthwise or is_ragged) or (found := byte_operands(fuser, image, layer.weights, epilogue)) is None:
         return None
     x, weights, fill = found
+    assert isinstance(fill, Tensor)
     if is_depthwise:
         return fuser.write(byte_windows.depthwise, machine, x, window, weights, epilogue, fill)
 

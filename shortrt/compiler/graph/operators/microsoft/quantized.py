@@ -14,7 +14,7 @@ from shortrt.compiler.graph.operators.reductions import narrow
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import move_axis
 from shortrt.dtypes import Array
-from shortrt.kernels.weights.affine import Affine, unpacked
+from shortrt.kernels.weights.affine import Affine, in_bytes, unpacked
 
 _ALLOWS_BYTES = 4  # the accuracy_level with which a product may round its rows to 8 bits
 
@@ -88,9 +88,14 @@ def _gather_blocks(graph: Graph, node: Node) -> Result:
     numbers, scales, zeros = _constants(node, table, *given)
     bits, block = options.get("bits", 4), options.get("block_size", 128)
     along, axis = options.get("quantize_axis", 1) % numbers.ndim, options.get("gather_axis", 0) % numbers.ndim
-    if numbers.dtype == np.uint8:  # whose blocks are always along the last axis
-        length = numbers.shape[-1] * 8 // bits
-        rows = Affine(numbers, scales.astype(np.float32), _zeros(zeros, scales.shape, bits), bits, block, length)
+    if "float" in numbers.dtype.name:  # A block of 0 is the whole axis, and the scales broadcast along the others.
+        count = numbers.shape[along]
+        factors = scales.astype(np.float32).take(np.arange(count) // (block or count), along)
+        return narrow(graph, graph.add("Gather", numbers.astype(np.float32) * factors, places, axis=axis), scales.dtype)
+    if numbers.dtype == np.uint8:
+        levels, factors = (np.moveaxis(x, along, -1) for x in (unpacked(numbers, bits), scales.astype(np.float32)))
+        offsets = _zeros(None if zeros is None else np.moveaxis(zeros, along, -1), factors.shape, bits)
+        rows = Affine(in_bytes(levels, bits), factors, offsets, bits, block, levels.shape[-1])
     else:
         rows = as_affine(numbers, scales, zeros, block, along)
     if axis < along == numbers.ndim - 1:
