@@ -242,9 +242,11 @@ class DeviceArray(Derived):
         """Wait for the values, and return a copy that is independent of the device."""
         allocation, layout = self._allocation, self._layout
         values = allocation.values
-        is_whole = values is not None and layout is allocation.layout and self._dtype is values.dtype
-        if is_whole and not (recorders or allocation.device.locks.held):
-            return values.copy()  # type: ignore[union-attr]
+        # A result that nothing else can reach is as good as a copy. Only `self` and this frame refer to its memory.
+        is_alone = getrefcount(self) == OF_A_TEMPORARY and getrefcount(allocation) == OF_A_TEMPORARY + 1
+        if values is not None and not (recorders or allocation.device.locks.held):  # noqa: SIM102 (two questions)
+            if layout is allocation.layout and self._dtype is values.dtype:
+                return values if is_alone else values.copy()
         dtype, device = self._dtype, allocation.device
         if device.is_cpu and dtype not in _PACKED and allocation.origin:
             if allocation.writer is not None or recorders:
@@ -260,8 +262,6 @@ class DeviceArray(Derived):
                 if not device.locks.held and allocation.writer is None:
                     return memory.copy()
             elif nbytes:
-                # A result that nothing else can reach is as good as a copy. Only `self` and this frame refer to it.
-                is_alone = getrefcount(self) == OF_A_TEMPORARY and getrefcount(allocation) == OF_A_TEMPORARY + 1
                 if is_alone and allocation.is_own and nbytes == allocation.nbytes and not allocation.shared:
                     return _ndarray(layout._shape, dtype, allocation.host_view())
                 return _ndarray(layout._shape, dtype, copies.read_mapped(allocation, at, nbytes))

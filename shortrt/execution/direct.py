@@ -95,7 +95,7 @@ class Direct:
             lent, started = set(lendable if lends else ()), time.monotonic()
             results, event = self._invoke(context, arguments, reads, writes, lent)
         if race and not context.device.is_async:
-            race.ran(started)
+            race.ran(started, is_inline=True)
         elif race and event:
             race.queued(started, event)
         if lendable and event is not None and context.device.is_async:

@@ -3,7 +3,10 @@
 Making a short path costs several calls' time, so shapes get one only when they come again.
 """
 
+import time
+import weakref
 from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -16,7 +19,8 @@ from shortrt.execution.arguments import Input
 from shortrt.execution.caller import Caller
 from shortrt.execution.fast_path import fixed_call
 from shortrt.execution.racing import Race
-from shortrt.execution.replay import Path
+from shortrt.execution.replay import MISSED, SPOILED, Path
+from shortrt.hal.queue import running_task
 from shortrt.hal.recording import recorders
 
 _KEPT_PATHS, _KEPT_COUNTS = 32, 256
@@ -44,78 +48,118 @@ class _Paths:
         self._caller = caller
         self._paths: dict[Shapes, Path] = {}
         self._counts: Counter[Shapes] = Counter()  # of the calls that found no path
-        self._wait = _FIRST_CALLS  # which doubles whenever a replay breaks off
+        self._patience = _FIRST_CALLS  # which doubles whenever a replay breaks off
 
     def call(self, /, *args: Any, **named: Any) -> Any:
         if named:
             args = self._caller.in_order(args, named)
         try:
-            path = self._paths.get(tuple(map(_SHAPE, args)))
+            path = self._paths.get(shapes := tuple(map(_SHAPE, args)))
         except (AttributeError, TypeError):
-            path = self._converting
-        return path(*args) if path else self._learning(args)
+            path, shapes = _missing, ()
+        results = (path or self._learn(shapes, args))(*args)
+        if results is MISSED:
+            return self._convert(args)
+        if results is SPOILED:
+            self._paths.pop(shapes, None)
+            self._counts[shapes] = 0
+            self._patience *= 2
+            return self._caller.call(*args)
+        return results
 
-    def _converting(self, *args: Any) -> Any:
+    def _convert(self, args: tuple[Any, ...]) -> Any:
         """Lists, numbers and other libraries' arrays can have the path of the ndarrays that they stand for."""
         caller = self._caller
-        if recorders or len(args) != len(caller.inputs):
+        if recorders or len(args) != len(caller.inputs) or _are_arrays(args):
             return caller.call(*args)
         checked = list(map(Input.check, caller.inputs, args))
-        is_new = any(x is not given for x, given in zip(checked, args, strict=True))
-        return self.call(*checked) if is_new and _are_arrays(checked) else caller.call(*checked)
+        return self.call(*checked) if _are_arrays(checked) else caller.call(*checked)
 
-    def _learning(self, args: tuple[Any, ...]) -> Any:
-        caller, shapes = self._caller, tuple(map(_SHAPE, args))
+    def _learn(self, shapes: Shapes, args: tuple[Any, ...]) -> Path:
+        """The path for a call whose shapes have none yet."""
+        caller = self._caller
         if len(self._counts) >= _KEPT_COUNTS:
             self._counts.clear()
         self._counts[shapes] += 1
-        if recorders or self._counts[shapes] <= self._wait or len(args) != len(caller.inputs):
-            return caller.call(*args)
+        if self._counts[shapes] <= self._patience:
+            return caller.call
+        if recorders or len(args) != len(caller.inputs) or not _are_arrays(args):
+            return _missing
         arguments = list(map(Input.check, caller.inputs, args))
-        if not _are_arrays(arguments):
-            return caller.call(*arguments)
         race = caller.direct.races and caller.direct.races.find(arguments)
-        is_small = race.runs_inline() and race.is_small if race else caller.signature.is_small(arguments)
-        if caller.device.is_async and not is_small:
-            return caller.call(*arguments)
-
-        results, path = self._make(shapes, arguments)
         if len(self._paths) >= _KEPT_PATHS:
             self._paths.clear()
-        if race and not race.is_settled:
-            path = partial(self._racing, shapes, race, path)
+        # A circle of references would keep a closed program's memory until the next collection.
+        keep = partial(_Paths._keep, weakref.proxy(self), shapes)
+        is_small = caller.signature.is_small(arguments) or (caller.signature.is_model and not caller.device.is_async)
+        keep(path := _Ways(caller, race, keep).call if race or is_small else caller.call)
+        return path
+
+    def _keep(self, shapes: Shapes, path: Path) -> None:
         self._paths[shapes] = path
+
+
+class _Ways:
+    """The short paths for one set of shapes: on the caller's thread and, while there is a race, on the workers."""
+
+    def __init__(self, caller: Caller, race: Race | None, keep: Callable[[Path], None]) -> None:
+        """`keep` takes a path that is to serve all further calls."""
+        self._caller, self._race, self._keep = caller, race, keep
+        self._replays: dict[bool, Path | None] = {}  # by whether they are inline. None if there can be none.
+        self._fixed: Path = caller.call  # inline, for want of a replay
+
+    def call(self, *args: Any) -> Any:
+        race = self._race
+        is_inline = race is None or race.runs_inline()
+        if race and not race.is_settled:
+            # A caller who has put all arguments on the device, or is one task of many, counts on a queued call.
+            can_wait = is_inline or (race.may_wait() and np.ndarray in map(type, args))
+            if not can_wait or (running_task() and not (is_inline and race.is_small)):
+                return self._caller.call(*args)
+        if is_inline not in self._replays:
+            return self._make(is_inline, args)
+        path = self._replays[is_inline]
+        if race is None or race.is_settled:
+            self._keep(path := path or self._fixed)
+            return path(*args)
+        if path is None:
+            if not (is_inline and race.is_small):  # The general path times a trial.
+                return self._caller.call(*args)
+            race.count()
+            return self._fixed(*args)
+        started = time.monotonic()
+        results = path(*args)
+        if results is not MISSED and results is not SPOILED:
+            race.ran(started, is_inline)
         return results
 
-    def _make(self, shapes: Shapes, arguments: list[Any]) -> tuple[Any, Path]:
-        """Call, and give the results and the shortest path for these shapes."""
+    def _make(self, is_inline: bool, args: tuple[Any, ...]) -> Any:
+        """Call, and make one way's path by that."""
         caller, signature = self._caller, self._caller.signature
-        results, path = replay.record(caller, arguments, self._converting, partial(self._spoiled, shapes))
-        if path:
-            return results, path
-        inputs = tuple(value._replace(shape=x.shape) for value, x in zip(signature.inputs, arguments, strict=True))
-        outputs = signature.outputs
-        if len(outputs) == 1:
-            outputs = (outputs[0]._replace(shape=results.shape),)
-        is_small = signature.is_model or signature.is_small(arguments)
-        fixed = signature._replace(inputs=inputs, outputs=outputs, small=is_small)
-        return results, fixed_call(caller, fixed) or caller.call
-
-    def _racing(self, shapes: Shapes, race: Race, path: Path, *args: Any) -> Any:
-        """Now and then the general path gives the workers another chance."""
-        if race.is_settled:
-            self._paths[shapes] = path
-        elif not race.runs_inline() or not race.is_small:
-            return self._caller.call(*args)
-        race.count()
-        return path(*args)
-
-    def _spoiled(self, shapes: Shapes, *args: Any) -> Any:
-        self._paths.pop(shapes, None)
-        self._counts[shapes] = 0
-        self._wait *= 2
-        return self._caller.call(*args)
+        if recorders or not _are_arrays(args):
+            return MISSED
+        arguments, home = list(map(Input.check, caller.inputs, args)), caller.open_context()
+        if any(type(x) is DeviceArray and x._allocation.writer for x in arguments):
+            return MISSED
+        results, path = MISSED, None
+        if context := home.inline() if is_inline else home:
+            results, path = replay.record(caller, context, arguments, self._race.seconds if self._race else 0)
+        if results is MISSED:
+            results = caller.call(*arguments)
+        if is_inline and path is None:
+            inputs = tuple(value._replace(shape=x.shape) for value, x in zip(signature.inputs, arguments, strict=True))
+            outputs = signature.outputs
+            if len(outputs) == 1:
+                outputs = (outputs[0]._replace(shape=results.shape),)
+            fixed = signature._replace(inputs=inputs, outputs=outputs, small=True)
+            self._fixed = fixed_call(caller, fixed) or caller.call
+        self._replays[is_inline] = path
+        return results
 
 
-def _are_arrays(arguments: list[Any]) -> bool:
+def _missing(*_: Any) -> object:
+    return MISSED
+
+
+def _are_arrays(arguments: Sequence[Any]) -> bool:
     return all(type(x) is np.ndarray or type(x) is DeviceArray for x in arguments)

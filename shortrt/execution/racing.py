@@ -14,9 +14,10 @@ from shortrt.hal.events import Event
 
 _TOO_SHORT_FOR_WORKERS = 60e-6  # seconds, which is what it takes to wake them and hear back
 _TOO_LONG_FOR_THE_CALLER = 1e-3  # seconds, for which it should be free to do something else
-_HEAD_START = 1.15  # The caller's thread keeps closer to its best time, and can replay a call.
+_WORTH_WAITING_FOR = 4e-3  # seconds, beside which it hardly counts that a call is recorded and queued anew
+_HEAD_START = 1.1  # The caller's thread keeps closer to its best time.
 _HOPELESS = 2.5  # times the leader's time
-_TRIALS = 3  # calls in a row, since the first finds cold caches
+_TRIALS = 4  # calls in a row, since the first ones find cold caches and no short path
 _KEPT = 256
 
 
@@ -27,6 +28,7 @@ class Race:
         self.is_small = is_small  # the caller's thread leads
         self._inline = self._queued = inf
         self._calls = 0
+        self._is_awaited = False  # the last queued call, for most of its time
         self._last: tuple[Event, float] | None = None  # a queued call, and when it started
 
     @property
@@ -37,37 +39,57 @@ class Race:
     def is_measured(self) -> bool:
         return self._inline < inf and self._queued < inf
 
+    @property
+    def seconds(self) -> float:
+        """The best time, or 0 before there is one."""
+        best = min(self._inline, self._queued)
+        return best if best < inf else 0
+
     def runs_inline(self) -> bool:
         """For the next call."""
         if (last := self._last) and last[0].done:
-            self._last = None
+            (event, started), self._last = last, None
             # This is longer if the caller had a use for its time, and soon too long for a trial of its thread.
-            self._queued = min(self._queued, last[0].ended_by - last[1])
-            self._judge()
-        return self.is_small != self._is_trial()
+            seconds = event.ended_by - started
+            self._is_awaited = event.awaited_from - started < seconds / 2
+            self._enter(False, seconds)
+        return self.is_small != (self._into_trial() < _TRIALS and self._is_open())
+
+    def may_wait(self) -> bool:
+        """Whether the next call on the workers may end before it returns, since its caller would only wait for it.
+
+        The first call of each trial finds out anew.
+        """
+        return self._is_awaited and self._queued < _WORTH_WAITING_FOR and self._into_trial() != 0
 
     def count(self) -> None:
         """A call that was not timed."""
         self._calls += 1
 
-    def ran(self, started: float) -> None:
+    def ran(self, started: float, is_inline: bool) -> None:
         self._calls += 1
-        self._inline = min(self._inline, time.monotonic() - started)
-        self._judge()
+        self._enter(is_inline, time.monotonic() - started)
 
     def queued(self, started: float, event: Event) -> None:
         self._calls += 1
         self._last = event, started
 
-    def _judge(self) -> None:
+    def _enter(self, is_inline: bool, seconds: float) -> None:
+        if is_inline:
+            self._inline = min(self._inline, seconds)
+        else:
+            self._queued = min(self._queued, seconds)
         if self.is_measured:
             self.is_small = self._inline <= min(self._queued * _HEAD_START, _TOO_LONG_FOR_THE_CALLER)
+        self.is_small |= self.is_settled
 
-    def _is_trial(self) -> bool:
-        """From the calls 4, 16, 64 and so on, since other work may have kept the cores busy at first."""
-        latest = 4 ** ((self._calls.bit_length() - 1) // 2)
-        if latest < 4 or self._calls >= latest + _TRIALS:
-            return False
+    def _into_trial(self) -> int:
+        """The calls since the last trial began. One does at 4, 16, 64 and so on, as the cores may be busy at first."""
+        octaves = (self._calls.bit_length() - 1) & ~1
+        return self._calls - (1 << octaves) if octaves > 0 else _TRIALS
+
+    def _is_open(self) -> bool:
+        """Whether the other way might win."""
         if self.is_small:
             return not self.is_settled
         is_hopeless = self._queued * _HOPELESS < self._inline < inf

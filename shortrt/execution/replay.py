@@ -1,4 +1,4 @@
-"""The shortest path: a small call of a model runs the commands of an earlier one again, on the same buffers.
+"""The shortest path: a short call of a model runs the commands of an earlier one again, on the same buffers.
 
 Its arguments are copied into those, and its results out of them. Calling a Python function costs 2% of the whole
 here, hence the one long one.
@@ -16,6 +16,7 @@ from shortrt.dtypes import BITS, Array
 from shortrt.execution.arguments import check_axes
 from shortrt.execution.caller import Caller
 from shortrt.execution.direct import bare_upload
+from shortrt.execution.signature import Signature
 from shortrt.hal.allocation import Allocation
 from shortrt.hal.backend import Backend
 from shortrt.hal.locks import Locked
@@ -25,62 +26,58 @@ from shortrt.hal.runtime import FAILURES, BufferView, value_list
 from shortrt.hal.tapes import Stretch, can_be_taped, taped_call
 from shortrt.layout import Layout
 
-_MOST_BYTES = 48 << 10  # of the arguments, and of the results. Beyond that the copies cost what a replay saves.
+# The arguments may have so many bytes, and so may the results. Beyond that the copies cost what a replay saves.
+_MOST_BYTES, _BYTES_PER_SECOND = 48 << 10, 400e6  # for any call, or by the time that it takes
 _MOST_STRETCHES = 8
 
 Path = Callable[..., Any]
+# What a replay gives if the call needs another path, and if all further calls do.
+MISSED, SPOILED = object(), object()
 
 
-def record(caller: Caller, arguments: Sequence[Any], other: Path, spoiled: Path) -> tuple[Any, Path | None]:
-    """Call with checked arrays. Gives the results, and if it can, a path for further calls with those shapes.
+def record(caller: Caller, context: Context, arguments: Sequence[Any], seconds: float) -> tuple[Any, Path | None]:
+    """Call with checked arrays, which takes about `seconds`.
 
-    That hands a call to `other` if it cannot take it, and to `spoiled` if it can take none any more.
+    Gives the results, or `MISSED` if it made no call. If it can, it also gives a path for calls with those shapes.
     """
-    device, home = caller.device, caller.open_context()
-    if not (context := _can_replay(caller, home, arguments) and home.inline()):
-        return caller.call(*arguments), None
+    device, most_bytes = caller.device, max(_MOST_BYTES, seconds * _BYTES_PER_SECOND)
+    if not (can_be_taped(caller.open_context()) and _are_plain(caller.signature, arguments, most_bytes)):
+        return MISSED, None
     check_axes(caller.signature, caller.inputs, arguments)
-    on_device = [x for x in arguments if type(x) is DeviceArray]
-    with Locked(device.locks, on_device, ()):
+    with Locked(device.locks, [x for x in arguments if type(x) is DeviceArray], ()):
         try:
             slots = [bare_upload(device, x if type(x) is np.ndarray else _idle_values(x, device)) for x in arguments]
         except _NotNow:
-            slots = None
-        if slots is None:
-            return caller.call(*arguments), None
+            return MISSED, None
         outputs, event, stretches = taped_call(context, caller.entry, value_list([ref for _, ref in slots]))
     views = [outputs.get_as_object(at, BufferView) for at in range(len(outputs))]
     sizes = [view.byte_length for view in views]
     # A replay that breaks off is done again from the start, so it must not have changed any state by then.
     most = 1 if caller.signature.stateful else _MOST_STRETCHES
-    if event or len(stretches) > most or not 0 < sum(sizes) <= _MOST_BYTES or 0 in sizes:
+    if event or len(stretches) > most or not 0 < sum(sizes) <= most_bytes or 0 in sizes:
         return caller.direct.plain_results(outputs, event, arguments), None
     dtypes: list[Any] = [value.dtype for value in caller.signature.outputs]
     memories = [np.ndarray(view.shape, dtype, view.map()) for view, dtype in zip(views, dtypes, strict=True)]
-    replay, results = _replay(caller, context, [host for host, _ in slots], stretches, memories, other, spoiled)
+    replay, results = _replay(caller, context, [host for host, _ in slots], stretches, memories)
     return results(), replay
 
 
-def _can_replay(caller: Caller, home: Context, arguments: Sequence[Any]) -> bool:
-    signature = caller.signature
+def _are_plain(signature: Signature, arguments: Sequence[Any], most_bytes: float) -> bool:
     values = (*signature.inputs, *signature.outputs)
-    is_plain = all(value.dtype is not None and BITS[value.dtype] >= 8 for value in values)
-    only_reads = all(value.effect == "read" for value in signature.inputs)
-    is_native = all(x.dtype == value.dtype for x, value in zip(arguments, signature.inputs, strict=True))
-    is_light = all(x.nbytes for x in arguments) and sum(x.nbytes for x in arguments) <= _MOST_BYTES
-    return is_plain and only_reads and is_native and is_light and can_be_taped(home)
+    has_whole_bytes = all(value.dtype is not None and BITS[value.dtype] >= 8 for value in values)
+    pairs = zip(arguments, signature.inputs, strict=True)
+    can_be_copied = all(x.nbytes and x.dtype == value.dtype and value.effect == "read" for x, value in pairs)
+    return has_whole_bytes and can_be_copied and sum(x.nbytes for x in arguments) <= most_bytes
 
 
 def _replay(
-    caller: Caller,
-    context: Context,
-    slots: list[Array],
-    stretches: list[Stretch],
-    memories: list[Array],
-    other: Path,
-    spoiled: Path,
+    caller: Caller, context: Context, slots: list[Array], stretches: list[Stretch], memories: list[Array]
 ) -> tuple[Path, Callable[[], Any]]:
-    device, label, home = caller.device, caller.entry.label, caller.open_context()
+    """The path, and what makes arrays of the results that are now in `memories`."""
+    device, label = caller.device, caller.entry.label
+    needs_idle = (
+        context.device.is_async or caller.signature.stateful
+    )  # or a queued call may have the arena or the state
     locks, held, lock, freed = device.locks, device.locks.held, context.lock, device.freed
     forms = [(x, Layout(x.shape), x.dtype, x.nbytes, partial(freed.append, x.nbytes)) for x in memories]
     is_single = len(memories) == 1
@@ -118,14 +115,14 @@ def _replay(
     def replay(*args: Any) -> Any:
         nonlocal is_sound
         if held or recorders:
-            return other(*args)
+            return MISSED
         me = get_ident()
         try:
             held[me] = (args, ())
             if len(held) > 1:
                 raise _NotNow
             with lock:
-                if not is_sound or (home.last and not home.last.poll()):
+                if not is_sound or (needs_idle and not device.queue.is_idle()):
                     raise _NotNow
                 at = 0
                 for x in args:
@@ -152,7 +149,7 @@ def _replay(
             held.pop(me, None)
             if locks.waiting:
                 locks.wake()
-        return (other if is_sound else spoiled)(*args)
+        return MISSED if is_sound else SPOILED
 
     return replay, results
 

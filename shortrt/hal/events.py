@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from math import inf
 from typing import Any, Protocol
 
 from shortrt.hal.faults import Failure, Status
@@ -25,18 +26,20 @@ def park_if_exiting() -> None:
         threading.Event().wait()
 
 
-def _wait(semaphore: Any, nanoseconds: int) -> bool:
-    """A woken thread spins in IREE until its waker has taken one more step. If Linux has just given it the waker's
+def politely(wait: Callable[..., object], *arguments: Any) -> bool:
+    """Call something native that waits for the workers.
+
+    A woken thread spins in IREE until its waker has taken one more step. If Linux has just given it the waker's
     core, that takes until the next tick, 4 ms later. Under the batch policy a thread takes no core from another.
     """
     if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        return bool(semaphore.wait(1, nanoseconds))
+        return bool(wait(*arguments))
     usual = os.sched_param(0)
     try:
         os.sched_setscheduler(0, os.SCHED_BATCH, usual)
-        return bool(semaphore.wait(1, nanoseconds))
+        return bool(wait(*arguments))
     except OSError:  # a sandbox may have only one policy
-        return bool(semaphore.wait(1, nanoseconds))
+        return bool(wait(*arguments))
     finally:
         try:  # noqa: SIM105 (Ctrl-C could come as `suppress` starts)
             os.sched_setscheduler(0, os.SCHED_OTHER, usual)
@@ -69,8 +72,8 @@ class Event:
     """
 
     __slots__ = (
-        "after", "done", "ended_by", "failure", "fallible", "keep", "label", "nbytes", "reads", "semaphore", "statuses",
-        "writes",
+        "after", "awaited_from", "done", "ended_by", "failure", "fallible", "keep", "label", "nbytes", "reads",
+        "semaphore", "statuses", "writes",
     )  # fmt: skip
     ended_by: float  # the `time.monotonic()` at which it was found to be done
 
@@ -85,6 +88,7 @@ class Event:
         self.writes: Sequence[Guarded] = ()
         self.statuses: Sequence[Status] = ()  # of the calls that its inputs are computed from, and then its own
         self.done = False
+        self.awaited_from = inf  # the `time.monotonic()` at which a thread first waited for it
         self.failure: Failure | None = None
 
     def poll(self, nanoseconds: int = 0) -> bool:
@@ -95,7 +99,7 @@ class Event:
         try:
             # A failed semaphore reads as a huge value, and only a wait tells why.
             state = self.semaphore.query()
-            if state != 1 and not ((state or nanoseconds) and _wait(self.semaphore, nanoseconds)):
+            if state != 1 and not ((state or nanoseconds) and politely(self.semaphore.wait, 1, nanoseconds)):
                 return False
             if self.statuses:
                 self.find_fault()
@@ -133,6 +137,7 @@ class Event:
     def wait(self, deadline: float | None = None) -> None:
         """Block until the operation has ended. `deadline` is a `time.monotonic()` value."""
         me = threading.get_ident()
+        self.awaited_from = min(self.awaited_from, time.monotonic())
         try:
             waiters.add(me)
             while not self.done:

@@ -296,8 +296,10 @@ class Queue:
             self._failures.append(event.failure)
 
     def is_idle(self) -> bool:
-        """Whether the newest operation is known to have ended."""
-        return self._last is None or self._last.done
+        """Whether all its work has ended."""
+        if self._flying:
+            self.retire(everywhere=False)
+        return not self._flying
 
     def pending(self) -> list[Event]:
         with self._lock:

@@ -1,5 +1,7 @@
 """Small calls of a model that come again, which replay the commands of an earlier one."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -11,6 +13,7 @@ from call_models import FEW, MANY, divider, load_model, operands
 import shortrt as srt
 from shortrt.execution import racing
 from shortrt.execution.direct import Direct
+from shortrt.execution.function import caller_of
 from shortrt.hal.modules import Context
 
 from support import pending, queues_calls
@@ -102,6 +105,83 @@ def test_a_replay_follows_branches_and_sizes_that_change(device, entered, monkey
         assert not entered
 
 
+@pytest.fixture
+def on_workers(async_device, monkeypatch):
+    """Calls that come again replay on the workers, however long they take and whenever they are read."""
+    monkeypatch.setattr(racing.Race, "runs_inline", lambda _: False)
+    monkeypatch.setattr(racing.Race, "may_wait", lambda _: True)
+
+
+def test_a_replay_on_the_workers(device, on_workers, entered):
+    program, x = load_model(BRANCHES, device), np.float32([1, -2, 0, 3])
+    for mode in (1, 0):
+        for n in range(1, 2 * WARM):
+            entered.clear()
+            y, at = program(x * n, mode)
+            assert (y.tolist(), at.tolist()) == ((-x * n if mode else abs(x * n)).tolist(), [[0, 1, 3]])
+        assert not entered
+    program(srt.asarray(x, device=device), srt.asarray(np.array(0), device=device))
+    assert entered == ["local-task"]  # whoever puts all arguments on the device gets a queued call
+
+    divide, (a, good, bad) = divider(device).instance(), operands(FEW)
+    for _ in range(WARM):
+        np.testing.assert_array_equal(divide(a, good), a)
+    with pending(late := srt.asarray(good, device=device)):
+        results = [divide(a, late), divide(2 * a, good)]
+    assert [y.tolist() for y in results] == [a.tolist(), (2 * a).tolist()]
+    with pytest.raises(srt.ArgumentError, match="zero in Div ratio"):
+        divide(a, bad).numpy()
+
+
+@pytest.mark.parametrize("is_inline", [True, False])
+def test_ctrl_c_in_a_replay_spoils_no_later_call(async_device, run_on, is_inline):
+    run_on(f"""
+        import random, signal
+        from call_models import divider, operands
+        from shortrt.execution.racing import Race
+        Race.runs_inline, Race.may_wait = lambda _: {is_inline}, lambda _: True
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        a, ones, _ = operands(1000)
+        for n in range(200):
+            if n % 4 == 0:
+                divide = divider(device).instance()
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
+                for _ in range(10_000):
+                    divide(a, ones).numpy()
+                raise AssertionError("the interrupt was lost")
+            except KeyboardInterrupt:
+                assert np.array_equal(divide(a * n, ones), a * n)
+    """)
+
+
+def test_only_a_caller_who_waits_for_short_calls_is_made_to():
+    def may_wait(awaited_from, ended_by):
+        race = racing.Race(is_small=False)
+        race.queued(0, SimpleNamespace(done=True, awaited_from=awaited_from, ended_by=ended_by))
+        return not race.runs_inline() and race.may_wait()
+
+    assert may_wait(1e-4, 2e-3)
+    assert not any([may_wait(1.5e-3, 2e-3), may_wait(np.inf, 2e-3), may_wait(1e-4, 0.02)])
+
+
+def test_a_closed_program_lets_go_of_its_replays_at_once(device):
+    divide = divider(device).instance()
+    results = [divide(*operands(FEW)[:2]) for _ in range(WARM)]
+    context = weakref.ref(caller_of(divide.main).context)
+    device.synchronize()
+    gc.disable()
+    try:
+        divide.close()
+        assert context() is None
+    finally:
+        gc.enable()
+    assert results[-1].tolist() == list(range(FEW))
+    with pytest.raises(srt.LoadError, match="closed"):
+        divide(*operands(FEW)[:2])
+
+
 def test_threads_share_a_replay(divide):
     a, ones, _ = operands(FEW)
 
@@ -163,10 +243,10 @@ def test_the_quicker_way_wins_even_after_a_bad_start(is_small, inline, queued, e
     for call in range(300):
         ways.append(race.runs_inline())
         if ways[-1]:
-            race.ran(0)
+            race.ran(0, is_inline=True)
         else:
-            race.queued(0, SimpleNamespace(done=True, ended_by=queued * (2.2 if call < 10 else 1)))
-    assert ways[30:].count(expected) >= 264
+            race.queued(0, SimpleNamespace(done=True, awaited_from=0, ended_by=queued * (2.2 if call < 10 else 1)))
+    assert ways[30:].count(expected) >= 262
 
 
 def test_a_long_call_stays_queued(async_device, entered):

@@ -12,7 +12,7 @@ from shortrt.compiler.backend.entry import COUNTERS, COUNTERS_TYPE, Entry
 from shortrt.compiler.backend.library import Batch
 from shortrt.compiler.backend.vm import BUFFER, FENCE, VIEW, Function, quoted
 from shortrt.compiler.contracts import Interface
-from shortrt.formats.vmfb.module import ADOPT, FAULTS, KEEP, RECYCLE, SEED, STATE
+from shortrt.formats.vmfb.module import ADOPT, FAULTS, KEEP, RECYCLE, REPLAY, SEED, STATE
 
 _DEVICE = "!vm.ref<!hal.device>"
 _WORDS = {
@@ -25,6 +25,7 @@ _WORDS = {
     "LIST": "!vm.list<?>",
     "RECYCLE": RECYCLE,
     "KEEP": KEEP,
+    "REPLAY": REPLAY,
     "DEVICE_MEMORY": 0x30,
     "DEVICE_USAGE": 0xC03,  # transfers and dispatches
     "CONSTANT_USAGE": 0x80C03,  # and it never changes

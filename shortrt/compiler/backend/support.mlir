@@ -215,6 +215,18 @@ vm.func private @submit(%signal: FENCE) attributes {noinline} {
   vm.return
 }
 
+vm.export @REPLAY
+vm.func @REPLAY(%commands: COMMANDS) {
+  %device = vm.global.load.ref @device : DEVICE
+  %any = vm.const.i64 -1
+  %none = vm.const.i64 0
+  %no_fence = vm.const.ref.zero : FENCE
+  %done = vm.call @fence() : () -> FENCE
+  vm.call @hal.device.queue.execute(%device, %any, %no_fence, %done, %commands, %none) : (DEVICE, i64, FENCE, FENCE, COMMANDS, i64) -> ()
+  vm.call @await(%done) : (FENCE) -> ()
+  vm.return
+}
+
 vm.func private @begin(%wait: FENCE) attributes {noinline} {
   %tape = vm.global.load.ref @next_tape : LIST
   %no_tape = vm.const.ref.zero : LIST
