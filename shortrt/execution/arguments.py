@@ -1,6 +1,6 @@
 """Checking a call's arguments against its signature, before the device sees any of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -63,10 +63,9 @@ class Input:
         if signature.unaligned and device.is_cpu and self.host_dtype is not None:
             self.alignment = self.host_dtype.itemsize
         fixed = [axis for axis, size in enumerate(value.shape or ()) if size is not None]
-        self._fixed_of = itemgetter(*fixed) if fixed else itemgetter(slice(0))
-        self._rank, self._fixed = (
-            (None, None) if value.shape is None else (len(value.shape), self._fixed_of(value.shape))
-        )
+        self._fixed_of: Callable[[tuple[Any, ...]], object] = itemgetter(*fixed) if fixed else itemgetter(slice(0))
+        self._rank = None if value.shape is None else len(value.shape)
+        self._fixed = self._fixed_of(value.shape or ())
         self._range = range(0)
         if value.dtype is not None and kind(value.dtype) in "iu" and BITS[value.dtype] >= 8:
             self._range = range(np.iinfo(value.dtype).min, np.iinfo(value.dtype).max + 1)

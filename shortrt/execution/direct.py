@@ -3,7 +3,6 @@
 There is nothing to gather, separate or write back, so this skips `marshal`. `call` gives `INDIRECT` for any other.
 """
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from shortrt.execution.arguments import Input, array_type
 from shortrt.execution.handles import exact_storage, is_direct, view_ref
 from shortrt.execution.lending import LEND_FROM, Patience
 from shortrt.execution.marshal import Passed
-from shortrt.execution.racing import Race, Races
+from shortrt.execution.racing import Race, Races, start
 from shortrt.execution.results import Results
 from shortrt.execution.signature import Signature
 from shortrt.hal.allocation import ALIGNMENT, Allocation, filled_buffer
@@ -92,14 +91,14 @@ class Direct:
                 inline = context.inline() if is_small else None
                 lends = inline is not None or self._patience.allows(lendable_bytes)
                 context = inline or context
-            lent, started = set(lendable if lends else ()), time.monotonic()
+            lent, started = set(lendable if lends else ()), start()
             results, event = self._invoke(context, arguments, reads, writes, lent)
         if race and not context.device.is_async:
             race.ran(started, is_inline=True)
         elif race and event:
             race.queued(started, event)
         if lendable and event is not None and context.device.is_async:
-            self._patience.note(event, started, lendable_bytes)
+            self._patience.note(event, started.clock, lendable_bytes)
             if lent:
                 event.wait()  # a failure raises when a result is read, as it does after any other call
         return results
@@ -154,8 +153,8 @@ class Direct:
             ref = outputs.get_as_ref(at)
             layout, nbytes = dense(tuple(ref.deref(BufferView).shape), dtype)
             if aliases is not None and type(home := arguments[aliases]) is DeviceArray:
-                start = home._start + (home._layout._offset * BITS[home._dtype] >> 3)
-                found.append(wrap(home._allocation, start, layout, dtype))
+                first = home._start + (home._layout._offset * BITS[home._dtype] >> 3)
+                found.append(wrap(home._allocation, first, layout, dtype))
                 continue
             allocation = _new(Allocation)  # as its constructor does, but the buffer is left for whoever needs it
             allocation.device, allocation.nbytes, allocation.origin = device, nbytes, label

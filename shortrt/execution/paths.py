@@ -3,7 +3,6 @@
 Making a short path costs several calls' time, so shapes get one only when they come again.
 """
 
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from shortrt.execution import replay
 from shortrt.execution.arguments import Input
 from shortrt.execution.caller import Caller
 from shortrt.execution.fast_path import fixed_call
-from shortrt.execution.racing import Race
+from shortrt.execution.racing import Race, start
 from shortrt.execution.replay import MISSED, SPOILED, Path
 from shortrt.hal.queue import running_task
 from shortrt.hal.recording import recorders
@@ -86,7 +85,7 @@ class _Paths:
         if recorders or len(args) != len(caller.inputs) or not _are_arrays(args):
             return _missing
         arguments = list(map(Input.check, caller.inputs, args))
-        race = caller.direct.races and caller.direct.races.find(arguments)
+        race = races.find(arguments) if (races := caller.direct.races) else None
         if len(self._paths) >= _KEPT_PATHS:
             self._paths.clear()
         # A circle of references would keep a closed program's memory until the next collection.
@@ -119,17 +118,17 @@ class _Ways:
         if is_inline not in self._replays:
             return self._make(is_inline, args)
         path = self._replays[is_inline]
-        if race is None or race.is_settled:
+        # A replay ends with a change of branch, and the general path then times that. No other path may go untimed.
+        if race is None or (race.is_settled and path):
             self._keep(path := path or self._fixed)
             return path(*args)
+        if path is None and not (is_inline and race.is_small):  # The general path times a trial.
+            return self._caller.call(*args)
+        started = start()
+        results = (path or self._fixed)(*args)
         if path is None:
-            if not (is_inline and race.is_small):  # The general path times a trial.
-                return self._caller.call(*args)
-            race.count()
-            return self._fixed(*args)
-        started = time.monotonic()
-        results = path(*args)
-        if results is not MISSED and results is not SPOILED:
+            race.count(started)
+        elif results is not MISSED and results is not SPOILED:
             race.ran(started, is_inline)
         return results
 
@@ -141,7 +140,8 @@ class _Ways:
         arguments, home = list(map(Input.check, caller.inputs, args)), caller.open_context()
         if any(type(x) is DeviceArray and x._allocation.writer for x in arguments):
             return MISSED
-        results, path = MISSED, None
+        results: Any = MISSED
+        path = None
         if context := home.inline() if is_inline else home:
             results, path = replay.record(caller, context, arguments, self._race.seconds if self._race else 0)
         if results is MISSED:

@@ -7,7 +7,7 @@ calls now and then take the other way, and are timed. Their results are the same
 import time
 from collections.abc import Sequence
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from shortrt.execution.signature import Signature
 from shortrt.hal.events import Event
@@ -18,7 +18,17 @@ _WORTH_WAITING_FOR = 4e-3  # seconds, beside which it hardly counts that a call 
 _HEAD_START = 1.1  # The caller's thread keeps closer to its best time.
 _HOPELESS = 2.5  # times the leader's time
 _TRIALS = 4  # calls in a row, since the first ones find cold caches and no short path
+_LONG_CALLS = 2  # on the caller's thread, after which it gets no more
 _KEPT = 256
+
+
+class Start(NamedTuple):
+    clock: float
+    work: float  # the thread's own time, which does not pass while another has its core
+
+
+def start() -> Start:
+    return Start(time.monotonic(), time.thread_time())
 
 
 class Race:
@@ -28,12 +38,13 @@ class Race:
         self.is_small = is_small  # the caller's thread leads
         self._inline = self._queued = inf
         self._calls = 0
+        self._long_calls = 0  # A model's values may pick a far longer branch than they did at first.
         self._is_awaited = False  # the last queued call, for most of its time
         self._last: tuple[Event, float] | None = None  # a queued call, and when it started
 
     @property
     def is_settled(self) -> bool:
-        return self._inline <= _TOO_SHORT_FOR_WORKERS
+        return self._inline <= _TOO_SHORT_FOR_WORKERS and self._long_calls < _LONG_CALLS
 
     @property
     def is_measured(self) -> bool:
@@ -62,17 +73,22 @@ class Race:
         """
         return self._is_awaited and self._queued < _WORTH_WAITING_FOR and self._into_trial() != 0
 
-    def count(self) -> None:
-        """A call that was not timed."""
+    def count(self, started: Start) -> None:
+        """A call that may have been queued, so that its time tells only if it is long."""
         self._calls += 1
+        is_late = time.monotonic() - started.clock > _WORTH_WAITING_FOR
+        if is_late and time.thread_time() - started.work > _WORTH_WAITING_FOR:
+            self._long_calls += 1
+            self.is_small &= self._long_calls < _LONG_CALLS
 
-    def ran(self, started: float, is_inline: bool) -> None:
-        self._calls += 1
-        self._enter(is_inline, time.monotonic() - started)
+    def ran(self, started: Start, is_inline: bool) -> None:
+        seconds = time.monotonic() - started.clock
+        self.count(started)
+        self._enter(is_inline, seconds)
 
-    def queued(self, started: float, event: Event) -> None:
+    def queued(self, started: Start, event: Event) -> None:
         self._calls += 1
-        self._last = event, started
+        self._last = event, started.clock
 
     def _enter(self, is_inline: bool, seconds: float) -> None:
         if is_inline:
@@ -81,7 +97,7 @@ class Race:
             self._queued = min(self._queued, seconds)
         if self.is_measured:
             self.is_small = self._inline <= min(self._queued * _HEAD_START, _TOO_LONG_FOR_THE_CALLER)
-        self.is_small |= self.is_settled
+        self.is_small = (self.is_small or self.is_settled) and self._long_calls < _LONG_CALLS
 
     def _into_trial(self) -> int:
         """The calls since the last trial began. One does at 4, 16, 64 and so on, as the cores may be busy at first."""
@@ -92,7 +108,7 @@ class Race:
         """Whether the other way might win."""
         if self.is_small:
             return not self.is_settled
-        is_hopeless = self._queued * _HOPELESS < self._inline < inf
+        is_hopeless = self._queued * _HOPELESS < self._inline < inf or self._long_calls >= _LONG_CALLS
         return self._queued < _TOO_LONG_FOR_THE_CALLER and not is_hopeless
 
 

@@ -81,7 +81,7 @@ def _replay(
     locks, held, lock, freed = device.locks, device.locks.held, context.lock, device.freed
     forms = [(x, Layout(x.shape), x.dtype, x.nbytes, partial(freed.append, x.nbytes)) for x in memories]
     is_single = len(memories) == 1
-    steps = [tuple(stretch) for stretch in stretches]  # which unpack sooner
+    steps = [(run, read) for run, read in stretches]  # as plain tuples, which unpack sooner
     new, ndarray = object.__new__, np.ndarray
     is_sound = True
 

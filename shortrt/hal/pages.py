@@ -71,7 +71,7 @@ class _Tracker:
 
     def is_written(self, question: bytearray) -> bool:
         try:
-            return fcntl.ioctl(self._tables, _SCAN, question) != 0
+            return bool(fcntl.ioctl(self._tables, _SCAN, question))
         except OSError:  # they were never registered, or other memory has been mapped there
             return True
 

@@ -66,4 +66,5 @@ def _runner(context: Context, commands: Any) -> Callable[[], object]:
         replay = context.modules[0].vm.lookup_function(REPLAY)
         return partial(politely, context.vm.invoke, replay, value_list([commands]), ValueList(0))
     no_fence = device.queue.no_fence
-    return partial(*device.prepare_hal("device.queue.execute", device.ref, -1, no_fence, no_fence, commands, 0))
+    invoke, *given = device.prepare_hal("device.queue.execute", device.ref, -1, no_fence, no_fence, commands, 0)
+    return partial(invoke, *given)

@@ -88,4 +88,4 @@ def _window(part: Range) -> memoryview:
 
 
 def _digest(weight: Any) -> bytes:
-    return xxh3_128_digest(to_numpy(weight).reshape(-1).view(np.uint8))
+    return xxh3_128_digest(to_numpy(weight).reshape(-1).view(np.uint8).data)

@@ -19,6 +19,7 @@ from shortrt.hal.modules import Context
 from support import pending, queues_calls
 
 pytestmark = pytest.mark.needs_compiler
+START = racing.Start(0, 0)
 WARM = 8  # calls, after which there is a short path
 
 BRANCHES = """(float[n] x, int64 mode) => (float[n] y, int64[1, m] at) <int64 one = {1}> {
@@ -159,7 +160,7 @@ def test_ctrl_c_in_a_replay_spoils_no_later_call(async_device, run_on, is_inline
 def test_only_a_caller_who_waits_for_short_calls_is_made_to():
     def may_wait(awaited_from, ended_by):
         race = racing.Race(is_small=False)
-        race.queued(0, SimpleNamespace(done=True, awaited_from=awaited_from, ended_by=ended_by))
+        race.queued(START, SimpleNamespace(done=True, awaited_from=awaited_from, ended_by=ended_by))
         return not race.runs_inline() and race.may_wait()
 
     assert may_wait(1e-4, 2e-3)
@@ -238,15 +239,25 @@ def test_state_is_one_wherever_a_call_runs(device, entered):
     ],
 )
 def test_the_quicker_way_wins_even_after_a_bad_start(is_small, inline, queued, expected, monkeypatch):
-    monkeypatch.setattr(racing, "time", SimpleNamespace(monotonic=lambda: inline))
+    monkeypatch.setattr(racing, "time", SimpleNamespace(monotonic=lambda: inline, thread_time=lambda: inline))
     race, ways = racing.Race(is_small), []
     for call in range(300):
         ways.append(race.runs_inline())
         if ways[-1]:
-            race.ran(0, is_inline=True)
+            race.ran(START, is_inline=True)
         else:
-            race.queued(0, SimpleNamespace(done=True, awaited_from=0, ended_by=queued * (2.2 if call < 10 else 1)))
+            race.queued(START, SimpleNamespace(done=True, awaited_from=0, ended_by=queued * (2.2 if call < 10 else 1)))
     assert ways[30:].count(expected) >= 262
+
+
+@pytest.mark.parametrize("was_busy", [True, False])
+def test_a_model_that_turns_to_a_long_branch_goes_to_the_workers(was_busy, monkeypatch):
+    race = racing.Race(is_small=True)
+    for seconds in (2e-5, 2e-5, 0.05, 2e-5, 0.05, 2e-5):
+        clocks = SimpleNamespace(monotonic=lambda s=seconds: s, thread_time=lambda s=seconds: s * was_busy)
+        monkeypatch.setattr(racing, "time", clocks)
+        race.ran(START, is_inline=True)
+    assert race.runs_inline() == race.is_settled != was_busy
 
 
 def test_a_long_call_stays_queued(async_device, entered):
