@@ -33,7 +33,7 @@ class Function:
         self._restore = restore
         self.__call__ = self._flat = fast_call(caller) or caller.call
         if seeder and is_pytorchs(caller.signature):
-            self.__call__ = self._flat = seeded_by_torch(self._flat, seeder.call)
+            self.__call__ = self._flat = seeded_by_torch(self._flat, seeder)
         if caller.signature.structure:
             from shortrt.execution.structure import Structure
 
