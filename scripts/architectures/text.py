@@ -12,7 +12,7 @@ _DECODER = _LAYER | {"num_key_value_heads": 2, "head_dim": 8}
 _POOLED = "last_hidden_state pooler_output"
 _TINY_AXES = {"batch": (2, 3, 1), "length": (11, 7, 18)}
 _USUAL_AXES = {"batch": (2, 1), "length": (128, 384)}
-_LARGE = {"length": 512}
+_LARGE = {"length": 384}
 
 
 def _tiny(**options: Any) -> Size:
