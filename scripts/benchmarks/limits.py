@@ -1,6 +1,7 @@
 """Probes of what this CPU can do at most: its float32 arithmetic, and its reading of memory."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -16,7 +17,7 @@ from benchmarks.turns import turn
 
 Probe = Callable[[], object]
 _LEAST_READ, _MOST_READ = 2**16, 2**28  # bytes; the latter is more than a cache holds
-_SECONDS = 0.3
+_SECONDS = 0.1  # of one look at a probe
 
 
 def peak_probe(on: srt.Device) -> tuple[Probe, int]:
@@ -58,19 +59,33 @@ def bandwidth_probe(on: srt.Device, nbytes: int, parts: int = 64, passes: int = 
     return lambda: read(ones).numpy()
 
 
+class _Rate:
+    """The best that a probe has done in any look so far. A busy moment would raise a floor, and excuse a slow model."""
+
+    def __init__(self, probe: Probe, amount: int) -> None:
+        self._probe, self._amount, self._least = probe, amount, math.inf
+
+    def look(self) -> float:
+        self._least = min(self._least, *turn(self._probe, _SECONDS))
+        return self._amount / self._least
+
+
 @functools.cache
+def _arithmetic(threads: int) -> _Rate:
+    return _Rate(*peak_probe(device(threads)))
+
+
+@functools.cache
+def _reading(threads: int, nbytes: int) -> _Rate:
+    return _Rate(bandwidth_probe(device(threads), nbytes, threads, _MOST_READ // nbytes), _MOST_READ)
+
+
 def peak(threads: int) -> float:
-    """Operations a second. The best call counts, so that a busy moment excuses no model."""
-    probe, operations = peak_probe(device(threads))
-    return operations / min(turn(probe, _SECONDS))
+    """Operations a second."""
+    return _arithmetic(threads).look()
 
 
 def bandwidth(threads: int, nbytes: int) -> float:
     """Bytes a second, for about this many that are read again and again, and so come from a cache if they fit."""
-    return _bandwidth(threads, min(max(1 << nbytes.bit_length() - 1, _LEAST_READ), _MOST_READ))
-
-
-@functools.cache
-def _bandwidth(threads: int, nbytes: int) -> float:
-    probe = bandwidth_probe(device(threads), nbytes, threads, _MOST_READ // nbytes)
-    return _MOST_READ / min(turn(probe, _SECONDS))
+    power_of_two = 2 ** (nbytes.bit_length() - 1)
+    return _reading(threads, min(max(power_of_two, _LEAST_READ), _MOST_READ)).look()

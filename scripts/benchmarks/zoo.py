@@ -116,13 +116,13 @@ def summary(group: str, rows: dict[str, Row]) -> Iterator[Row]:
 
 def run() -> Iterator[Row]:
     counts = sorted({1 if each == "one" else THREADS for each in settings.threads})
-    for threads in counts:
-        yield Row("the peak", peak(threads) / 1e9, unit="GFLOP/s", setting=setting(threads=threads))
-        yield Row("memory bandwidth", bandwidth(threads, 2**30) / 1e9, unit="GB/s", setting=setting(threads=threads))
     groups: dict[str, dict[str, Row]] = defaultdict(dict)
     for size, name, threads in itertools.product(settings.sizes, settings.models or ARCHITECTURES, counts):
         for group, row in measure(subject(name, size), threads, settings.interfaces):
             groups[group][name] = row
             yield row
+    for threads in counts:
+        yield Row(f"the peak of {threads} thread(s)", peak(threads) / 1e9, unit="GFLOP/s")
+        yield Row(f"memory bandwidth of {threads} thread(s)", bandwidth(threads, 2**30) / 1e9, unit="GB/s")
     for group, rows in groups.items():
         yield from summary(group, rows)
