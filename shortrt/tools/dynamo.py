@@ -174,8 +174,8 @@ class _Built:
 
 def _as_array(tensor: Any) -> Array:
     try:
-        array: Array = tensor.numpy(force=True)
-    except TypeError:  # NumPy itself lacks the type
+        array: Array = tensor.numpy()
+    except (TypeError, RuntimeError):  # it needs a gradient, lies on a GPU, or has a type that NumPy itself lacks
         return to_numpy(tensor)
     return array
 
