@@ -6,7 +6,7 @@ import pytest
 import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver.recipes import Machine, Recipe
-from shortrt.kernels.layers.window import Window
+from shortrt.kernels.layers.image import Window
 from shortrt.kernels.layers.winograd.choosing import choose_tiling
 
 from onnx_support import Net, prepared, reference

@@ -13,13 +13,15 @@ from shortrt.formats.vmfb.cpu import has_feature
 from shortrt.kernels.language.host import Host
 from shortrt.kernels.layers import winograd
 from shortrt.kernels.layers.attention import Transposed, attention, merge
+from shortrt.kernels.layers.convolution import convolution
 from shortrt.kernels.layers.epilogue import Epilogue, Step
+from shortrt.kernels.layers.image import Window
 from shortrt.kernels.layers.lookup import lookup
 from shortrt.kernels.layers.normalization import normalization
-from shortrt.kernels.layers.product import Part, convolution, dense
+from shortrt.kernels.layers.product import Part, dense
 from shortrt.kernels.layers.projection import embed, project
 from shortrt.kernels.layers.rotary import rotate, rotations
-from shortrt.kernels.layers.window import Window, per_channel
+from shortrt.kernels.layers.window import per_channel
 from shortrt.kernels.layers.winograd.transforms import Axis, tile_weights
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.targets.table import CPUS as TARGETS

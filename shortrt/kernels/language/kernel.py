@@ -173,7 +173,7 @@ class Kernel(Code):
         self.first_item = start
         return self._item  # `body` closes its loop
 
-    def scratch(self, floats: int) -> Pointer:
+    def scratch(self, floats: Index) -> Pointer:
         """Memory that a CPU's run of items has to itself, where the stack is too small. It is one more result."""
         return self.output([self.grid, floats]) + Value(self, "%group", "index") * floats
 

@@ -17,7 +17,7 @@ from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, product, unravel
 from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.layers.epilogue import Epilogue, Output
-from shortrt.kernels.layers.window import Image, Window
+from shortrt.kernels.layers.image import Image, Window
 from shortrt.kernels.targets.machine import Machine
 
 _TERMS = 4

@@ -1,24 +1,21 @@
-"""Products: dense layers, those of two tensors, and convolutions as products whose rows are gathered on the fly."""
+"""Products with weights: how their tiles are shared out, and dense layers."""
 
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
-from shortrt.kernels.language.pointers import WIDTHS, Pointer
+from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, product, unravel
 from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.layers.epilogue import Epilogue, Output
 from shortrt.kernels.layers.pairs import Pairs, suits_pairs
-from shortrt.kernels.layers.panels import Factor, Panels, Place, Repacked, choose_tile, on_stack
+from shortrt.kernels.layers.panels import Factor, Panels, Place, Repacked
 from shortrt.kernels.layers.rows import Rows
-from shortrt.kernels.layers.sums import summing
-from shortrt.kernels.layers.window import Image, Window
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packed import Packed
 from shortrt.kernels.weights.types import Weight
@@ -158,110 +155,20 @@ def repacked_dense(machine: Machine, x: Tensor, weights: Repacked, epilogue: Epi
     return multiply(k, [Tiles(k, positions, {epilogue.source: factor}, epilogue)], in_rows(pointer, length))
 
 
-def _dot(x: Tensor, weights: Array) -> Dot | None:
-    return None if x.element == "f32" else Dot.of(x.element, weights)
+def dot_for(given: str, weights: Array) -> Dot | None:
+    return None if given == "f32" else Dot.of(given, weights)
 
 
-def _packed(k: Kernel, weights: Array, element: str, rows: Index, x: Tensor, may_pair: bool) -> Factor:
-    """For weights [groups, pieces, depth, columns]. `Pairs` take a kernel to themselves."""
+def packed_factor(k: Kernel, weights: Array, element: str, rows: Index, given: str, may_pair: bool) -> Factor:
+    """For weights [groups, pieces, depth, columns] and rows of `given` elements. `Pairs` take a kernel to themselves."""
     groups, pieces, depth, columns = weights.shape
-    is_plain = may_pair and groups == 1 and x.element == element == "f32"
+    is_plain = may_pair and groups == 1 and given == element == "f32"
     if is_plain and suits_pairs(k.machine, rows, pieces * depth, columns):
         return Pairs(k, weights[0], rows)
-    return Panels(k, weights, element, rows, _dot(x, weights))
+    return Panels(k, weights, element, rows, dot_for(given, weights))
 
 
 def _panels(k: Kernel, weight: Weight, rows: Index, x: Tensor, is_alone: bool) -> Factor:
     array = np.asarray(weight.home)
     grouped = array.reshape(-1, 1, *array.shape[-2:]).swapaxes(-1, -2)
-    return _packed(k, grouped, weight.type.element, rows, x, is_alone)
-
-
-def convolution(
-    machine: Machine,
-    x: Tensor,
-    window: Window,
-    weights: Array | Repacked,
-    epilogue: Epilogue,
-    fill: Tensor | float = 0.0,
-    skips: bool = False,
-) -> Kernel:
-    """x[batch, *spatial, channels], padded with `fill`, convolved by weights[*window, a group's channels, columns].
-
-    With `skips`, taps that fall on the padding may be left out, which is right for zeros and finite weights.
-    """
-    k = Kernel("convolution", machine)
-    image = Image(k, x, window, fill)
-    taps, groups = window.sizes, image.channels // weights.shape[-2]
-    if groups == 1 and window.dilations[-1] == 1 and not any(window.before + window.after):
-        taps = (*taps[:-1], 1)  # the taps along the last axis are one run of memory
-
-    def pixel(corner: Sequence[Value], piece: Index) -> Pointer:
-        return image.pixel(corner, unravel(k.lift(piece, "index"), taps))
-
-    def locate(rows: Sequence[Value]) -> Sequence[Callable[[Index], Pointer]]:
-        if {*window.sizes, *window.strides} == {1} and not any(window.before + window.after):
-            return in_rows(image.pointer, image.channels)(rows)
-        return [partial(pixel, corner) for corner in image.corners(rows)]
-
-    if isinstance(weights, Repacked):
-        shape = (1, math.prod(taps), math.prod(weights.shape[:-1]) // math.prod(taps), weights.shape[-1])
-        factor: Factor = Panels(k, weights._replace(shape=shape), "f32", product(image.positions))
-    else:
-        grouped = np.moveaxis(weights.reshape(math.prod(taps), -1, groups, weights.shape[-1] // groups), 2, 0)
-        factor = _packed(k, grouped, "f32", product(image.positions), x, may_pair=not skips)
-        if skips and isinstance(factor, Panels):
-            factor.zeros = image.fill
-    return multiply(k, [Tiles(k, image.positions, {epilogue.source: factor}, epilogue)], locate)
-
-
-def _broadcast(k: Kernel, m: Index, n: Index) -> Index:
-    if m == 1 or n == 1:
-        return n if m == 1 else m
-    whole = m if isinstance(m, int) else n if isinstance(n, int) else k.select(k.compare("eq", m, 1), n, m)
-    for size in (m, n):
-        if isinstance(size, Value):
-            k.require_equal([k.select(k.compare("eq", size, 1), whole, size)], [whole])
-    return whole
-
-
-def matrices(machine: Machine, a: Tensor, b: Tensor, epilogue: Epilogue) -> Kernel:
-    """a[..., rows, depth] times b[..., depth, columns], which have as many axes. A leading one of 1 is broadcast.
-
-    Their elements have 4 or 8 bytes.
-    """
-    k = Kernel("matrices", machine._replace(lanes=machine.lanes * 4 // WIDTHS[a.element]))
-    (left, (*first, rows, depth)), (right, (*second, length, columns)) = k.input(a), k.input(b)
-    pairs = list(zip(first, second, strict=True))
-    k.require_equal([depth], [length])
-    batch = [_broadcast(k, m, n) for m, n in pairs]
-    tile = choose_tile(k.machine, rows, columns if isinstance(columns, int) else 840 * k.lanes)
-    width, output = tile.vectors * k.lanes, Output(k, [*batch, rows, columns], epilogue)
-    grid = [product(batch), ceil_div(columns, width), ceil_div(rows, tile.rows)]
-    matrix, panel, down = unravel(k.distribute(product(grid), (depth + 1) * tile.rows * tile.vectors), grid)
-    top, start, starts = down * tile.rows, panel * width, [k.lift(0, "index")] * 2
-    for place, pair in zip(unravel(matrix, batch), pairs, strict=True):
-        starts = [at * size + k.at_most(place, size - 1) for at, size in zip(starts, pair, strict=True)]
-    pointers = [left + (starts[0] * rows + k.at_most(top + r, rows - 1)) * depth for r in range(tile.rows)]
-    source, sums = (
-        right + (starts[1] * depth * columns + start),
-        [k.lift(0, a.element, k.lanes)] * (tile.rows * tile.vectors),
-    )
-
-    def run(count: "Index | None") -> None:
-        for i in summing(k, depth, 1, sums):
-            places = range(0, width, k.lanes)
-            factors = [(source + (i * columns + at)).load(None if count is None else count - at) for at in places]
-            for at, (x, factor) in enumerate(itertools.product([(row + i).read() for row in pointers], factors)):
-                sums[at] = k.fma(x, factor, sums[at]) if x.is_float else x * factor + sums[at]
-
-    for _ in k.when(k.compare("sle", start + width, columns), sums):
-        run(None)
-    for _ in k.when(k.compare("sgt", start + width, columns), sums) if columns % width else ():
-        run(columns - start)
-    finished = on_stack(k, sums, width)
-    for r in k.up_to(rows - top, tile.rows):
-        for column in k.range(0, k.at_most(width, columns - start), k.lanes):
-            count = columns - start - column if columns % k.lanes else None
-            output.store(matrix * rows + top + r, start + column, finished(r, column), count)
-    return k
+    return packed_factor(k, grouped, weight.type.element, rows, x.element, is_alone)

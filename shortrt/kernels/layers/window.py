@@ -1,101 +1,37 @@
-"""Sliding windows over channels-last images of any rank, and the kernels that treat each channel alone."""
+"""The kernels that slide a window over each channel alone."""
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Mapping, Sequence
 
 from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
-from shortrt.kernels.language.pointers import Pointer, choose
-from shortrt.kernels.language.values import Index, Value, ceil_div, product, unravel
+from shortrt.kernels.language.values import Value, ceil_div, product, unravel
 from shortrt.kernels.layers.epilogue import Epilogue, Output
+from shortrt.kernels.layers.image import Image, Window
 from shortrt.kernels.targets.machine import Machine
 
-WORTH_SKIPPING = 0.72  # a share of taps inside the image, below which a convolution tests for the others
 _RUN, _MOST_TAPS_IN_A_RUN = 4, 49  # beyond which the code would take long to compile
 
 
-@dataclass(frozen=True)
-class Window:
-    """One entry for each spatial axis. `before` and `after` are the padding."""
-
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    before: tuple[int, ...]
-    after: tuple[int, ...]
-
-    def slack(self, axis: int, size: Index) -> Index:
-        """How far the window can move along an axis of that size."""
-        reach = (self.sizes[axis] - 1) * self.dilations[axis] + 1
-        return size + (self.before[axis] + self.after[axis] - reach)
-
-    def positions(self, axis: int, size: Index) -> Index:
-        return self.slack(axis, size) // self.strides[axis] + 1
-
-    def share_inside(self, result: Sequence[int]) -> float:
-        """Of all the taps for a result of these spatial sizes, those that do not fall on padding."""
-        share = 1.0
-        for axis, count in enumerate(result):
-            starts = np.arange(count) * self.strides[axis]
-            places = starts[:, None] + np.arange(self.sizes[axis]) * self.dilations[axis]
-            share *= float(np.mean((self.before[axis] <= places) & (places <= places.max() - self.after[axis])))
-        return share
+def tap_offsets(window: Window, run: int) -> list[int]:
+    """The pixels of a line that a run of neighbouring results reads."""
+    stride, dilation = window.strides[-1], window.dilations[-1]
+    return sorted({at * stride + tap * dilation for at in range(run) for tap in range(window.sizes[-1])})
 
 
-class Image:
-    """An input of shape [batch, *spatial, channels], as seen through a window. Outside it lies `fill`."""
-
-    def __init__(
-        self, k: Kernel, x: Tensor, window: Window, fill: Tensor | float = 0.0, overhangs: bool = False
-    ) -> None:
-        """With `overhangs`, taps beyond the window's padding are read too."""
-        self._k, self._window = k, window
-        self.pointer, (batch, *self.sizes, channels) = k.input(x)
-        assert isinstance(channels, int)
-        self.channels = channels
-        self.fill = None
-        if overhangs or any(window.before + window.after):
-            self.fill = k.input(fill).pointer if isinstance(fill, Tensor) else k.constant(np.full(channels, fill))
-        self.positions: list[Index] = [batch]  # the result's shape, less its channels
-        for axis, size in enumerate(self.sizes):
-            if isinstance(slack := window.slack(axis, size), Value):
-                k.require(k.compare("sge", slack, 0), "an input is smaller than the window that slides over it")
-            self.positions.append(window.positions(axis, size))
-
-    def corner(self, position: Value) -> list[Value]:
-        """The batch index and first coordinates of the window at a position, counted in row-major order."""
-        return self.corner_at(unravel(position, self.positions))
-
-    def corners(self, positions: Sequence[Value]) -> list[list[Value]]:
-        """The same for positions of which each equals the last or follows it. Counting on is faster than dividing."""
-        k, places = self._k, [unravel(positions[0], self.positions)]
-        for last, position in itertools.pairwise(positions):
-            place, carry = list(places[-1]), position - last
-            for axis in range(len(place) - 1, 0, -1):
-                wraps = k.compare("eq", moved := place[axis] + carry, self.positions[axis])
-                place[axis], carry = k.select(wraps, 0, moved), k.select(wraps, 1, 0)
-            places.append([place[0] + carry, *place[1:]])
-        return list(map(self.corner_at, places))
-
-    def corner_at(self, place: Sequence[Value]) -> list[Value]:
-        batch, *coordinates = place
-        steps = zip(coordinates, self._window.strides, self._window.before, strict=True)
-        return [batch, *(coordinate * stride - before for coordinate, stride, before in steps)]
-
-    def pixel(self, corner: Sequence[Value], tap: Sequence[Index]) -> Pointer:
-        """A pointer to the channels under one tap of a window."""
-        k, (index, *starts) = self._k, corner
-        inside = k.compare("eq", 0, 0)
-        for start, step, dilation, size in zip(starts, tap, self._window.dilations, self.sizes, strict=True):
-            coordinate = start + step * dilation
-            inside = inside & k.compare("ult", coordinate, size)
-            index = index * size + coordinate
-        pointer = self.pointer + index * self.channels
-        return pointer if self.fill is None else choose(inside, pointer, self.fill)
+def slide(
+    window: Window, pixels: Mapping[int, Value], weights: Sequence[Value] | None, results: list[Value]
+) -> list[Value]:
+    """A run of results with one more line of its window: a weighted sum, or without weights a maximum."""
+    k = results[0].code
+    for tap in range(window.sizes[-1]):
+        under = [pixels[at * window.strides[-1] + tap * window.dilations[-1]] for at in range(len(results))]
+        if weights is None:
+            results = [k.apply("arith.maximumf", *pair) for pair in zip(results, under, strict=True)]
+        else:
+            results = [k.fma(x, weights[tap], total) for x, total in zip(under, results, strict=True)]
+    return results
 
 
 def per_channel(
@@ -117,8 +53,7 @@ def per_channel(
     left *= run
     start = item // grid[-1] * length + left
     *corner, first = image.corner_at([*place, left])
-    stride, dilation, finished = window.strides[-1], window.dilations[-1], k.stack(run * k.lanes)
-    offsets = sorted({at * stride + tap * dilation for at in range(run) for tap in range(window.sizes[-1])})
+    stride, finished, offsets = window.strides[-1], k.stack(run * k.lanes), tap_offsets(window, run)
     # Without padding nothing stands in for the pixels past the edge, which the end of a short last run would read.
     places = [
         first + at if any(window.before + window.after) else k.at_most(first + at, image.sizes[-1] - 1)
@@ -134,13 +69,9 @@ def per_channel(
             # The hardware loses track of so many streams. Only the last lines are new to this row of results.
             for pointer in pointers[-run * stride :] if len(pixels) - line <= window.strides[0] else ():
                 (pointer + column + 2 * run * stride * channels).prefetch()
-            for tap in range(window.sizes[-1]):
-                under = [taps[at * stride + tap * dilation] for at in range(run)]
-                if factors is None:
-                    results = [k.apply("arith.maximumf", *pair) for pair in zip(results, under, strict=True)]
-                else:
-                    factor = (factors + column + (line * window.sizes[-1] + tap) * channels).load(count)
-                    results = [k.fma(x, factor, total) for x, total in zip(under, results, strict=True)]
+            own = range(line * window.sizes[-1], (line + 1) * window.sizes[-1])
+            loaded = None if factors is None else [(factors + column + tap * channels).load(count) for tap in own]
+            results = slide(window, taps, loaded, results)
         for at, result in enumerate(results):
             (finished + at * k.lanes).store(result)
         for i in k.range(0, k.at_most(run, length - left)):

@@ -17,7 +17,7 @@ from shortrt.compiler.graph.operators.tensors import indexed, new_axis, number, 
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import BITS, TO_MLIR
 from shortrt.kernels.layers.epilogue import Epilogue
-from shortrt.kernels.layers.product import matrices
+from shortrt.kernels.layers.matrices import matrices
 
 _COMBINERS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul"}
 _WORTH_TILES = 4  # rows, columns and terms
@@ -114,6 +114,10 @@ def _concatenation(graph: Graph, node: Node) -> Result:
     """Each of many parts is written into its place by a dispatch of its own."""
     if len(node.inputs) <= _MOST_PARTS or BITS.get(dtype(node.outputs[0])) == 4:
         return None
+    if sum(kind(user) == "Concat" for user in operands(node)[0].consumers()) > 1:
+        # A list that grows, as a DenseNet's does, is joined again and again. All of those share the copy of its start.
+        start = graph.again(node, *operands(node)[:_MOST_PARTS])[0]
+        return graph.again(node, start, *operands(node)[_MOST_PARTS:])
     shape, element = dims(node.outputs[0]), dtype(node.outputs[0])
     axis, whole = attributes(node)["axis"] % len(shape), graph.own("Empty", [], shape, element, shape)
     starts = itertools.accumulate((dims(x)[axis] for x in operands(node)), initial=0)

@@ -14,7 +14,7 @@ from shortrt.compiler.graph.operators.primitives import Taps, window
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import arange, full, indexed, pick, take_along
 from shortrt.compiler.graph.sizes import Dims, Size
-from shortrt.kernels.layers.window import Window
+from shortrt.kernels.layers.image import Window
 from shortrt.kernels.primitives.reductions import neutral
 
 _SMALL_WINDOW = 9  # elements

@@ -2,6 +2,7 @@
 
 from onnx_ir import Node, Value
 
+from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import OWN, attributes, dims, kind, only_user, operands, rank, scalar
 from shortrt.compiler.graph.operators.shaping import permutation
 from shortrt.compiler.graph.recognition.layers import Attention
@@ -35,7 +36,8 @@ def attention(first: Node) -> Attention | None:
     if ones[0] != ones[1] or [size == 1 for size in dims(scores)] != [size == 1 for size in dims(weights)]:
         return None
     (query, query_scale), (key, key_scale) = map(_unscaled, given[:2])
-    found = [_untransposed(value, keep_last=at == 0) for at, value in enumerate((query, key, given[2]))]
+    found = [(*_untransposed(query, keep_last=True), 1)]
+    found += [_unrepeated(*_untransposed(value, keep_last=False)) for value in (key, given[2])]
     result, axes = second.outputs[0], list(range(count))
     last = only_user(result)
     if last is not None and kind(last) == "Transpose" and permutation(last)[-1] == count - 1:
@@ -73,3 +75,18 @@ def _untransposed(value: Value, keep_last: bool) -> tuple[Value, list[int]]:
     if node is not None and kind(node) == "Transpose" and (not keep_last or permutation(node)[-1] == axes[-1]):
         value, axes = operands(node)[0], permutation(node)
     return value, axes
+
+
+def _unrepeated(value: Value, axes: list[int]) -> tuple[Value, list[int], int]:
+    """Look through the copies of a head by which a group of queries shares it."""
+    merge = value.producer()
+    expand = operands(merge)[0].producer() if kind(merge) == f"{OWN}.Reshape" else None
+    if len(axes) < 3 or expand is None or kind(expand) != f"{OWN}.Expand" or rank(expand.outputs[0]) != len(axes) + 1:
+        return value, axes, 1
+    at, source, spread = axes[-3], operands(expand)[0], dims(expand.outputs[0])
+    before, (heads, repeats), after = spread[:at], spread[at : at + 2], spread[at + 2 :]
+    if not sizes.is_fixed([heads, repeats]) or dims(value) != (*before, heads * repeats, *after):
+        return value, axes, 1
+    if dims(source) != (*before, heads, 1, *after):
+        return value, axes, 1
+    return source, [axis + (axis > at) for axis in axes], repeats

@@ -8,7 +8,7 @@ from onnx_ir import Node, Value
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import Array
 from shortrt.kernels.layers.attention import Zeros
-from shortrt.kernels.layers.window import Window
+from shortrt.kernels.layers.image import Window
 
 
 class Unsuited(Exception):
@@ -85,7 +85,8 @@ class GroupNorm(NamedTuple):
 
 
 class Attention(NamedTuple):
-    operands: Sequence[tuple[Value, Sequence[int]]]  # Q, the transpose of K, and V, each with the order of its axes
+    # Q, the transpose of K, and V, each with the order of its axes and how often each of its heads is repeated
+    operands: Sequence[tuple[Value, Sequence[int], int]]
     result: Value
     axes: Sequence[int]  # by which the result is transposed
     scale: float

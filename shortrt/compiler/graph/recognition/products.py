@@ -8,7 +8,7 @@ from shortrt.compiler.graph.core import attributes, constant, dims, kind, operan
 from shortrt.compiler.graph.operators.blocks import BLOCKS
 from shortrt.compiler.graph.operators.pools import read_window
 from shortrt.compiler.graph.recognition.layers import Conv, Dense, Filter, Matrices, PackedDense, Pool, Unsuited
-from shortrt.kernels.layers.window import Window
+from shortrt.kernels.layers.image import Window
 
 
 def dense(node: Node) -> Dense | Matrices | PackedDense:

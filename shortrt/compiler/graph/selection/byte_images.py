@@ -16,8 +16,8 @@ from shortrt.compiler.graph.selection.fusion import Fuser
 from shortrt.compiler.graph.selection.reuse import Call
 from shortrt.kernels.language.kernel import Tensor
 from shortrt.kernels.layers import byte_windows
+from shortrt.kernels.layers.convolution import convolution
 from shortrt.kernels.layers.epilogue import Epilogue, Step
-from shortrt.kernels.layers.product import convolution
 from shortrt.kernels.targets.machine import Machine
 
 _TERMS = 4  # of a word

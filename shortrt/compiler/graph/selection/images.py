@@ -7,24 +7,29 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import OWN, dims, kind, operands
+from shortrt.compiler.graph.core import OWN, dims, kind, only_user, operands
 from shortrt.compiler.graph.operators.resizing import resize_taps
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import arange, indexed, pick
+from shortrt.compiler.graph.recognition import products
 from shortrt.compiler.graph.recognition.layers import Conv, Filter, GroupNorm, Pool, Unsuited
 from shortrt.compiler.graph.selection.byte_images import pool_of_levels, thin_convolution
 from shortrt.compiler.graph.selection.factors import Operands, choose_operands, repacked, rounded
 from shortrt.compiler.graph.selection.fusion import Fuser, with_bias
+from shortrt.compiler.graph.selection.joining import joined
 from shortrt.compiler.graph.selection.layouts import channels_last, is_computed_last, replace_by_last
 from shortrt.compiler.graph.selection.reuse import Call
 from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Tensor
 from shortrt.kernels.layers import normalization, winograd
+from shortrt.kernels.layers.convolution import convolution
 from shortrt.kernels.layers.elements import elementwise
 from shortrt.kernels.layers.epilogue import Epilogue, Step
+from shortrt.kernels.layers.expansion import Stage, expansion
+from shortrt.kernels.layers.image import WORTH_SKIPPING, Window
 from shortrt.kernels.layers.moving import Taps, resample
-from shortrt.kernels.layers.product import Part, convolution, dense
-from shortrt.kernels.layers.window import WORTH_SKIPPING, Window, per_channel
+from shortrt.kernels.layers.product import Part, dense
+from shortrt.kernels.layers.window import per_channel
 from shortrt.kernels.layers.winograd.choosing import WHOLE, choose_tiling, suits_blocks, suits_integers
 from shortrt.kernels.layers.winograd.transforms import tile_weights
 from shortrt.kernels.targets.machine import Machine
@@ -32,6 +37,7 @@ from shortrt.kernels.weights.types import Weight
 
 _MOST_TAPS = 81  # of a pool or a depthwise convolution, whose loop over them is unrolled
 _FEW_CHANNELS = 8
+_MOST_LINES = 9  # that a window spans, all of which have to stay in the cache
 _LIKELY_SIDE = 256  # of an input image whose size is dynamic
 
 
@@ -82,10 +88,40 @@ class Images:
         if channels == depth < _FEW_CHANNELS and not chosen.are_integers and any(window.before + window.after):
             x, window = self._padded(x, window)
         x, weights, fill = rounded(fuser, machine, Operands(x, weights, fill))
+        given = joined(fuser, x) if channels == depth and x.element == "f32" else x
+        is_plain = channels == depth and not chosen.are_integers
+        if is_plain and (second := self._depthwise_after(epilogue)):
+            self._define(
+                second.epilogue, fuser.write(expansion, machine, given, Stage(window, weights, epilogue), second)
+            )
+            return "a depthwise convolution follows it"
         is_mostly_padding = window.share_inside(_likely(dims(layer.result)[2:])) < WORTH_SKIPPING
         skips = is_mostly_padding and not chosen.are_integers and bool(np.isfinite(weights).all())
-        self._define(epilogue, self._fuser.write(convolution, machine, x, window, weights, epilogue, fill, skips))
+        self._define(epilogue, self._fuser.write(convolution, machine, given, window, weights, epilogue, fill, skips))
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
+
+    def _depthwise_after(self, epilogue: Epilogue) -> Stage | None:
+        """Take the depthwise convolution that alone reads an epilogue's result, if there is one."""
+        image = self._fuser.values[epilogue.result]
+        node = only_user(image)
+        if node is None or kind(node) != "Conv" or len(dims(image)) != 4 or self._graph.options.by_node:
+            return None
+        if epilogue.tensors or epilogue.tables or epilogue.element != "f32":
+            return None
+        try:
+            layer = products.convolution(node)
+        except Unsuited:
+            return None
+        if not isinstance(layer, Conv) or layer.weights.shape[-2:] != (1, dims(image)[1]):
+            return None
+        if math.prod(layer.window.sizes) > _MOST_TAPS or layer.window.reach(0) > _MOST_LINES:
+            return None
+        import os
+
+        if os.environ.get("NOX"):
+            return None
+        self._fuser.take(node)
+        return Stage(layer.window, layer.weights, self._finish(layer.result, layer.bias))
 
     def filter(self, layer: Filter) -> str:
         graph, fuser, window, x = self._graph, self._fuser, layer.window, self._operand(layer)
@@ -118,8 +154,9 @@ class Images:
             return suits
         if (tiling := choose_tiling(machine, window, result, depth, groups)) is None:
             return False
+        source = joined(fuser, x) if groups == 1 else x
         if groups > 1 or suits_blocks(window, tiling, result, depth):
-            self._define(epilogue, fuser.write(winograd.in_blocks, machine, x, window, weights, tiling, epilogue))
+            self._define(epilogue, fuser.write(winograd.in_blocks, machine, source, window, weights, tiling, epilogue))
             return True
 
         def run(call: Call) -> Tensor:
@@ -129,10 +166,10 @@ class Images:
             ]
             return fuser.operand(fuser.add(call, (batch, *counts, call.kernel.results[0].shape[-1])))
 
-        tiles = run(fuser.write(winograd.to_tiles, machine, x, window, tiling))
+        tiles = run(fuser.write(winograd.to_tiles, machine, source, window, tiling))
         products = run(fuser.write(dense, machine, tiles, Part(Weight(tile_weights(weights, tiling)), Epilogue(""))))
         self._define(
-            epilogue, fuser.write(winograd.from_tiles, machine, products, x, window, weights, tiling, epilogue)
+            epilogue, fuser.write(winograd.from_tiles, machine, products, source, window, weights, tiling, epilogue)
         )
         return True
 

@@ -8,6 +8,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import OWN, Graph, attributes, dims, dtype, is_tensor, kind, operands, rank
+from shortrt.compiler.graph.inference import ELEMENTWISE
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.reductions import REDUCTIONS, reduce, reduced_axes
 from shortrt.compiler.graph.operators.shaping import permutation, reshape, take_runs
@@ -54,7 +55,8 @@ def _with_channels_last(graph: Graph, node: Node) -> Value | None:
     if name == f"{OWN}.Reshape":
         fits = is_computed_last(x) and dims(x)[:2] == (batch, channels)
         return reshape(graph, channels_last(graph, x), shape) if fits else None
-    if not is_elementwise(node) and (rank(x) != count or (name != "Concat" and not is_computed_last(x))):
+    is_by_element = is_elementwise(node) or name in ELEMENTWISE
+    if not is_by_element and (rank(x) != count or (name != "Concat" and not is_computed_last(x))):
         return None
     if name == f"{OWN}.Slice":
         runs = zip(moved(formulas[count:]), shape, strict=True)
@@ -67,7 +69,7 @@ def _with_channels_last(graph: Graph, node: Node) -> Value | None:
         return reduce(
             graph, name, channels_last(graph, x), tuple(sorted(_places(count)[at] for at in reduced_axes(node)))
         )
-    if not is_elementwise(node) and name != "Concat":
+    if not is_by_element and name != "Concat":
         return None
     inputs = [
         value

@@ -30,8 +30,9 @@ from shortrt.compiler.graph.selection.layouts import follow, is_computed_last
 from shortrt.compiler.graph.selection.packed import PackedProducts
 from shortrt.kernels.layers import attention as attention_kernel
 from shortrt.kernels.layers.epilogue import Epilogue, Step
+from shortrt.kernels.layers.matrices import matrices
 from shortrt.kernels.layers.normalization import normalization as normalization_kernel
-from shortrt.kernels.layers.product import Part, dense, matrices, repacked_dense
+from shortrt.kernels.layers.product import Part, dense, repacked_dense
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.types import Weight
 
@@ -154,7 +155,10 @@ class _Selector(Fuser):
         return "it normalises the last axis"
 
     def _attention(self, layer: Attention) -> str:
-        given = [attention_kernel.Transposed(self.operand(value), axes) for value, axes in layer.operands]
+        given = [
+            attention_kernel.Transposed(self.operand(value), axes, repeats=count)
+            for value, axes, count in layer.operands
+        ]
         heads = [operand.tensor.shape[operand.axes[-1] or 0] for operand in given[::2]]
         if any(size is None or size > attention_kernel.LARGEST_HEAD for size in heads):
             raise Unsuited(f"its heads may have more than {attention_kernel.LARGEST_HEAD} features")

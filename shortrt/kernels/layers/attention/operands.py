@@ -39,6 +39,7 @@ class Transposed(NamedTuple):
     tensor: Tensor
     axes: Sequence[int | None]
     at: Sequence[int | str] = ()
+    repeats: int = 1  # of each matrix, as the last batch axis counts them
 
 
 class Causal(NamedTuple):
@@ -55,8 +56,11 @@ class View(NamedTuple):
     strides: list[Index]
     start: Index = 0
     slot: Index = 0  # the stride of the tensor's first axis
+    repeats: int = 1
 
     def matrix(self, batch: Sequence[Value]) -> Pointer:
+        if self.repeats > 1:
+            batch = [*batch[:-1], batch[-1] // self.repeats]
         return self.pointer + sum((i * stride for i, stride in zip(batch, self.strides, strict=False)), self.start)
 
 
@@ -81,9 +85,11 @@ def view(pointer: Pointer, shape: Sequence[Index], axes: Sequence[int | None], a
 
 
 def bind(k: Kernel, operand: Transposed) -> View:
-    return view(
-        *k.input(operand.tensor), operand.axes, [k.index(at) if isinstance(at, str) else at for at in operand.at]
-    )
+    pointer, shape = k.input(operand.tensor)
+    own = view(pointer, shape, operand.axes, [k.index(at) if isinstance(at, str) else at for at in operand.at])
+    if operand.repeats > 1:
+        own.shape[-3] *= operand.repeats
+    return own._replace(repeats=operand.repeats)
 
 
 def broadcast(k: Kernel, own: View, shape: Sequence[Index]) -> View:

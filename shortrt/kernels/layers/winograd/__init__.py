@@ -15,8 +15,8 @@ from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.values import Value, ceil_div, product
 from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.layers.epilogue import Epilogue
+from shortrt.kernels.layers.image import Joined, Window
 from shortrt.kernels.layers.panels import accumulate, choose_tile
-from shortrt.kernels.layers.window import Window
 from shortrt.kernels.layers.winograd.choosing import FEW_WEIGHTS, LONG_BLOCK, SHORT_BLOCK
 from shortrt.kernels.layers.winograd.tiles import Result, Tiled
 from shortrt.kernels.layers.winograd.transforms import COUNTS, Tiling, points, tile_weights
@@ -24,7 +24,7 @@ from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packing import into_panels
 
 
-def to_tiles(machine: Machine, x: Tensor, window: Window, tiling: Tiling) -> Kernel:
+def to_tiles(machine: Machine, x: Tensor | Joined, window: Window, tiling: Tiling) -> Kernel:
     """From [batch, *spatial, channels] to [batch, *tiles, points * chunks * channels]."""
     k = Kernel("to_tiles", machine)
     tiled = Tiled(k, x, window, tiling)
@@ -35,7 +35,13 @@ def to_tiles(machine: Machine, x: Tensor, window: Window, tiling: Tiling) -> Ker
 
 
 def from_tiles(
-    machine: Machine, products: Tensor, x: Tensor, window: Window, weights: Array, tiling: Tiling, epilogue: Epilogue
+    machine: Machine,
+    products: Tensor,
+    x: Tensor | Joined,
+    window: Window,
+    weights: Array,
+    tiling: Tiling,
+    epilogue: Epilogue,
 ) -> Kernel:
     """From [batch, *tiles, points * columns] to [batch, *spatial, columns]."""
     k = Kernel("from_tiles", machine)
@@ -48,7 +54,7 @@ def from_tiles(
 
 def in_blocks(
     machine: Machine,
-    x: Tensor,
+    x: Tensor | Joined,
     window: Window,
     weights: Array,
     tiling: Tiling,

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from shortrt.kernels.layers.dots import MOST_TERMS
+from shortrt.kernels.layers.image import WORTH_SKIPPING, Window
 from shortrt.kernels.layers.pairs import suits_pairs
-from shortrt.kernels.layers.window import WORTH_SKIPPING, Window
 from shortrt.kernels.layers.winograd.transforms import COUNTS, Axis, Tiling, chunks, points
 from shortrt.kernels.targets.machine import Machine
 

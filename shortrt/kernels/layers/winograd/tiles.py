@@ -14,8 +14,8 @@ from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, unravel
 from shortrt.kernels.layers.epilogue import Epilogue, Output
+from shortrt.kernels.layers.image import Image, Joined, Window
 from shortrt.kernels.layers.panels import accumulate
-from shortrt.kernels.layers.window import Image, Window
 from shortrt.kernels.layers.winograd.transforms import Tiling, chunks, from_image, points, to_results
 from shortrt.kernels.weights.packing import into_panels
 
@@ -26,7 +26,9 @@ _MOST_CONTRAST = 228
 class Tiled:
     """An image cut into tiles. Along a dilated axis, that many tiles interleave."""
 
-    def __init__(self, k: Kernel, x: Tensor, window: Window, tiling: Tiling, fill: Tensor | float = 0.0) -> None:
+    def __init__(
+        self, k: Kernel, x: Tensor | Joined, window: Window, tiling: Tiling, fill: Tensor | float = 0.0
+    ) -> None:
         self._k, self.window, self.tiling = k, window, tiling
         self.image = Image(k, x, window, fill, overhangs=True)
         self.steps = [step if axis.results > 1 else 1 for axis, step in zip(tiling, window.dilations, strict=True)]
@@ -43,13 +45,14 @@ class Tiled:
 
     def spread(self, tile: Value, target: Pointer, stride: int, groups: int = 1) -> None:
         """Transform one tile. The channels of each of its points lie `stride` after those of the last."""
-        k, image, tiling, channels = self._k, self.image, self.tiling, self.image.channels
-        corner, is_float = image.corner_at(self.place(tile)), image.pointer.element == "f32"
+        k, image, tiling, channels = self._k, self.image, self.tiling, self.image.depth
+        corner, is_float = image.corner_at(self.place(tile)), image.element == "f32"
         squares = [k.lift(0)] * 3 * is_float
-        for chunk in k.range(0, chunks(tiling), carry=squares):
-            numbers = unravel(chunk, [axis.chunks for axis in tiling])
+        for chunk in k.range(0, chunks(tiling) * image.segments, carry=squares):
+            *numbers, number = unravel(chunk, [*(axis.chunks for axis in tiling), image.segments])
+            segment = image.segment(number)
             taps = [[n * axis.taps + at for at in range(axis.points)] for axis, n in zip(tiling, numbers, strict=True)]
-            pixels = [image.pixel(corner, tap) for tap in itertools.product(*taps)]
+            pixels = [image.pixel(corner, tap, segment) for tap in itertools.product(*taps)]
             for channel in k.range(0, channels, k.lanes, carry=squares):
                 count = channels - channel if channels % k.lanes else None
                 values = [(pixel + channel).load(count) for pixel in pixels]
@@ -81,12 +84,13 @@ class Tiled:
             lowest = (start + window.before[len(coordinates)] * step) % step
             highest = size - 1 - (k.at_least(size - 1 - lowest, 0)) % step
             coordinates.append([k.at_least(k.at_most(start + at * step, highest), lowest) for at in sorted(central)])
-        pixels = [image.pixel([batch, *place], [0] * len(starts)) for place in itertools.product(*coordinates)]
-        squares = [k.lift(0)] * len(pixels)
-        for channel in k.range(0, image.channels, k.lanes, carry=squares):
-            for at, pixel in enumerate(pixels):
-                value = (pixel + channel).load(image.channels - channel if image.channels % k.lanes else None)
-                squares[at] = k.fma(value, value, squares[at])
+        places, depth = list(itertools.product(*coordinates)), image.depth
+        for number in k.range(0, image.segments, carry=(squares := [k.lift(0)] * len(places))):
+            pixels = [image.pixel([batch, *place], [0] * len(starts), image.segment(number)) for place in places]
+            for channel in k.range(0, depth, k.lanes, carry=squares):
+                for at, pixel in enumerate(pixels):
+                    value = (pixel + channel).load(depth - channel if depth % k.lanes else None)
+                    squares[at] = k.fma(value, value, squares[at])
         while len(squares) & len(squares) - 1:
             squares.append(squares[0])
         return k.fold([k.fold(squares)], k.at_most)
@@ -130,15 +134,16 @@ class Result:
     def _directly(self, place: Sequence[Value], column: Value, finished: Pointer) -> None:
         """A vector of columns for each of a tile's results, a line of them at a time."""
         assert self._panels is not None
-        k, depth, window, image = self._k, self._depth, self._tiled.window, self._tiled.image
+        k, window, image = self._k, self._tiled.window, self._tiled.image
+        depth = self._depth // image.segments
         *outer, length = (axis.results for axis in self._tiled.tiling)
-        corner, taps = image.corner_at(place), math.prod(window.sizes)
+        corner, taps = image.corner_at(place), math.prod(window.sizes) * image.segments
         for line in k.range(0, math.prod(outer)):
             sums = [k.lift(0)] * length
             for tap in k.range(0, taps, carry=sums):
-                *offsets, last = unravel(tap, window.sizes)
+                *offsets, last, number = unravel(tap, [*window.sizes, image.segments])
                 offsets = [offset + at for offset, at in zip(offsets, unravel(line, outer), strict=True)]
-                pixels = [image.pixel(corner, [*offsets, last + at]) for at in range(length)]
+                pixels = [image.pixel(corner, [*offsets, last + at], image.segment(number)) for at in range(length)]
                 given = [pixel + column // self._per_group * depth for pixel in pixels]
                 accumulate(k, sums, given, self._panels + (column * taps + tap * k.lanes) * depth, depth)
             for at, value in enumerate(sums):
