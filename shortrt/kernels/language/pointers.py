@@ -99,6 +99,9 @@ class Address(Pointer):
         elif self.element in _SHORT:
             x = (x.cast("fptosi", "i32") if x.element == "f32" else x).cast("trunci", self._stored)
         k = self.code
+        if count is not None and k.machine.masks:
+            self.put(x, k.first_lanes(count, x.lanes))
+            return
         # Before AVX-512 a masked store can take tens of cycles, so a whole vector does without.
         for _ in [0] if count is None else k.when(k.compare("sge", count, x.lanes)):
             self.put(x)

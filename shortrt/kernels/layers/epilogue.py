@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shortrt.dtypes import Array
-from shortrt.kernels.arithmetic import compute
+from shortrt.kernels.arithmetic import compute, cost
 from shortrt.kernels.arithmetic.conversions import FLOAT32
 from shortrt.kernels.language.kernel import Buffer, Kernel, Tensor
 from shortrt.kernels.language.pointers import WIDTHS
@@ -14,6 +14,7 @@ from shortrt.kernels.layers import levels
 from shortrt.kernels.weights.types import Weight
 
 _LINE = 64  # bytes in a cache line
+_BRIEF = 6  # instructions
 _ARITHMETIC = (
     "Abs", "Add", "Celu", "Clip", "Cos", "Div", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish",
     "LeakyRelu", "Log", "Max", "Min", "Mish", "Mul", "Neg", "PRelu", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid",
@@ -59,6 +60,11 @@ class Epilogue:
     @property
     def result(self) -> str:
         return self.steps[-1].output if self.steps else self.source
+
+    def is_brief(self, k: Code) -> bool:
+        """Whether to write it out for each sum of a tile, which then never leaves its register."""
+        costs = (cost(step.operator) if step.operator in _ARITHMETIC else 2 for step in self.steps)
+        return k.machine.registers >= 32 and not k.machine.gpu and sum(costs) <= _BRIEF
 
     def evaluate(self, k: Code, x: Value, loaded: dict[str, Value]) -> Value:
         """The result for the vector `x`, given the matching vectors of `channels` and `tensors`."""

@@ -60,7 +60,7 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
     work = ceil_div(width, factor.rows) * factor.work * stride + across * taps * span // k.lanes
     tasks = k.at_least(product(grid) // (k.workers * _LINES_IN_A_RUN), 1)
     image, panel, y = unravel(item := k.distribute(product(grid), work, tasks=tasks), grid)
-    lines, sums = k.scratch(line * reach), k.stack(run * span)
+    lines, sums = k.scratch(line * reach), k.stack(run * k.lanes)
     left = panel * span
 
     def vectors() -> list[tuple[int, "Index | None"]]:
@@ -81,7 +81,7 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
         for top in k.range(0, inside, factor.rows):
             found = patches.along([image, row], [k.at_most(top + r, width - 1) for r in range(factor.rows)])
             finished = factor.multiply(Place(found, k.lift(0, "index"), panel, panel, top, 0, top))
-            for r in k.range(0, factor.rows):
+            for r in range(factor.rows) if first.epilogue.is_brief(k) else k.range(0, factor.rows):
                 for (at, _), own in zip(vectors(), loaded, strict=True):
                     result = first.epilogue.evaluate(k, finished(r, at), own)
                     (start + ((top + r + window.before[1]) * span + at)).store(result)
@@ -92,13 +92,14 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
     for number in k.range(y * stride + k.select(is_fresh, 0, max(reach - stride, 0)), y * stride + reach):
         expand(number)
 
+    is_unrolled = second.epilogue.is_brief(k)
     starts = [lines + (y * stride + tap * window.dilations[0]) % reach * line for tap in range(window.sizes[0])]
     for start in k.range(0, across, run):
         position = (image * down + y) * across + start
         for r in range(run):
             for at in range(0, span, output.line):
                 output.prefetch(position + (r + run), left + at)
-        for at in k.range(0, span, k.lanes):
+        for at in k.range(0, k.at_most(span, columns - left) if columns % span else span, k.lanes):
             results, corner = [k.lift(0)] * run, start * (window.strides[1] * span) + at
             for number, each in enumerate(starts):
                 pixels = {offset: (each + corner + offset * span).load() for offset in tap_offsets(window, run)}
@@ -106,10 +107,14 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
                 results = slide(
                     window, pixels, [(weights + tap * span).load() for tap in range(window.sizes[1])], results
                 )
+            count = columns - left - at if columns % k.lanes else None
+            if is_unrolled:
+                for r, result in enumerate(results):
+                    for _ in [0] if across % run == 0 or r == 0 else k.when(k.compare("slt", start + r, across)):
+                        output.store(position + r, left + at, result, count)
+                continue
             for r, result in enumerate(results):
-                (sums + (at + r * span)).store(result)
-        for at in k.range(0, k.at_most(span, columns - left) if columns % span else span, k.lanes):
+                (sums + r * k.lanes).store(result)
             for r in k.range(0, k.at_most(run, across - start)):
-                count = columns - left - at if columns % k.lanes else None
-                output.store(position + r, left + at, (sums + (r * span + at)).load(), count)
+                output.store(position + r, left + at, (sums + r * k.lanes).load(), count)
     return k

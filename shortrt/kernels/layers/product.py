@@ -24,6 +24,7 @@ from shortrt.kernels.weights.types import Weight
 Locate = Callable[[Sequence[Value]], Sequence[Callable[[Index], Pointer]]]
 _FEW_BYTES = 256 << 10  # of weights, which then stay in a core's own cache
 _LOW_TILE = 16  # rows
+_SHALLOW = 3000  # multiplications of vectors in a tile
 _MANY_TILES = 32  # of rows, enough to share out by themselves
 
 
@@ -63,6 +64,9 @@ class Tiles:
             self.items, self.work = tiles, self.work * panels
         # Each run of items stages its blocks of rows anew, so a block is cut into as few runs as may be.
         self.tasks = k.at_least(blocks // k.workers, 1) if isinstance(first, Pairs) and not self._across else None
+        # After few terms the stores take much of the time. A row past the last repeats it, and stores the same again.
+        is_shallow = isinstance(first, Panels) and first.work <= _SHALLOW and first.rows <= _LOW_TILE
+        self._is_unrolled = is_shallow and epilogue.is_brief(k) and (k.machine.masks or first.columns % first.width == 0)
         self._output = Output(k, [*positions, first.groups * first.columns], epilogue)
 
     def compute(self, item: Value, locate: Locate) -> None:
@@ -106,13 +110,20 @@ class Tiles:
             for line in range(0, width, self._output.line):
                 self._output.prefetch(place.top + row, place.group * columns + left + line)
         finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
-        for r in k.up_to(self._rows - place.top, self._first.rows):
+
+        def store(r: Index, row: Value, column: Index, is_ragged: bool) -> None:
+            sums = {name: get(r, column) for name, get in finished.items()}
+            count = columns - column - left if is_ragged else None
+            self._output.store(row, place.group * columns + left + column, sums.pop(self._source), count, sums)
+
+        if self._is_unrolled:
+            for r, column in itertools.product(range(most), range(0, width, k.lanes)):
+                is_ragged = 0 < columns % width < column + k.lanes
+                store(r, k.at_most(place.top + r, self._rows - 1), column, is_ragged)
+            return
+        for r in k.up_to(self._rows - place.top, most):
             for column in k.range(0, k.at_most(width, columns - left) if columns % width else width, k.lanes):
-                sums = {name: get(r, column) for name, get in finished.items()}
-                count = columns - column - left if columns % k.lanes else None
-                self._output.store(
-                    place.top + r, place.group * columns + left + column, sums.pop(self._source), count, sums
-                )
+                store(r, place.top + r, column, is_ragged=columns % k.lanes != 0)
 
 
 def multiply(k: Kernel, results: Sequence[Tiles], locate: Locate, first: Callable[[], None] | None = None) -> Kernel:
