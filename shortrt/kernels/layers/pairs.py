@@ -10,7 +10,7 @@ so is one with a NaN or an infinity. A result never depends on another row.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -28,9 +28,12 @@ from shortrt.kernels.weights.packing import into_panels
 # numbers. Then every result has terms of both that are not small, beside which the lost digits do not count.
 _SMALL, _LARGE = 2**-7, 2**-5
 _WIDEST_SCALE = 30  # as a power of two, for a feature or a column
-_STEP = 2  # rounds of three terms in the loop's body, one for each sign
-_LEAST_ROWS, _LEAST_DEPTH, _LEAST_COLUMNS = 16, 96, 96  # below which the scaling costs more than the pairs save
+# For each term of a round, the sign with which its product with the next is corrected, if the two are a pair.
+_SIGNS = (-1, 0, 0, 1, 0, 0)
+_ROUND = len(_SIGNS)
+_LEAST_ROWS, _LEAST_DEPTH, _LEAST_COLUMNS = 16, 96, 192  # below which the scaling costs more than the pairs save
 _MOST_DEPTH = 1 << 15  # which bounds a worker's copy of its rows
+_TURNS = 2  # totals that take turns, so that an addition need not wait for the last
 _LINE = 16  # floats in a cache line
 
 
@@ -94,7 +97,7 @@ class Pairs:
     def __init__(self, k: Kernel, weights: Array, rows: Index) -> None:
         self._k, (self._pieces, self._piece, self.columns) = k, weights.shape
         self._depth = depth = self._pieces * self._piece
-        self._third = depth // (3 * _STEP) * _STEP
+        self._rounds = depth // _ROUND
         self.rows, self._vectors = _choose_tile(k.machine, rows, self.columns)
         self.width = self._vectors * k.lanes
         self.work, self.nbytes = depth * self.rows * self._vectors * 3 // 4, 4 * weights.size
@@ -104,48 +107,40 @@ class Pairs:
         self.room = self.rows * self._stride  # floats for the rows of a tile
 
         scaled, features, columns, is_plain = _balanced(weights.reshape(depth, -1).astype(np.float32, copy=False))
+        signs = np.pad(np.tile(np.float32(_SIGNS), self._rounds), (0, depth % _ROUND + k.lanes))
+        firsts = np.flatnonzero(signs)
         with np.errstate(all="ignore"):
-            products = scaled[: self._third] * scaled[self._third : 2 * self._third]
-            own_terms = (products[1::2] - products[::2]).sum(0, np.float64)
+            own_terms = np.einsum("i,ij,ij->j", signs[firsts], scaled[firsts], scaled[firsts + 1], dtype=np.float64)
         self._panels = k.constant(into_panels(scaled, self.width))
-        self._features = k.constant(features)
+        self._features, self._signs = k.constant(features), k.constant(signs)
         notes = into_panels(np.stack([own_terms, columns, is_plain]), self.width).copy()
         notes[:, 2, 0] = notes[:, 2].max(-1)  # One column decides for its panel.
         self._column_notes = k.constant(notes)
 
     def stage(self, source: Callable[[Index], Pointer], room: Pointer, r: Index) -> None:
         """Copy row `r` of a tile, scaled. Note its own terms, what undoes the scale, and whether it has to be plain."""
-        k, depth, third, row = self._k, self._depth, self._third, room + r * self._stride
+        k, depth, row = self._k, self._depth, room + r * self._stride
 
-        squares = [k.lift(0)] * 4
-        for piece in k.range(0, self._pieces, carry=squares):
+        for piece in k.range(0, self._pieces, carry=(squares := [k.lift(0)] * _TURNS)):
             given, start = source(piece), piece * self._piece
-
-            def copy(at: Index, count: int | None, total: Value) -> Value:
-                x = (given + at).load(count) * (self._features + (start + at)).load(count)  # noqa: B023
-                (row + (start + at)).store(x)  # noqa: B023
-                return k.fma(x, x, total)
-
-            _in_vectors(k, self._piece, squares, copy)
+            for turn, at, count in _in_vectors(k, self._piece, squares):
+                x = (given + at).load(count) * (self._features + (start + at)).load(count)
+                (row + (start + at)).store(x)
+                squares[turn] = k.fma(x, x, squares[turn])
+        (row + depth).store(k.lift(0))
         mean_square = _total(k, squares) * (1 / depth)
         half = (mean_square.cast("bitcast", "i32") >> 23 & 255) >> 1  # of its exponent, which has a bias of 127
         scale, undo = (((exponent << 23).cast("bitcast", "f32")) for exponent in (190 - half, 64 + half))
 
-        def rescale(at: Index, count: int | None, total: Value) -> Value:
-            x = (row + at).load(count) * scale
+        for turn, at, _ in _in_vectors(k, depth, totals := [k.lift(0)] * (2 * _TURNS)):
+            x, following = (row + at).load() * scale, (row + (at + 1)).load() * scale
             (row + at).store(x)
-            return k.select(k.compare("oge", abs(x), _LARGE), total + 1, total)
-
-        _in_vectors(k, depth, large := [k.lift(0)] * 4, rescale)
-
-        def pair(at: Index, count: int | None, total: Value) -> Value:
-            return k.fma((row + at).load(count), (row + (at + third)).load(count), total)
-
-        _in_vectors(k, third, products := [k.lift(0)] * 2, pair)
-        signs = (k.iota() & 1).cast("sitofp", "f32") * 2 - 1
+            totals[turn] = k.select(k.compare("oge", abs(x), _LARGE), totals[turn] + 1, totals[turn])
+            totals[_TURNS + turn] = k.fma(x * (self._signs + at).load(), following, totals[_TURNS + turn])
+        large, products = totals[:_TURNS], totals[_TURNS:]
         is_even = k.compare("oge", _total(k, large), 2 * _few(depth)) & k.compare("olt", mean_square, math.inf)
         is_plain = k.select(is_even, k.lift(0, "f32", 1), 1)
-        for at, note in enumerate((k.fold([(products[0] + products[1]) * signs]), undo, is_plain)):
+        for at, note in enumerate((_total(k, products), undo, is_plain)):
             (row + (self._notes + at)).store(note)
 
     def multiply(self, place: Place) -> Sums:
@@ -164,7 +159,7 @@ class Pairs:
                 (finished + at * k.lanes).store(total)
         for _ in k.when(k.compare("ogt", count, 0)):
             sums = [k.lift(0)] * (self.rows * vectors)
-            accumulate(k, sums, rows, panel, depth, ahead=self._ahead(place, 1))
+            accumulate(k, sums, rows, panel, depth, ahead=self._ahead(place, 1, _LINE // 4))
             for at, total in enumerate(sums):
                 is_plain = k.compare("ogt", (rows[at // vectors] + (self._notes + 2)).read() + panel_is_plain, 0)
                 (finished + at * k.lanes).store(k.select(is_plain, total, (finished + at * k.lanes).load()))
@@ -175,24 +170,23 @@ class Pairs:
 
         return result
 
-    def _ahead(self, place: Place, terms: int) -> tuple[Pointer, int] | None:
+    def _ahead(self, place: Place, terms: int, least: int) -> tuple[Pointer, int] | None:
         """This tile's share of the next panel, and how much of it to fetch for each round of that many terms."""
         if not place.sharers:
             return None
-        least, size = _LINE // (4 if terms == 1 else _STEP), self._depth * self.width
-        share = math.ceil(self.width * terms / max(place.sharers, 4) / least) * least
+        share, size = math.ceil(self.width * terms / max(place.sharers, 4) / least) * least, self._depth * self.width
         return self._panels + (place.next_panel * size + place.down * (self._depth // terms * share) % size), share
 
     def _in_pairs(self, sums: list[Value], rows: list[Pointer], panel: Pointer, place: Place) -> None:
-        k, third, vectors, ahead = self._k, self._third, self._vectors, self._ahead(place, 3)
+        k, vectors, ahead = self._k, self._vectors, self._ahead(place, _ROUND, _LINE)
 
         def weights(i: Index) -> list[Value]:
             return [(panel + (i * vectors + v) * k.lanes).load() for v in range(vectors)]
 
         def paired(i: Index, is_negative: bool) -> None:
-            first, second = weights(i), weights(i + third)
+            first, second = weights(i), weights(i + 1)
             for r, row in enumerate(rows):
-                x0, x1 = (row + i).read(), (row + (i + third)).read()
+                x0, x1 = (row + i).read(), (row + (i + 1)).read()
                 for at, (w0, w1) in enumerate(zip(first, second, strict=True), r * vectors):
                     sums[at] = k.fma(w1 - x0, x1 - w0, sums[at]) if is_negative else k.fma(x0 + w1, x1 + w0, sums[at])
             keep_order(k)
@@ -205,25 +199,25 @@ class Pairs:
                     sums[at] = k.fma(x, weight, sums[at])
             keep_order(k)
 
-        for i in summing(k, third, _STEP, sums, 3 * _STEP):
+        for number in summing(k, self._rounds, 1, sums, _ROUND):
             if ahead is not None:
-                for line in range(0, ahead[1] * _STEP, _LINE):
-                    (ahead[0] + (i * ahead[1] + line)).prefetch()
-            for j in range(_STEP):
-                paired(i + j, is_negative=j % 2 == 1)
-                alone(i + (j + 2 * third))
-        for i in k.range(3 * third, self._depth, carry=sums):
+                for line in range(0, ahead[1], _LINE):
+                    (ahead[0] + (number * ahead[1] + line)).prefetch()
+            for at in range(0, _ROUND, 3):
+                paired(number * _ROUND + at, is_negative=_SIGNS[at] > 0)
+                alone(number * _ROUND + (at + 2))
+        for i in k.range(self._rounds * _ROUND, self._depth, carry=sums):
             alone(i)
 
 
-def _in_vectors(k: Kernel, length: int, totals: list[Value], add: Callable[[Index, int | None, Value], Value]) -> None:
-    """Have `add(start, count, total)` give a new total for each vector of a row. The totals take turns."""
-    step = len(totals) * k.lanes
+def _in_vectors(k: Kernel, length: int, totals: list[Value]) -> Iterator[tuple[int, Index, int | None]]:
+    """A loop over a row that carries `totals`. It gives whose turn it is, a vector's start, and its length if short."""
+    step = _TURNS * k.lanes
     for start in k.range(0, length - length % step, step, carry=totals):
-        totals[:] = [add(start + at * k.lanes, None, total) for at, total in enumerate(totals)]
-    for at, first in enumerate(range(length - length % step, length, k.lanes)):
-        totals[at] = add(first, length - first if length - first < k.lanes else None, totals[at])
+        yield from ((turn, start + turn * k.lanes, None) for turn in range(_TURNS))
+    for turn, first in enumerate(range(length - length % step, length, k.lanes)):
+        yield turn, first, length - first if length - first < k.lanes else None
 
 
 def _total(k: Kernel, vectors: list[Value]) -> Value:
-    return k.fold([(vectors[0] + vectors[1]) + (vectors[2] + vectors[3])])
+    return k.fold([sum(vectors[1:], vectors[0])])

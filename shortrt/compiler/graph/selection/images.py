@@ -116,10 +116,6 @@ class Images:
             return None
         if math.prod(layer.window.sizes) > _MOST_TAPS or layer.window.reach(0) > _MOST_LINES:
             return None
-        import os
-
-        if os.environ.get("NOX"):
-            return None
         self._fuser.take(node)
         return Stage(layer.window, layer.weights, self._finish(layer.result, layer.bias))
 
