@@ -146,6 +146,61 @@ def grouped_3x3(net):
     return net.Relu(net.Conv(net.input("b", 192, 19, 22), net.weights(240, 64, 3, 3), group=3, pads=[1] * 4))
 
 
+def expanded(net, x, channels, columns, taps, activation, first=1, **options):
+    wide = net.Conv(x, net.weights(columns, channels, first, first), net.weights(columns), pads=[first // 2] * 4)
+    weights = net.weights(columns, 1, *taps)
+    return activation(net.Conv(activation(wide), weights, net.weights(columns), group=columns, **options))
+
+
+@case("convolution_and_depthwise", left=["Transpose"])
+def inverted_bottleneck(net):
+    return expanded(net, net.input("b", 10, "n", "m"), 10, 72, (3, 3), net.Relu, pads=[1] * 4)
+
+
+@case(*["convolution_and_depthwise"] * 4, left=["Transpose", "Pad"])
+def depthwise_windows_of_every_kind(net):
+    def gated(x):
+        return net.Mul(x, net.Sigmoid(x))
+
+    x, residual = net.input(2, 24, 28, 14), net.input(2, 96, 28, 14)
+    return (
+        net.Add(expanded(net, x, 24, 96, (3, 3), net.Relu, dilations=[2, 3], pads=[2, 3, 2, 3]), residual),
+        expanded(net, x, 24, 37, (5, 5), gated, strides=[2, 2], pads=[1, 1, 2, 2]),
+        expanded(net, x, 24, 16, (1, 2), net.Relu, strides=[3, 1]),
+        expanded(net, net.input(1, 3, "n", "m"), 3, 32, (3, 3), net.HardSwish, first=3, strides=[2, 2], pads=[3] * 4),
+    )
+
+
+@case("convolution", "winograd", "convolution", "convolution", "convolution_and_depthwise", left=["Transpose"])
+def channels_that_are_split_and_joined(net):
+    x = net.Relu(net.Conv(net.input("b", 9, "n", 21), net.weights(96, 9, 1, 1)))
+    first, second = net.Split(x, [32, 64], axis=1, results=2)
+    third = net.Conv(net.Concat(second, first, axis=1), net.weights(48, 96, 3, 3), pads=[1] * 4)
+    whole = net.Concat(third, first, second, axis=1)
+    across = net.Slice(whole, [16], [112], [1])
+    return (
+        net.Conv(whole, net.weights(20, 144, 1, 1)),
+        net.Conv(across, net.weights(20, 96, 2, 2), strides=[2, 2], pads=[1] * 4),
+        expanded(net, second, 64, 32, (3, 3), net.Relu, pads=[1] * 4),
+    )
+
+
+@case(left=["Concat"])
+def list_that_grows(net):
+    parts = [net.input("b", width, 3) for width in range(1, 12)]
+    return [net.Concat(*parts[:count], axis=1) for count in range(2, 12)]
+
+
+@case("attention", left=["Reshape"])
+def groups_of_queries_that_share_a_head(net):
+    def repeated(width):
+        spread = net.Expand(net.Unsqueeze(net.input(2, 2, "m", width), [2]), [1, 1, 3, 1, 1])
+        return net.Reshape(spread, [2, 6, -1, width])
+
+    scores = net.MatMul(net.input(2, 6, "n", 8), net.Transpose(repeated(8), perm=[0, 1, 3, 2]))
+    return net.MatMul(net.Softmax(net.Add(scores, net.input(1, 6, "n", "m"))), repeated(5))
+
+
 @case("convolution", left=["Transpose"])
 def dilated_on_a_dynamic_image(net):
     return net.Conv(net.input(1, 9, "n", "m"), net.weights(5, 9, 3, 2), dilations=[2, 3], strides=[1, 2], pads=[2] * 4)

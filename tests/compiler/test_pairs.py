@@ -12,7 +12,7 @@ from onnx_support import Net, reference
 pytestmark = pytest.mark.needs_compiler
 
 RECIPE = Recipe("test", (), True, Machine(16, 32, rows_per_block=24, adders=True))
-DEPTH, COLUMNS = 203, 110
+DEPTH, COLUMNS = 203, 210
 RANDOM = np.random.default_rng(0)
 
 
@@ -96,9 +96,9 @@ def test_whole_numbers_are_exact(products):
 
 def test_blocks_of_rows_and_windows_on_any_number_of_workers():
     net = Net()
-    dense = net.Relu(net.Add(net.MatMul(net.input("n", 700), net.weights(700, 130)), net.weights(130)))
+    dense = net.Relu(net.Add(net.MatMul(net.input("n", 700), net.weights(700, 230)), net.weights(230)))
     strided = net.Conv(net.input(1, 45, "n", 7), net.weights(200, 45, 3, 3), strides=[2, 2], pads=[1] * 4)
-    few_weights = net.Conv(net.input(1, 13, "n", 9), net.weights(96, 13, 3, 3), strides=[2, 2])
+    few_weights = net.Conv(net.input(1, 13, "n", 9), net.weights(192, 13, 3, 3), strides=[2, 2])
     source, path = compiled(net, [dense, strided, few_weights])
     for workers, count in ((1, 3), (2, 31), (5, 100), (2, 333)):
         feed = net.feed({"n": count})

@@ -72,5 +72,8 @@ def candidates(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Re
         "short tasks": machine._replace(tasks_per_worker=7),
         "small Winograd tiles": machine._replace(winograd=2),
         "no Winograd": machine._replace(winograd=0),
+        "no pairs": machine._replace(adders=False),
     }
-    return [default._replace(name=f"kernels, {name}", machine=each) for name, each in machines.items()]
+    return [
+        default._replace(name=f"kernels, {name}", machine=each) for name, each in machines.items() if each != machine
+    ]

@@ -1,7 +1,7 @@
 """A convolution as a product whose rows are gathered on the fly."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, product, unravel
 from shortrt.kernels.layers.epilogue import Epilogue
 from shortrt.kernels.layers.image import Image, Joined, Window
-from shortrt.kernels.layers.panels import Factor, Panels, Repacked
+from shortrt.kernels.layers.panels import Factor, Panels, Repacked, Row
 from shortrt.kernels.layers.product import Tiles, multiply, packed_factor
 from shortrt.kernels.targets.machine import Machine
 
@@ -34,12 +34,12 @@ class Patches:
         """From [*window, a group's channels, columns] to [groups, pieces, depth, columns]."""
         return np.moveaxis(weights.reshape(self.pieces, -1, self.groups, weights.shape[-1] // self.groups), 2, 0)
 
-    def locate(self, rows: Sequence[Value]) -> Sequence[Callable[[Index], Pointer]]:
+    def locate(self, rows: Sequence[Value]) -> Sequence[Row]:
         if self._is_pointwise:
             return [partial(self._pointwise, row) for row in rows]
         return [partial(self._piece, corner) for corner in self.image.corners(rows)]
 
-    def along(self, outer: Sequence[Value], places: Sequence[Value]) -> Sequence[Callable[[Index], Pointer]]:
+    def along(self, outer: Sequence[Value], places: Sequence[Value]) -> Sequence[Row]:
         """The same for places on one line of the result, which takes no division."""
         return [partial(self._piece, self.image.corner_at([*outer, place])) for place in places]
 

@@ -19,7 +19,7 @@ from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value, ceil_div, static
-from shortrt.kernels.layers.panels import Place, Sums, Tile, accumulate, keep_order
+from shortrt.kernels.layers.panels import Place, Row, Sums, Tile, accumulate, keep_order
 from shortrt.kernels.layers.sums import summing
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packing import into_panels
@@ -117,9 +117,15 @@ class Pairs:
         notes[:, 2, 0] = notes[:, 2].max(-1)  # One column decides for its panel.
         self._column_notes = k.constant(notes)
 
-    def stage(self, source: Callable[[Index], Pointer], room: Pointer, r: Index) -> None:
-        """Copy row `r` of a tile, scaled. Note its own terms, what undoes the scale, and whether it has to be plain."""
-        k, depth, row = self._k, self._depth, room + r * self._stride
+    def stage(self, source: Callable[[Value], Row], room: Pointer, count: Index) -> list[Row]:
+        """A tile's rows as they lie in `room`. The first `count` are copied there now."""
+        for r in self._k.range(0, count):
+            self._stage_row(source(r), room + r * self._stride)
+        return [lambda _, r=r: room + r * self._stride for r in range(self.rows)]  # type: ignore[misc]
+
+    def _stage_row(self, source: Row, row: Pointer) -> None:
+        """Copy it scaled. Note its own terms, what undoes the scale, and whether it has to be plain."""
+        k, depth = self._k, self._depth
 
         for piece in k.range(0, self._pieces, carry=(squares := [k.lift(0)] * _TURNS)):
             given, start = source(piece), piece * self._piece
@@ -145,20 +151,20 @@ class Pairs:
 
     def multiply(self, place: Place) -> Sums:
         k, depth, width, vectors = self._k, self._depth, self.width, self._vectors
-        rows, size = [place.rows[0](0) + r * self._stride for r in range(self.rows)], depth * width
+        rows, size = [row(0) for row in place.rows], depth * width
         panel, column_notes = self._panels + place.panel * size, self._column_notes + place.panel * (3 * width)
-        finished, panel_is_plain = k.stack(self.rows * width), (column_notes + 2 * width).read()
+        finished, panel_is_plain = k.stack(len(rows) * width), (column_notes + 2 * width).read()
         are_plain = [(row + (self._notes + 2)).read() for row in rows]
-        count = k.fma(panel_is_plain, self.rows, sum(are_plain[1:], are_plain[0]))
+        count = k.fma(panel_is_plain, len(rows), sum(are_plain[1:], are_plain[0]))
 
-        for _ in k.when(k.compare("olt", count, self.rows)):
+        for _ in k.when(k.compare("olt", count, len(rows))):
             own_terms = [(column_notes + v * k.lanes).load() for v in range(vectors)]
             sums = [each + (row + self._notes).read() for row in rows for each in own_terms]
             self._in_pairs(sums, rows, panel, place)
             for at, total in enumerate(sums):
                 (finished + at * k.lanes).store(total)
         for _ in k.when(k.compare("ogt", count, 0)):
-            sums = [k.lift(0)] * (self.rows * vectors)
+            sums = [k.lift(0)] * (len(rows) * vectors)
             accumulate(k, sums, rows, panel, depth, ahead=self._ahead(place, 1, _LINE // 4))
             for at, total in enumerate(sums):
                 is_plain = k.compare("ogt", (rows[at // vectors] + (self._notes + 2)).read() + panel_is_plain, 0)

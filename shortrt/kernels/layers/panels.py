@@ -20,6 +20,7 @@ _LINE = 64  # bytes in a cache line
 # A tile's results, by row and column. On a CPU they wait on the stack, so that the epilogue is a short loop with every
 # register to itself.
 Sums = Callable[[Index, Index], Value]
+Row = Callable[[Index], Pointer]  # where each of its pieces lies
 
 
 class Tile(NamedTuple):
@@ -35,7 +36,7 @@ class Place(NamedTuple):
     There are no `sharers` where all the panels stay in the cache.
     """
 
-    rows: Sequence[Callable[[Index], Pointer]]  # where each piece of each row lies
+    rows: Sequence[Row]
     group: Value
     panel: Value
     next_panel: Value
@@ -196,7 +197,7 @@ class Panels:
         # Weights come from memory, too slowly for the first tile that meets them. So each fetches some of the next.
         least = _LINE // WIDTHS[self._packed.element] // _UNROLL
         share = math.ceil(width * self._terms / max(place.sharers, 4) / least) * least
-        sums = [k.lift(0, self._dot.sums if self._dot else "f32", k.lanes)] * (self.rows * self._vectors)
+        sums = [k.lift(0, self._dot.sums if self._dot else "f32", k.lanes)] * (len(place.rows) * self._vectors)
         for piece in summing(k, self._pieces, 1, sums, depth):
             start = self._packed + (place.panel * self._size + piece * (depth * width))
             ahead = place.next_panel * self._size + (place.down * self._pieces + piece) * (steps * share) % self._size

@@ -14,16 +14,17 @@ from shortrt.kernels.language.values import Index, Value, ceil_div, product, unr
 from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.layers.epilogue import Epilogue, Output
 from shortrt.kernels.layers.pairs import Pairs, suits_pairs
-from shortrt.kernels.layers.panels import Factor, Panels, Place, Repacked
+from shortrt.kernels.layers.panels import Factor, Panels, Place, Repacked, Row
 from shortrt.kernels.layers.rows import Rows
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packed import Packed
 from shortrt.kernels.weights.types import Weight
 
 # `locate(rows)[r](piece)` points at `groups * depth` elements. Each of the rows equals the last or follows it.
-Locate = Callable[[Sequence[Value]], Sequence[Callable[[Index], Pointer]]]
+Locate = Callable[[Sequence[Value]], Sequence[Row]]
 _FEW_BYTES = 256 << 10  # of weights, which then stay in a core's own cache
-_LOW_TILE = 16  # rows
+_FEWEST_ROWS = 2  # of a tile. With fewer it would only wait longer for each sum.
+_MOST_UNROLLED = 16  # rows of a tile
 _SHALLOW = 3000  # multiplications of vectors in a tile
 _MANY_TILES = 32  # of rows, enough to share out by themselves
 
@@ -47,8 +48,14 @@ class Tiles:
     """
 
     def __init__(
-        self, k: Kernel, positions: Sequence[Index], factors: Mapping[str, Factor], epilogue: Epilogue
+        self,
+        k: Kernel,
+        positions: Sequence[Index],
+        factors: Mapping[str, Factor],
+        epilogue: Epilogue,
+        may_be_few: bool = False,
     ) -> None:
+        """If the rows `may_be_few`, as in a decoder's step, there is a second, low tile for them."""
         self._k, self._factors, self._rows, self._source = k, factors, product(positions), epilogue.source
         self._first = first = factors[epilogue.source]
         self._per_group = math.ceil(first.columns / first.width)
@@ -64,28 +71,29 @@ class Tiles:
             self.items, self.work = tiles, self.work * panels
         # Each run of items stages its blocks of rows anew, so a block is cut into as few runs as may be.
         self.tasks = k.at_least(blocks // k.workers, 1) if isinstance(first, Pairs) and not self._across else None
+        self._has_low_tile = may_be_few and isinstance(first, Panels | Pairs) and isinstance(self._rows, Value)
         # After few terms the stores take much of the time. A row past the last repeats it, and stores the same again.
-        is_shallow = isinstance(first, Panels) and first.work <= _SHALLOW and first.rows <= _LOW_TILE
-        self._is_unrolled = is_shallow and epilogue.is_brief(k) and (k.machine.masks or first.columns % first.width == 0)
+        is_shallow = isinstance(first, Panels) and first.work <= _SHALLOW and first.rows <= _MOST_UNROLLED
+        self._is_unrolled = (
+            is_shallow and epilogue.is_brief(k) and (k.machine.masks or first.columns % first.width == 0)
+        )
         self._output = Output(k, [*positions, first.groups * first.columns], epilogue)
 
     def compute(self, item: Value, locate: Locate) -> None:
         k, rows, (_, panels, height), tile = self._k, self._rows, self._grid, self._first.rows
 
-        def located(top: Value) -> Sequence[Callable[[Index], Pointer]]:
+        def located(top: Value) -> Sequence[Row]:
             """A tile that hangs over the last row repeats that row, and drops the repeats when it is stored."""
             return locate([k.at_most(top + r, rows - 1) for r in range(tile)])
 
-        def staged(top: Value, room: Pointer, count: Index) -> Sequence[Callable[[Index], Pointer]]:
-            assert pairs is not None
-            for r in k.range(0, count):
-                pairs.stage(locate([k.at_most(top + r, rows - 1)])[0], room, r)
-            return [lambda _: room]
+        def staged(pairs: Pairs, top: Value, room: Pointer, is_new: Value) -> Sequence[Row]:
+            count = k.select(self._is_low(top), _FEWEST_ROWS, tile) if self._has_low_tile else tile
+            return pairs.stage(lambda r: locate([k.at_most(top + r, rows - 1)])[0], room, k.select(is_new, count, 0))
 
         pairs = self._first if isinstance(self._first, Pairs) else None
         if self._across:
             top = item * tile
-            found = staged(top, k.stack(pairs.room), tile) if pairs else located(top)
+            found = staged(pairs, top, k.stack(pairs.room), k.lift(1, "i1")) if pairs else located(top)
             for panel in k.range(0, panels):
                 self._tile(Place(found, panel // self._per_group, panel, panel, item, 0, top))
             return
@@ -97,16 +105,28 @@ class Tiles:
             if pairs:
                 is_new = k.compare("eq", panel, 0) | k.compare("slt", item - k.first_item, height)
                 room = k.scratch((height if isinstance(height, int) else self._tallest) * pairs.room)
-                found = staged(top, room + down * pairs.room, k.select(is_new, tile, 0))
+                found = staged(pairs, top, room + down * pairs.room, is_new)
             else:
                 found = located(top)
             self._tile(Place(found, panel // self._per_group, panel, next_panel, down, sharers, top))
 
+    def _is_low(self, top: Value) -> Value:
+        return self._k.compare("sle", self._rows - top, _FEWEST_ROWS)
+
     def _tile(self, place: Place) -> None:
+        if not self._has_low_tile:
+            self._rows_by_panel(place)
+            return
+        for _ in self._k.when(is_low := self._is_low(place.top)):
+            self._rows_by_panel(place._replace(rows=place.rows[:_FEWEST_ROWS]))
+        for _ in self._k.when(~is_low):
+            self._rows_by_panel(place)
+
+    def _rows_by_panel(self, place: Place) -> None:
         k, width, columns = self._k, self._first.width, self._first.columns
         left = place.panel % self._per_group * width
-        most = self._first.rows  # A tall tile is often far from full.
-        for row in range(most) if most <= _LOW_TILE else k.up_to(self._rows - place.top, most):
+        most = len(place.rows)  # A tall tile is often far from full.
+        for row in range(most) if most <= _MOST_UNROLLED else k.up_to(self._rows - place.top, most):
             for line in range(0, width, self._output.line):
                 self._output.prefetch(place.top + row, place.group * columns + left + line)
         finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
@@ -147,13 +167,13 @@ def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
     for weight, epilogue, others in parts:
         weights = {name: each for name, each in {epilogue.source: weight, **others}.items() if isinstance(each, Weight)}
         packs = not machine.gpu and all(isinstance(each.home, np.ndarray) for each in weights.values())
-        is_alone = len(parts) == len(weights) == 1
+        is_alone = len(parts) == len(weights) == 1  # `Pairs` scale the rows for their own weights
         factors = {
             name: _panels(k, each, rows, x, is_alone) if packs else Rows(k, each, rows)
             for name, each in weights.items()
         }
         k.require_equal([length], [factors[epilogue.source].groups * weight.length])
-        results.append(Tiles(k, positions, factors, epilogue))
+        results.append(Tiles(k, positions, factors, epilogue, may_be_few=True))
     return multiply(k, results, in_rows(pointer, length))
 
 
@@ -171,7 +191,7 @@ def dot_for(given: str, weights: Array) -> Dot | None:
 
 
 def packed_factor(k: Kernel, weights: Array, element: str, rows: Index, given: str, may_pair: bool) -> Factor:
-    """For weights [groups, pieces, depth, columns] and rows of `given` elements. `Pairs` take a kernel to themselves."""
+    """For weights [groups, pieces, depth, columns] and rows of `given` elements."""
     groups, pieces, depth, columns = weights.shape
     is_plain = may_pair and groups == 1 and given == element == "f32"
     if is_plain and suits_pairs(k.machine, rows, pieces * depth, columns):

@@ -8,6 +8,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import OWN, dims, kind, only_user, operands
+from shortrt.compiler.graph.operators.bodies import END
 from shortrt.compiler.graph.operators.resizing import resize_taps
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.tensors import arange, indexed, pick
@@ -218,6 +219,9 @@ class Images:
         graph, fuser, x, result = self._graph, self._fuser, operands(node)[0], node.outputs[0]
         if fuser.tensor(x) is None or not sizes.is_fixed(dims(x)[1:2]):
             return False
+        is_handed_out = all(kind(user) == END for user in result.consumers())
+        if is_handed_out and sizes.likely(sizes.product(dims(result))) > sizes.likely(sizes.product(dims(x))):
+            return False  # The channels have to come first again, which is cheaper while the image is small.
         found = resize_taps(graph, node) if kind(node) == f"{OWN}.Resize" else self._remapped(node)
         counts = [dims(places)[0] for places, _ in (found or {}).values()]
         if not found or min(found) < 2 or not sizes.is_fixed(counts) or math.prod(counts) > _MOST_TAPS:
