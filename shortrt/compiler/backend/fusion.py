@@ -146,6 +146,8 @@ class _Fusion:
             return False
         if name in nodes.REDUCTIONS:
             return self._can_reduce_within(node, reads)
+        if name == "Concat" and any(read.within is not None for read in reads):
+            return False  # It would choose a part for each term, and in each pass over a row.
         is_one = len({(read.group, read.path) for read in reads}) == 1
         if is_one and all(not read.repeats or self._is_hoisted(node.outputs[0], read) for read in reads):
             return True

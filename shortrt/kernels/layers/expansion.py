@@ -21,6 +21,7 @@ from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packing import into_panels
 from shortrt.kernels.weights.types import Weight
 
+_FEW_BYTES, _SHARERS = 64 << 10, 12  # Of more weights, this many lines each fetch a part of the next panel.
 _LINES_IN_A_RUN = 48  # of a worker, for which it pays to compute the first window's lines once more
 
 
@@ -43,7 +44,10 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
     )
     batch, height, width = patches.image.positions
     down, across = window.positions_in(k, [height, width])
-    factor = Panels(k, patches.grouped(first.weights), "f32", width, dot_for(x.element, first.weights))
+    # A line of unknown length may be short, so it gets the lowest tile that has enough sums.
+    likely = width if isinstance(width, int) else 4 if columns >= 3 * k.lanes else 8
+    factor = Panels(k, patches.grouped(first.weights), "f32", likely, dot_for(x.element, first.weights))
+    sharers = _SHARERS if factor.nbytes > _FEW_BYTES else 0
     rows = {name: Weight(array) for name, array in first.epilogue.channels.items() if not isinstance(array, Weight)}
     channels = {name: weight.bind(k) for name, weight in rows.items()}
     span, taps, panels = factor.width, math.prod(window.sizes), math.ceil(columns / factor.width)
@@ -80,7 +84,7 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
         ]
         for top in k.range(0, inside, factor.rows):
             found = patches.along([image, row], [k.at_most(top + r, width - 1) for r in range(factor.rows)])
-            finished = factor.multiply(Place(found, k.lift(0, "index"), panel, panel, top, 0, top))
+            finished = factor.multiply(Place(found, k.lift(0, "index"), panel, panel + 1, number, sharers, top))
             for r in range(factor.rows) if first.epilogue.is_brief(k) else k.range(0, factor.rows):
                 for (at, _), own in zip(vectors(), loaded, strict=True):
                     result = first.epilogue.evaluate(k, finished(r, at), own)

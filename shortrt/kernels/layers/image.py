@@ -138,11 +138,11 @@ class Image:
 
     def pixel(self, corner: Sequence[Value], tap: Sequence[Index], segment: Segment | None = None) -> Pointer:
         """A pointer to the channels under one tap of a window."""
-        k, (index, *starts) = self._k, corner
-        inside = k.compare("eq", 0, 0)
+        k, (first, *starts), segment = self._k, corner, segment or self.segment()
+        inside, offset = k.compare("eq", 0, 0), k.lift(0, "index")
         for start, step, dilation, size in zip(starts, tap, self._window.dilations, self.sizes, strict=True):
-            coordinate = start + step * dilation
-            inside = inside & k.compare("ult", coordinate, size)
-            index = index * size + coordinate
-        pointer = (segment or self.segment()).at(index)
+            inside = inside & k.compare("ult", start + step * dilation, size)
+            first, offset = first * size + start, offset * size + step * dilation
+        # One term is the same for all taps and the other for all windows, so each is computed only once.
+        pointer = segment.at(first) + offset * segment.pitch
         return pointer if self.fill is None else choose(inside, pointer, self.fill)

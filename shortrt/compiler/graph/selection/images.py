@@ -38,6 +38,7 @@ from shortrt.kernels.weights.types import Weight
 
 _MOST_TAPS = 81  # of a pool or a depthwise convolution, whose loop over them is unrolled
 _FEW_CHANNELS = 8
+_SHORTEST_LINE = 12  # pixels. An image with fewer stays in the cache anyway, and fills tiles better as a whole.
 _MOST_LINES = 9  # that a window spans, all of which have to stay in the cache
 _LIKELY_SIDE = 256  # of an input image whose size is dynamic
 
@@ -108,6 +109,8 @@ class Images:
         if node is None or kind(node) != "Conv" or len(dims(image)) != 4 or self._graph.options.by_node:
             return None
         if epilogue.tensors or epilogue.tables or epilogue.element != "f32":
+            return None
+        if _likely(dims(image)[2:])[-1] < _SHORTEST_LINE:
             return None
         try:
             layer = products.convolution(node)
