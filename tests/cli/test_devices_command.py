@@ -1,4 +1,4 @@
-"""`shortrt devices --test`. The stand-ins in tests/hal show it finding wrong values."""
+"""`shortrt devices --test`. tests/hal/test_standins.py shows it finding wrong values."""
 
 import json
 

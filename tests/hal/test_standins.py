@@ -1,6 +1,6 @@
-"""IREE's own CUDA and HIP drivers, on the stand-ins for the vendors' libraries in `standins/`.
+"""IREE's own CUDA and HIP drivers, on the stand-ins for the vendors' libraries in `scripts/standins/`.
 
-The stand-ins run no kernels, so the values that are checked here have only been copied and filled. They print every
+The one for HIP runs no kernels, so the values that are checked here have only been copied and filled. They print every
 rule that is broken, and a test fails on any output. They have only the versioned names, as in a container.
 """
 
@@ -12,6 +12,7 @@ from ctypes.util import find_library
 from pathlib import Path
 
 import pytest
+from standins import building
 
 pytestmark = [
     pytest.mark.slow,
@@ -20,7 +21,6 @@ pytestmark = [
 ]
 
 TESTS = Path(__file__).parents[1]
-LIBRARIES = {"cuda": "libcuda.so.1", "hip": "libamdhip64.so.6"}
 
 # It hands back the argument of the call before, by copies alone. The kernel makes a call take time.
 DELAY = """
@@ -38,7 +38,7 @@ func.func @delay(%x: tensor<8xf32>) -> (tensor<16xf32>, tensor<8xf32>) {
 """
 
 
-@pytest.fixture(scope="module", params=LIBRARIES)
+@pytest.fixture(scope="module", params=building.LIBRARIES)
 def driver(request):
     if request.param == "hip" and find_library("amdhip64"):
         pytest.skip("the real library would be found first")
@@ -46,11 +46,8 @@ def driver(request):
 
 
 @pytest.fixture(scope="module")
-def environment(driver, tmp_path_factory):
-    folder, name = tmp_path_factory.mktemp(driver), LIBRARIES[driver]
-    flags = ["-shared", "-fPIC", "-pthread", "-O1", "-Wall", "-Werror", f"-Wl,-soname,{name}"]
-    subprocess.run(["cc", *flags, TESTS / "hal/standins" / f"{driver}.c", "-o", folder / name, "-ldl"], check=True)
-    return {"LD_LIBRARY_PATH": str(folder)}
+def environment(driver):
+    return building.environment(driver)
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +57,11 @@ def run(driver, environment, run_python):
     def run(code, **variables):
         start = f"""
             import ctypes, sys, threading, pytest
-            sys.path.append({str(TESTS)!r})
+            sys.path += {[str(TESTS), str(TESTS.parent / "scripts")]}
+            from standins import counting
             from support import *
             device = srt.device({driver!r})
-            knob = lambda name: ctypes.c_long.in_dll(ctypes.CDLL({LIBRARIES[driver]!r}), "standin_" + name)
+            knob = lambda name: counting.knob(name, {driver!r})
         """
         done = run_python(textwrap.dedent(start) + textwrap.dedent(code), env=environment | variables)
         assert (done.returncode, done.stderr) == (0, ""), done.stderr
@@ -288,7 +286,9 @@ def test_a_chip_that_the_compiler_refuses_is_offered_vulkan(driver, environment,
     assert "the device 'vulkan'" in done.stderr
 
 
-def test_the_self_test_notices_kernels_that_do_nothing(run):
+def test_the_self_test_notices_kernels_that_do_nothing(run, driver):
+    if driver != "hip":
+        pytest.skip("the stand-in for CUDA executes its kernels")
     run("""
         from shortrt.tools.selftest import try_device
         outcomes = {outcome.name: outcome for outcome in try_device(device.uri)}

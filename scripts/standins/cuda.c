@@ -1,12 +1,15 @@
-// A stand-in for libcuda.so.1: the part of the driver API that IREE uses.
+// A stand-in for libcuda.so.1: the part of the driver API that IREE uses. It executes kernels.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 
 #include "gpu.h"
+#include "modules.h"
+#include "graphs.h"
 
 #define IN_CONTEXT ENTER; REQUIRE(CURRENT, INVALID_CONTEXT, "this thread has no current context")
 #define ON(stream) IN_CONTEXT; REQUIRE(CURRENT == stream->context, INVALID_CONTEXT, "the stream is another context's")
-enum { COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR };
+enum { COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR, SHARED_BYTES_ON_REQUEST = 97 };  // of a device
+enum { MOST_DYNAMIC_SHARED_BYTES = 8 };  // of a function
 
 static int unsupported(void) { return broken(NOT_SUPPORTED, "an entry point", "the stand-in does not have it"); }
 
@@ -20,6 +23,7 @@ int cuGetProcAddress(const char *name, void **function, int version, uint64_t fl
 
 int cuGetErrorName(int status, const char **name) {
   *name = status == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY"
+        : status == INVALID_PTX ? "CUDA_ERROR_INVALID_PTX"
         : status == ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "CUDA_ERROR_INVALID_VALUE";
   return OK;
 }
@@ -36,7 +40,10 @@ int cuDeviceGetPCIBusId(char *text, int size, int device) {
 }
 // Every ability is there, and every limit is generous.
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-  *value = attribute == COMPUTE_CAPABILITY_MAJOR ? 9 : attribute == COMPUTE_CAPABILITY_MINOR ? 0 : 1 << 16;
+  int capability = getenv("STANDIN_CAPABILITY") ? atoi(getenv("STANDIN_CAPABILITY")) : 90;
+  *value = attribute == COMPUTE_CAPABILITY_MAJOR ? capability / 10
+         : attribute == COMPUTE_CAPABILITY_MINOR ? capability % 10
+         : attribute == SHARED_BYTES_ON_REQUEST ? MOST_SHARED_BYTES : 1 << 16;
   return OK;
 }
 
@@ -85,12 +92,42 @@ int cuMemsetD16Async(uintptr_t to, uint16_t value, size_t count, Stream *stream)
 int cuMemsetD32Async(uintptr_t to, uint32_t value, size_t count, Stream *stream) { ON(stream); return fill(to, value, 4, count, stream); }
 int cuLaunchHostFunc(Stream *stream, void (*callback)(void *), void *data) { ON(stream); return call_back(stream, callback, data); }
 
-int cuModuleLoadDataEx(void **module, const void *image, unsigned count, void *options, void **values) { IN_CONTEXT; return any_handle(module); }
-int cuModuleUnload(void *module) { IN_CONTEXT; return OK; }
-int cuModuleGetFunction(void **function, void *module, const char *name) { IN_CONTEXT; return any_handle(function); }
-int cuFuncSetAttribute(void *function, int attribute, int value) { IN_CONTEXT; return OK; }
-int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height, unsigned depth_,
-                   unsigned shared, Stream *stream, void **arguments, void **extra) {
-  ON(stream);
-  return launch(x, y, z, width * height * depth_, stream);
+int cuModuleLoadDataEx(Module **module, const char *text, unsigned count, void *options, void **values) { IN_CONTEXT; return load_module(module, text); }
+int cuModuleUnload(Module *module) { IN_CONTEXT; return unload_module(module); }
+int cuModuleGetFunction(Function **function, Module *module, const char *name) { IN_CONTEXT; return find_function(function, module, name); }
+int cuFuncSetAttribute(Function *function, int attribute, int value) {
+  IN_CONTEXT;
+  return attribute == MOST_DYNAMIC_SHARED_BYTES ? allow_dynamic_bytes(function, value) : OK;
 }
+int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height, unsigned depth_,
+                   unsigned dynamic_bytes, Stream *stream, void **arguments, void **extra) {
+  ON(stream);
+  Work work;
+  TRY(kernel_work(&work, function, (Triple){x, y, z}, (Triple){width, height, depth_}, dynamic_bytes, arguments));
+  return enqueue(stream, work);
+}
+
+int cuGraphCreate(Graph **graph, unsigned flags) { ENTER; return (*graph = calloc(1, sizeof **graph)) ? OK : OUT_OF_MEMORY; }
+int cuGraphDestroy(Graph *graph) { ENTER; return destroy_graph(graph); }
+int cuGraphAddEmptyNode(Node **node, Graph *graph, Node **after, size_t count) { ENTER; return add_node(node, graph, after, count, (Work){NULL, NOTHING}); }
+int cuGraphAddKernelNode(Node **node, Graph *graph, Node **after, size_t count, const KernelNode *kernel) {
+  IN_CONTEXT;
+  Work work;
+  TRY(kernel_work(&work, kernel->function, kernel->grid, kernel->threads, kernel->dynamic_bytes, kernel->arguments));
+  return add_node(node, graph, after, count, work);
+}
+int cuGraphAddMemcpyNode(Node **node, Graph *graph, Node **after, size_t count, const CopyNode *copy, Context *context) {
+  ENTER;
+  Work work;
+  TRY(copy_node_work(&work, copy));
+  return add_node(node, graph, after, count, work);
+}
+int cuGraphAddMemsetNode(Node **node, Graph *graph, Node **after, size_t count, const FillNode *fill, Context *context) {
+  ENTER;
+  Work work;
+  TRY(fill_node_work(&work, fill));
+  return add_node(node, graph, after, count, work);
+}
+int cuGraphInstantiate(Executable **executable, Graph *graph, Node **culprit, char *log, size_t size) { IN_CONTEXT; return instantiate(executable, graph); }
+int cuGraphExecDestroy(Executable *executable) { ENTER; return destroy_executable(executable); }
+int cuGraphLaunch(Executable *executable, Stream *stream) { ON(stream); return launch_graph(executable, stream); }

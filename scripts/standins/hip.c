@@ -1,5 +1,5 @@
 // A stand-in for libamdhip64.so.6: the part of the HIP runtime that IREE uses. A thread that has chosen no device
-// works on the first, so unlike CUDA it asks for no context.
+// works on the first, so unlike CUDA it asks for no context. Kernels take a little time and do nothing.
 #include "gpu.h"
 
 enum { PROPERTIES_SIZE = 792, ARCHITECTURE_NAME = 396 };  // of hipDeviceProp_t, as the unversioned symbol has it
@@ -87,5 +87,6 @@ int hipFuncGetAttribute(int *value, int attribute, void *function) { ENTER; *val
 int hipModuleLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height,
                           unsigned depth_, unsigned shared, Stream *stream, void **arguments, void **extra) {
   ENTER;
-  return launch(x, y, z, width * height * depth_, stream);
+  TRY(check_launch(x, y, z, width * height * depth_));
+  return enqueue(stream, (Work){.kind = KERNEL});
 }

@@ -1,5 +1,5 @@
 // What the stand-ins for libcuda and libamdhip64 have in common: two GPUs whose memory is on the host, and whose
-// streams are threads. Kernels take a little time and do nothing. A broken rule is printed, which fails the test.
+// streams are threads. A broken rule is printed, and added to the file that STANDIN_RULES names.
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -7,30 +7,34 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "machine/poison.h"
+
 // Both vendors use these numbers.
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, NOT_READY = 600, ILLEGAL_ADDRESS = 700,
        NOT_PERMITTED = 800, NOT_SUPPORTED };
 enum { DEVICES = 2, KERNEL_MICROSECONDS = 300, WRITE_COMBINED = 4 };
-#define CAPACITY ((size_t)512 << 20)
 // Set in the addresses of device memory, so that the host crashes if it touches one.
 #define ON_DEVICE ((uintptr_t)1 << 60)
 
 // For the tests, which read and set them through ctypes.
 volatile long standin_device_bytes, standin_write_combined_bytes, standin_launches;
+volatile long standin_capacity = 512 << 20;
 volatile long standin_paused;  // Kernels do not end while this is set.
 volatile long standin_faulty;  // The next kernel faults, which fails all later work.
 
-typedef struct Block { struct Block *next; uintptr_t address; size_t size; long *counter; int imported; } Block;
+typedef struct Block { struct Block *next; uintptr_t address; size_t size; long *counter; int imported, kernels; } Block;
 typedef struct { int device; } Context;
 // One recording of an event. Recording the event again does not affect those who wait for this one.
 typedef struct { int reached, users; } Mark;
 typedef struct { Mark *mark; } Event;
 typedef struct Work {
   struct Work *next;
-  enum { COPY, FILL, KERNEL, RECORD, WAIT, CALLBACK, FREE } kind;
+  enum { NOTHING, COPY, FILL, KERNEL, RECORD, WAIT, CALLBACK, FREE } kind;
   uintptr_t target, source;
   size_t size, width;
   uint32_t pattern;
+  int is_from_host;
+  int (*run)(const void *data);  // A kernel without this does nothing.
   Mark *mark;
   void (*callback)(void *);
   void *data;
@@ -49,12 +53,20 @@ static __thread int depth, in_callback;
 
 static int broken(int status, const char *function, const char *rule) {
   fprintf(stderr, "stand-in: %s: %s\n", function, rule);
+  FILE *rules = getenv("STANDIN_RULES") ? fopen(getenv("STANDIN_RULES"), "a") : NULL;
+  if (rules) {
+    fprintf(rules, "%s: %s\n", function, rule);
+    fclose(rules);
+  }
   return status;
 }
+#define TRY(call) for (int status = (call); status;) return status
 #define REQUIRE(condition, status, rule) if (!(condition)) return broken(status, __func__, rule)
 #define ENTER REQUIRE(!in_callback, NOT_PERMITTED, "called from a host callback")
 #define LOCKED for (int once = !pthread_mutex_lock(&lock); once; once = pthread_mutex_unlock(&lock))
 #define AWAIT(condition) while (!(condition)) pthread_cond_wait(&changed, &lock)
+
+static void *duplicate(const void *data, size_t size) { return memcpy(malloc(size), data, size); }
 
 static int push_context(Context *context) { stack[++depth] = context; return OK; }
 
@@ -98,9 +110,9 @@ static int add_block(uintptr_t address, size_t size, long *counter, int imported
 static int allocate(void **address, size_t size, uintptr_t tag, volatile long *counter) {
   *address = NULL;
   if (!size) return OK;
-  if (size > CAPACITY || (counter && *counter + size > CAPACITY) || posix_memalign(address, 256, size))
+  if (size > standin_capacity || (counter && *counter + size > standin_capacity) || posix_memalign(address, 256, size))
     return OUT_OF_MEMORY;
-  memset(*address, 0xCD, size);
+  poison(*address, size);
   *address = (void *)((uintptr_t)*address | tag);
   return add_block((uintptr_t)*address, size, (long *)counter, 0);
 }
@@ -117,6 +129,7 @@ static int remove_block(uintptr_t address) {
   REQUIRE(*link || !address, INVALID_VALUE, "this is not the start of an allocation");
   Block *block = *link;
   if (!block) return OK;
+  REQUIRE(!block->kernels, INVALID_VALUE, "a kernel that is running uses this memory");
   *link = block->next;
   if (block->counter) *block->counter -= block->size;
   if (!block->imported) free((void *)(address & ~ON_DEVICE));
@@ -134,9 +147,14 @@ static int release(void *address) {
   return status;
 }
 
+static Block *find_block(uintptr_t address, size_t size) {
+  Block *block = blocks;
+  while (block && !(address >= block->address && address + size <= block->address + block->size)) block = block->next;
+  return block;
+}
+
 static char *resolve(uintptr_t address, size_t size) {
-  for (Block *block = blocks; block; block = block->next)
-    if (address >= block->address && address + size <= block->address + block->size) return (char *)(address & ~ON_DEVICE);
+  if (find_block(address, size)) return (char *)(address & ~ON_DEVICE);
   fault = broken(ILLEGAL_ADDRESS, "a transfer", "its range does not lie in a live allocation");
   return NULL;
 }
@@ -151,7 +169,7 @@ static void drop(Mark *mark) {
 static void perform(Work *work) {
   char *target = (work->kind == COPY || work->kind == FILL) && work->size ? resolve(work->target, work->size) : NULL;
   if (work->kind == COPY && target) {
-    char *source = work->data ? work->data : resolve(work->source, work->size);
+    char *source = work->data ? work->data : work->is_from_host ? (char *)work->source : resolve(work->source, work->size);
     if (source) memmove(target, source, work->size);
     free(work->data);
   }
@@ -171,8 +189,10 @@ static void perform(Work *work) {
     in_callback = 0;
   }
   pthread_mutex_lock(&lock);
-  if (work->kind == KERNEL && standin_faulty) fault = ILLEGAL_ADDRESS;
-  standin_launches += work->kind == KERNEL;
+  if (work->kind != KERNEL) return;
+  if (standin_faulty || (work->run && !fault && work->run(work->data))) fault = ILLEGAL_ADDRESS;
+  free(work->data);
+  standin_launches++;
 }
 
 static void *serve(void *argument) {
@@ -190,7 +210,7 @@ static void *serve(void *argument) {
 }
 
 static void append(Stream *stream, Work work) {
-  Work *copy = memcpy(malloc(sizeof work), &work, sizeof work);
+  Work *copy = duplicate(&work, sizeof work);
   *(stream->first ? &stream->last->next : &stream->first) = copy;
   stream->last = copy;
   pthread_cond_broadcast(&changed);
@@ -266,25 +286,39 @@ static int await_event(Event *event, int block) {
 
 // Work
 
-static int copy(uintptr_t target, uintptr_t source, size_t size, Stream *stream) {
+static int copy_work(Work *work, uintptr_t target, uintptr_t source, size_t size) {
   REQUIRE(target + size <= source || source + size <= target, INVALID_VALUE, "the ranges overlap");
-  return enqueue(stream, (Work){.kind = COPY, .target = target, .source = source, .size = size});
+  *work = (Work){.kind = COPY, .target = target, .source = source, .size = size};
+  return OK;
+}
+
+static int copy(uintptr_t target, uintptr_t source, size_t size, Stream *stream) {
+  Work work;
+  TRY(copy_work(&work, target, source, size));
+  return enqueue(stream, work);
 }
 
 // Pageable memory is read before the call returns.
 static int upload(uintptr_t target, const void *source, size_t size, Stream *stream) {
-  return enqueue(stream, (Work){.kind = COPY, .target = target, .size = size, .data = memcpy(malloc(size), source, size)});
+  return enqueue(stream, (Work){.kind = COPY, .target = target, .size = size, .data = duplicate(source, size)});
+}
+
+static int fill_work(Work *work, uintptr_t target, uint32_t pattern, size_t width, size_t count) {
+  REQUIRE(target % width == 0, INVALID_VALUE, "the address is not aligned to the pattern");
+  *work = (Work){.kind = FILL, .target = target, .size = width * count, .width = width, .pattern = pattern};
+  return OK;
 }
 
 static int fill(uintptr_t target, uint32_t pattern, size_t width, size_t count, Stream *stream) {
-  REQUIRE(target % width == 0, INVALID_VALUE, "the address is not aligned to the pattern");
-  return enqueue(stream, (Work){.kind = FILL, .target = target, .size = width * count, .width = width, .pattern = pattern});
+  Work work;
+  TRY(fill_work(&work, target, pattern, width, count));
+  return enqueue(stream, work);
 }
 
-static int launch(unsigned x, unsigned y, unsigned z, unsigned threads, Stream *stream) {
+static int check_launch(unsigned x, unsigned y, unsigned z, unsigned threads) {
   REQUIRE(x && y && z && threads, INVALID_VALUE, "the launch is empty");
-  REQUIRE(y <= 65535 && z <= 65535 && threads <= 1024, INVALID_VALUE, "the launch is too large");
-  return enqueue(stream, (Work){.kind = KERNEL});
+  REQUIRE(x <= INT32_MAX && y <= 65535 && z <= 65535 && threads <= 1024, INVALID_VALUE, "the launch is too large");
+  return OK;
 }
 
 static int call_back(Stream *stream, void (*callback)(void *), void *data) {

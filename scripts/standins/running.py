@@ -1,0 +1,21 @@
+"""Running a command on the stand-in for CUDA, so that no broken rule goes unnoticed."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+
+from standins.building import environment
+
+RULES = "STANDIN_RULES"  # names a file to which every process adds the rules that it breaks
+
+
+def run(command: Sequence[str], capability: int = 90) -> int:
+    """A process may catch the error that follows a broken rule, and its parent may hide what it prints."""
+    with tempfile.NamedTemporaryFile("r", prefix="standin-rules-") as rules:
+        variables = environment("cuda") | {RULES: rules.name, "STANDIN_CAPABILITY": str(capability)}
+        status = subprocess.run(command, env=os.environ | variables).returncode
+        if broken := rules.read():
+            print(f"These rules were broken:\n{broken}", end="", file=sys.stderr)
+    return 128 - status if status < 0 else status or int(bool(broken))
