@@ -82,7 +82,7 @@ def load(
 
     A source is an MLIR, ONNX or .pt2 file, an `onnx.ModelProto`, an `ExportedProgram` or a `jax.export.Exported`. With
     `example`, a tuple or a dict of arguments, it is an `nn.Module` or a jitted JAX function. `dynamic_shapes` is as for
-    `torch.export.export`.
+    `torch.export.export`. A module that is on a GPU stays on it, unless `device` names another.
 
     `parameters` is a path, paths, or a dict from scope to those or to a dict of arrays. The rest is as for
     `compile()`. A .vmfb is native code: load it only from a source that you trust.
@@ -154,6 +154,8 @@ def _load(
 ) -> Program:
     if not isinstance(mmap, bool):
         raise ArgumentError(f"mmap must be True or False, but got {mmap!r}.")
+    if device is None and isinstance(sources[-1], Exported):
+        device = sources[-1].home
     target, given = as_device(device), normalise(parameters)
     flags = flags if isinstance(flags, str) else tuple(flags)
     compiled = [is_compiled(source) for source in sources]

@@ -7,7 +7,7 @@
 #include "graphs.h"
 
 #define IN_CONTEXT ENTER; REQUIRE(CURRENT, INVALID_CONTEXT, "this thread has no current context")
-#define ON(stream) IN_CONTEXT; REQUIRE(CURRENT == stream->context, INVALID_CONTEXT, "the stream is another context's")
+#define ON(stream) IN_CONTEXT; stream = named(stream); REQUIRE(CURRENT == stream->context, INVALID_CONTEXT, "the stream is another context's")
 enum { COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR, SHARED_BYTES_ON_REQUEST = 97 };  // of a device
 enum { MOST_DYNAMIC_SHARED_BYTES = 8 };  // of a function
 
@@ -77,7 +77,8 @@ int cuMemFreeAsync(uintptr_t address, Stream *stream) { ON(stream); return enque
 
 int cuStreamCreate(Stream **stream, unsigned flags) { IN_CONTEXT; return create_stream(stream); }
 int cuStreamDestroy(Stream *stream) { ENTER; return destroy_stream(stream); }
-int cuStreamSynchronize(Stream *stream) { ENTER; return await_stream(stream); }
+int cuStreamSynchronize(Stream *stream) { ENTER; return await_stream(named(stream)); }
+int cuCtxSynchronize(void) { IN_CONTEXT; return await_device(); }
 int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) { ON(stream); return follow_event(stream, event); }
 int cuEventCreate(Event **event, unsigned flags) { IN_CONTEXT; return create_event(event); }
 int cuEventDestroy(Event *event) { ENTER; return destroy_event(event); }

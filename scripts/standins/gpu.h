@@ -240,6 +240,23 @@ static int destroy_stream(Stream *stream) {
   return pthread_join(stream->thread, NULL) ? INVALID_VALUE : OK;
 }
 
+// The handles 0 and 1 name the default stream of the current device.
+static Stream *named(Stream *stream) {
+  static pthread_mutex_t making = PTHREAD_MUTEX_INITIALIZER;
+  static Stream *defaults[DEVICES];
+  if ((uintptr_t)stream > 1) return stream;
+  Stream **found = &defaults[CURRENT ? CURRENT->device : 0];
+  pthread_mutex_lock(&making);
+  if (!*found) create_stream(found);
+  pthread_mutex_unlock(&making);
+  return *found;
+}
+
+static int await_device(void) {
+  LOCKED AWAIT(idle());
+  return fault;
+}
+
 static int await_stream(Stream *stream) {
   LOCKED AWAIT(!stream->first);
   return fault;

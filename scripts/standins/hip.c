@@ -64,8 +64,9 @@ int hipFreeAsync(uintptr_t address, Stream *stream) { ENTER; return enqueue(stre
 
 int hipStreamCreateWithFlags(Stream **stream, unsigned flags) { ENTER; return create_stream(stream); }
 int hipStreamDestroy(Stream *stream) { ENTER; return destroy_stream(stream); }
-int hipStreamSynchronize(Stream *stream) { ENTER; return await_stream(stream); }
-int hipStreamWaitEvent(Stream *stream, Event *event, unsigned flags) { ENTER; return follow_event(stream, event); }
+int hipStreamSynchronize(Stream *stream) { ENTER; return await_stream(named(stream)); }
+int hipDeviceSynchronize(void) { ENTER; return await_device(); }
+int hipStreamWaitEvent(Stream *stream, Event *event, unsigned flags) { ENTER; return follow_event(named(stream), event); }
 int hipEventCreate(Event **event) { ENTER; return create_event(event); }
 int hipEventCreateWithFlags(Event **event, unsigned flags) { ENTER; return create_event(event); }
 int hipEventDestroy(Event *event) { ENTER; return destroy_event(event); }

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shortrt.arrays.array import DeviceArray, fresh, uploaded, wrap
+from shortrt.arrays.gpu_interop import GpuTensor
 from shortrt.arrays.interop import host_tensor
 from shortrt.arrays.values import as_numbers, convert
 from shortrt.dtypes import BITS, Array, DType, as_dtype
 from shortrt.errors import ArgumentError
+from shortrt.hal import gpu_sharing
 from shortrt.hal.allocation import share
 from shortrt.hal.backend import Backend
 from shortrt.hal.device import Device, backend_of
@@ -59,7 +61,8 @@ def asarray(
 ) -> DeviceArray:
     """`obj` as an array on `device`. A DeviceArray that already fits is returned as it is, unless `copy` is True.
 
-    Host data is copied. With `copy=False` a CPU device shares it instead, and anything else raises.
+    Host data is copied. So is another library's tensor on a GPU. With `copy=False` the device that has the memory
+    shares it instead, and any other raises.
     `dtype` converts an array as `astype` does, while Python numbers must fit it.
 
     >>> asarray([1, 2, 3], np.int32).numpy()
@@ -77,6 +80,8 @@ def asarray(
             raise ArgumentError("asarray(): another dtype or device needs a copy, but copy=False. Leave copy out.")
     else:
         target = backend_of(device)
+        if not target.is_cpu and gpu_sharing.lies_on(obj, target):
+            return _from_gpu(obj, wanted, target, copy)
     if hasattr(obj, "_stands_in"):
         return full(np.shape(obj.example), obj, wanted, device=target.public)
     literal = isinstance(obj, int | float | complex | list | tuple | range)
@@ -91,7 +96,9 @@ def asarray(
 
 
 def from_dlpack(x: Any, /, *, device: Device | str | None = None, copy: bool | None = None) -> DeviceArray:
-    """An array from any object that has `__dlpack__`. A CPU device shares its memory, unless `copy` is True.
+    """An array from any object that has `__dlpack__`. The device that has its memory shares it, unless `copy` is True.
+
+    By default, a tensor on a GPU of CUDA's or HIP's stays there.
 
     >>> from_dlpack(np.arange(6)[::2]).numpy()
     array([0, 2, 4])
@@ -100,10 +107,44 @@ def from_dlpack(x: Any, /, *, device: Device | str | None = None, copy: bool | N
         return asarray(x, device=device, copy=copy)
     if not hasattr(x, "__dlpack__"):
         raise ArgumentError(f"from_dlpack(): a {type(x).__name__} has no __dlpack__. Use asarray().")
-    data, target = host_tensor(x, copy), backend_of(device)
+    target = (device is None and gpu_sharing.gpu_of(x)) or backend_of(device)
+    if gpu_sharing.lies_on(x, target):
+        array = shared_on_gpu(x, target)
+        return array.copy() if copy else array
+    data = host_tensor(x, copy)
     if copy or (copy is None and _why_not_shared(data, None, target)):
         return uploaded(target, data, "from_dlpack()")
     return shared(data, None, target)
+
+
+def _from_gpu(tensor: Any, dtype: DType | None, device: Backend, copy: bool | None) -> DeviceArray:
+    array = shared_on_gpu(tensor, device) if copy is False else borrowed(tensor, device)
+    if dtype is None or dtype == array.dtype:
+        return array if copy is False else array.copy()
+    if copy is False:
+        raise ArgumentError("asarray(): another dtype needs a copy, but copy=False. Leave copy out.")
+    converted: DeviceArray = array.astype(dtype)
+    return converted
+
+
+def shared_on_gpu(tensor: Any, device: Backend) -> DeviceArray:
+    """An array on the memory of another library's tensor on this GPU, which it keeps alive."""
+    given = GpuTensor(tensor, device)
+    dtype = as_dtype(given.dtype)
+    if 0 in given.shape:
+        return fresh(device, given.shape, dtype, "from_dlpack()")
+    low, high = extent(Layout(given.shape, given.strides))
+    address, nbytes = given.address + low * dtype.itemsize, (high - low) * dtype.itemsize
+    allocation, start = gpu_sharing.imported(device, given, address, nbytes)
+    allocation.read_only = given.is_read_only
+    return wrap(allocation, start, Layout(given.shape, given.strides, -low), dtype)
+
+
+def borrowed(tensor: Any, device: Backend) -> DeviceArray:
+    """The same, to be read once and at once. That waits for the work that computes the tensor, and for no other."""
+    array = shared_on_gpu(tensor.detach() if getattr(tensor, "requires_grad", False) else tensor, device)
+    array._allocation.has_other_streams = False
+    return array
 
 
 def _why_not_shared(data: Array, dtype: DType | None, device: Backend) -> str | None:

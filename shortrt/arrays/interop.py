@@ -11,11 +11,10 @@ from shortrt.arrays.copying import Region, read
 from shortrt.arrays.mapping import is_addressable, memory_of
 from shortrt.dtypes import BITS, FROM_MLIR, Array, DType
 from shortrt.errors import ArgumentError
-from shortrt.hal import copies, recording
+from shortrt.hal import capsules, copies, recording
 from shortrt.layout import is_broadcast
 
 # DLPack's codes for the types that NumPy does not know. They pass through NumPy as unsigned integers.
-_UNSIGNED = 1
 _CODES = {
     FROM_MLIR[name]: code
     for name, code in {
@@ -27,18 +26,6 @@ _CODES = {
         "f8E8M0FNU": 14,
     }.items()
 }
-_CPU = (1, 0)
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _type_code(capsule: Any) -> ctypes.c_uint8:
-    """The `dtype.code` field of the tensor in a capsule."""
-    name, word = _capsule_name(capsule), ctypes.sizeof(ctypes.c_void_p)
-    tensor = 16 + 2 * word if name == b"dltensor_versioned" else 0  # after the version, context, deleter and flags
-    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + tensor + word + 12)  # data, device, ndim
 
 
 def exposed(x: Region, refusal: type[Exception]) -> Array:
@@ -63,27 +50,32 @@ def to_dlpack(x: Region, request: Mapping[str, Any]) -> Any:
     recording.refuse_reading()
     copy = request.get("copy")
     in_place = is_addressable(x) if copy is None else not copy
-    if in_place and min(x.layout.strides, default=0) < 0 and not _takes_negative_strides(request):
+    if in_place and min(x.layout.strides, default=0) < 0 and not is_numpy(request):
         if copy is not None:
             raise BufferError("A reversed view cannot be shared with this library. Allow a copy.")
         in_place = False
-    memory = exposed(x, BufferError) if in_place else read(x)
-    if x.dtype not in _CODES:
+    if not x.storage._allocation.mappable:  # a stream that is named is the GPU's, and the copy is complete
+        request = {**request, "stream": None}
+    return capsule_of(exposed(x, BufferError) if in_place else read(x), request)
+
+
+def capsule_of(memory: Array, request: Mapping[str, Any]) -> Any:
+    if memory.dtype not in _CODES:
         return memory.__dlpack__(**request)
-    capsule = memory.view(f"u{x.dtype.itemsize}").__dlpack__(**request)
-    _type_code(capsule).value = _CODES[x.dtype]
+    capsule = memory.view(f"u{memory.itemsize}").__dlpack__(**request)
+    capsules.tensor_in(capsule).code = _CODES[memory.dtype]
     return capsule
 
 
-def _takes_negative_strides(request: Mapping[str, Any]) -> bool:
-    """NumPy does, and PyTorch aborts the process on them.
+def is_numpy(request: Mapping[str, Any]) -> bool:
+    """NumPy takes negative strides, on which PyTorch aborts the process. And it takes no GPU's memory.
 
     The protocol does not say who asks. But NumPy passes every keyword, and PyTorch only those that are not None.
     """
     return any(name in request and request[name] is None for name in ("dl_device", "copy"))
 
 
-class _Import:
+class Import:
     """Another library's tensor, disguised so that NumPy takes it whatever its type."""
 
     def __init__(self, source: Any) -> None:
@@ -92,10 +84,10 @@ class _Import:
 
     def __dlpack__(self, **request: Any) -> Any:
         capsule = self.source.__dlpack__(**request)
-        code = _type_code(capsule)
-        self.dtype = next((dtype for dtype, known in _CODES.items() if known == code.value), None)
+        tensor = capsules.tensor_in(capsule)
+        self.dtype = next((dtype for dtype, known in _CODES.items() if known == tensor.code), None)
         if self.dtype is not None:
-            code.value = _UNSIGNED
+            tensor.code = capsules.UNSIGNED
         return capsule
 
     def __dlpack_device__(self) -> Any:
@@ -106,13 +98,17 @@ def host_tensor(obj: Any, copy: bool | None = None) -> Array:
     """An object that has `__dlpack__`, as an ndarray."""
     if isinstance(obj, np.ndarray):
         return obj
-    source: Any = _Import(obj)
+    source: Any = Import(obj)
     try:
-        elsewhere = obj.__dlpack_device__()[0] != _CPU[0]
+        elsewhere = obj.__dlpack_device__()[0] != capsules.CPU[0]
         data = np.from_dlpack(source, device="cpu", copy=copy) if elsewhere else np.from_dlpack(source)
     except (BufferError, RuntimeError, TypeError) as error:
-        raise ArgumentError(f"Cannot take this {type(obj).__name__} through DLPack: {error}") from None
+        raise refusal_to_take(obj, error) from None
     return data if source.dtype is None else data.view(source.dtype)
+
+
+def refusal_to_take(obj: Any, error: Exception) -> ArgumentError:
+    return ArgumentError(f"Cannot take this {type(obj).__name__} through DLPack: {error}")
 
 
 def footprints(values: Sequence[Any]) -> list[Any]:
@@ -123,8 +119,8 @@ def footprints(values: Sequence[Any]) -> list[Any]:
         allocation, layout = x.storage._allocation, x.layout
         if allocation.shared and is_addressable(x):
             return memory_of(x)
-        # Made-up addresses, far from each other and from real ones.
-        base = bases.setdefault(allocation, 1 << 60 | len(bases) << 50)
+        # What is not shared gets a made-up address, far from the others and from real ones.
+        base = allocation.address() if allocation.shared else bases.setdefault(allocation, 1 << 61 | len(bases) << 50)
         if BITS[x.dtype] < 8:
             return as_strided(
                 _at(base + x.storage.offset, np.dtype(np.uint8)), x.layout.shape, [s // 2 for s in layout.strides]

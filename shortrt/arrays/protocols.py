@@ -8,8 +8,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from shortrt.arrays.copying import Region
+from shortrt.arrays.gpu_interop import gpu_capsule, place_of, stays_on_gpu
 from shortrt.arrays.interop import exposed, footprints, to_dlpack
 from shortrt.dtypes import Array
+from shortrt.hal.allocation import Allocation
 
 _WRITE_FIRST_ARGUMENT = (np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal)
 _READ_NO_VALUES = (np.shape, np.ndim, np.size, np.shares_memory, np.may_share_memory)
@@ -21,6 +23,8 @@ class HostProtocols(NDArrayOperatorsMixin):
     __slots__ = ()
 
     # DeviceArray has these.
+    _allocation: Allocation
+    copy: Callable[[], Any]
     numpy: Callable[[], Array]
     item: Callable[..., Any]
     copy_from: Callable[[Any], None]
@@ -40,11 +44,14 @@ class HostProtocols(NDArrayOperatorsMixin):
         return on_host(function, inputs, options, writes_first=function in _WRITE_FIRST_ARGUMENT)
 
     def __dlpack__(self, **request: Any) -> Any:
-        """Export to the host: the memory itself on a CPU device, else a copy. The keywords are the protocol's."""
-        return to_dlpack(self._region(), request)
+        """Export the memory itself, or from Vulkan a copy on the host. The keywords are the protocol's."""
+        region = self._region()
+        if not region.storage.mappable and stays_on_gpu(region, request):
+            return gpu_capsule(region, request, lambda: self.copy()._region())
+        return to_dlpack(region, request)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # the CPU, where every export lands
+        return place_of(self._allocation)
 
     def __bool__(self) -> bool:
         return bool(self.numpy())

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from shortrt.arrays.array import DeviceArray
+from shortrt.arrays.creation import borrowed
 from shortrt.arrays.values import as_numbers, convert
 from shortrt.dtypes import BITS, DType, as_dtype, describe, kind, spell
 from shortrt.errors import ArgumentError
 from shortrt.execution.barriers import Barrier
 from shortrt.execution.handles import is_direct, view_ref
 from shortrt.execution.signature import Signature
+from shortrt.hal import recording
 from shortrt.hal.allocation import ALIGNMENT
 from shortrt.hal.backend import Backend
+from shortrt.hal.gpu_sharing import lies_on
 from shortrt.hal.storage import Storage
 from shortrt.layout import is_broadcast
 
@@ -95,6 +98,9 @@ class Input:
             return argument.encode() if isinstance(argument, str) else bytes(argument)
         if kind == "bytes":
             raise self._error(type(argument).__name__, "")
+        if not self.device.is_cpu and kind == "tensor" and lies_on(argument, self.device) and not recording.current():
+            array = borrowed(argument, self.device)
+            return self.check(array if self.value.effect == "read" else array.copy())  # the tensor is never changed
         return self._host_array(argument)
 
     def _admit(self, array: DeviceArray) -> None:

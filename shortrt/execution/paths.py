@@ -32,8 +32,12 @@ Shapes = tuple[tuple[int, ...], ...]
 def fast_call(caller: Caller) -> Path | None:
     """What to call in place of `Caller.call`, if the function can have short paths."""
     signature = caller.signature
-    if not caller.has_short_path or not caller.device.is_cpu:
+    if not caller.has_short_path:
         return None
+    if not caller.device.is_cpu:
+        from shortrt.execution.gpu_replay import replaying_call
+
+        return replaying_call(caller)
     plain = all(value.kind == "tensor" for value in (*signature.inputs, *signature.outputs))
     if plain and (signature.is_model or signature.small_up_to):
         return _Paths(caller).call

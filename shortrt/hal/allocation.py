@@ -13,6 +13,7 @@ import numpy as np
 
 from shortrt.dtypes import Array
 from shortrt.errors import DeviceError
+from shortrt.hal import capsules
 from shortrt.hal.backend import Backend
 from shortrt.hal.events import Guarded
 from shortrt.hal.recycling import LARGEST, SMALLEST, Recycler
@@ -87,7 +88,14 @@ class Allocation(Guarded):
             raise DeviceError(f"Cannot map the memory of {self.origin}: {reason(error)}.") from None
 
     def address(self) -> int:
-        return int(self.host_bytes().__array_interface__["data"][0])
+        """On the host if that can map it, and else on a GPU of CUDA's or HIP's."""
+        return int(self.host_bytes().__array_interface__["data"][0]) if self.mappable else self._gpu_address
+
+    @cached_property
+    def _gpu_address(self) -> int:
+        view = BufferView(self.buffer, (0,), rt.HalElementType.UINT_8)
+        capsule = self.device.hal.create_dlpack_capsule(view, self.device.needs.dlpack_type, self.device.ordinal)
+        return int(capsules.tensor_in(capsule).data or 0)
 
     def wait_for_memory(self, nbytes: int) -> None:
         """Wait until a command on `nbytes` of this can be recorded.
@@ -126,13 +134,18 @@ def is_marked(device: Backend, buffer: Any) -> bool:
     return not device.call_hal("buffer.allocation.is_terminal", buffer).get_variant(0)
 
 
+def whole_words(nbytes: int) -> int:
+    """The length of a buffer on a GPU, whose kernels bind whole words, and nothing that is empty."""
+    return max(4, nbytes + -nbytes % 4)
+
+
 def allocate(device: Backend, nbytes: int, origin: str, host: bool = False, room: int = 0) -> Allocation:
-    """New, uninitialised memory. On a GPU the buffer is padded, so that kernels can bind whole words.
+    """New, uninitialised memory.
 
     With `room`, the buffer has that many bytes, of which only `nbytes` count as live.
     """
     device.locks.check_usable()
-    padded = room or (max(nbytes, 1) if device.is_cpu else max(4, nbytes + -nbytes % 4))
+    padded = room or (max(nbytes, 1) if device.is_cpu else whole_words(nbytes))
     # The system would grant more than it has, and kill the process once that is touched.
     if padded > (_RAM if host or device.is_cpu else _capacity(device)):
         raise DeviceError(f"Cannot allocate {room or nbytes:,} bytes on {device}: that is more memory than it has.")

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
+from shortrt.errors import DeviceError
 from shortrt.hal.cuda import Cuda
-from shortrt.hal.driver import Driver
+from shortrt.hal.driver import Driver, StreamWaits
 from shortrt.hal.hip import Hip
 from shortrt.hal.locks import Locks
 from shortrt.hal.queue import NativeCall, Queue
@@ -41,6 +42,22 @@ class Backend:
     def subgroup_size(self) -> int | None:
         return self.needs.subgroup_size(self.report)
 
+    @property
+    def ordinal(self) -> int:
+        """The number of a GPU in CUDA or HIP. IREE counts from 1."""
+        return int(self.info["device_id"]) - 1
+
+    @cached_property
+    def stream_waits(self) -> StreamWaits:
+        return self.needs.stream_waits(self.ordinal, self.enter)
+
+    def wait_for_streams(self, only_default: bool = False) -> None:
+        """Wait for what other libraries have queued on this GPU."""
+        steps = self.stream_waits.for_default if only_default else self.stream_waits.for_all
+        call: Any = operator.call
+        if errors := list(filter(None, map(call, steps))):
+            raise DeviceError(f"Work that was queued on {self} has failed, with the driver's error {errors[0]}.")
+
     def account(self, nbytes: int) -> Callable[[], object]:
         """Count new memory. Gives what to call just before it is freed, by whichever thread lets go of it."""
         try:
@@ -65,7 +82,7 @@ class Backend:
         self.hal = self.create()
         self.enter = self.needs.context_setter()  # before any use by a thread
         self.allocator = self.hal.allocator
-        self.queue = Queue(self.hal, self.needs, self.enter)
+        self.queue = Queue(self.hal, self.needs, self.enter, self.wait_for_streams)
         # The bindings lack subspans and queued fills, but the HAL's VM module exports them.
         self.hal_module = rt.create_hal_module(INSTANCE, self.hal)
         self._hal_context = rt.VmContext(INSTANCE, [self.hal_module])

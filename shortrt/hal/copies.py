@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 import numpy as np
 
 from shortrt.dtypes import Array
 from shortrt.errors import ArgumentError
 from shortrt.hal import recording
-from shortrt.hal.allocation import Allocation, allocate
+from shortrt.hal.allocation import ALIGNMENT, Allocation, allocate
 from shortrt.hal.backend import Backend
 from shortrt.hal.events import Event
 from shortrt.hal.locks import Locked, Mapping
@@ -18,7 +19,7 @@ from shortrt.hal.runtime import rt
 from shortrt.hal.single_queue import prepare_transfer
 from shortrt.hal.spans import Span, span
 
-_CHUNK = 8 << 20  # the most that one staging buffer carries
+CHUNK = 8 << 20  # the most that one staging buffer carries
 _POOLED = 8  # staging buffers kept for reuse: pinned memory is slow to allocate
 _TILE = 1 << 20  # a long fill pattern is repeated this far, then copied
 _BRIEF_READ = 512 << 10  # a copy that may keep other threads waiting
@@ -168,9 +169,9 @@ def upload(target: Span, data: Array) -> None:
 
 def _pieces(data: Array) -> Iterator[Array]:
     """`data` in C order, cut along its leading axes into chunks."""
-    if data.nbytes <= _CHUNK:
+    if data.nbytes <= CHUNK:
         yield data
-    elif rows := _CHUNK // (data.nbytes // len(data)):
+    elif rows := CHUNK // (data.nbytes // len(data)):
         yield from (data[at : at + rows] for at in range(0, len(data), rows))
     else:
         for row in data:
@@ -208,8 +209,8 @@ def download(source: Span) -> Array:
                 settle([source], [])
             return host_bytes(source).copy() if source.nbytes else np.empty(0, np.uint8)
         result = np.empty(source.nbytes, np.uint8)
-        for at in range(0, source.nbytes, _CHUNK):
-            nbytes = min(_CHUNK, source.nbytes - at)
+        for at in range(0, source.nbytes, CHUNK):
+            nbytes = min(CHUNK, source.nbytes - at)
             with _staging(device, nbytes) as stage:
                 _queue_copy(stage, source, [(0, at, nbytes)])
                 settle([stage], [])
@@ -230,6 +231,17 @@ def _uncounted(device: Backend, nbytes: int, host: bool) -> Allocation:
     allocation = allocate(device, 0, "", host, room=nbytes)
     allocation._bytes = np.frombuffer(allocation.buffer.map(), np.uint8)
     return allocation
+
+
+@contextmanager
+def staged(device: Backend, arrays: Sequence[Array]) -> Iterator[list[Span]]:
+    """Copies of up to `CHUNK` bytes in all, which work that is queued within the block may read."""
+    starts = list(accumulate((x.nbytes + -x.nbytes % ALIGNMENT for x in arrays), initial=0))
+    with _staging(device, starts.pop()) as stage:
+        parts = [stage.subspan(start, x.nbytes) for start, x in zip(starts, arrays, strict=True)]
+        for part, x in zip(parts, arrays, strict=True):
+            np.ndarray(x.shape, x.dtype, host_bytes(part))[...] = x
+        yield parts
 
 
 @contextmanager

@@ -5,8 +5,9 @@ import operator
 import os
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from shortrt.errors import ArgumentError, DeviceError
@@ -125,6 +126,22 @@ def devices() -> list[Device]:
     return found
 
 
+@cache
+def recorder_of(device: Backend) -> Backend:
+    """The device that makes command buffers which are to run on this one many times.
+
+    IREE's CUDA driver makes graphs of all its command buffers or of none, and a graph that runs once is a loss. So a
+    second driver makes the graphs, in the same CUDA context.
+    """
+    if not device.needs.recorder_flags:
+        return device
+    with _lock, _opening(), _settings({**device.needs.flags, **device.needs.recorder_flags}):
+        hal_driver = pin(rt.create_hal_driver(device.driver))
+        recorder = pin(Backend(device.public, device.uri, None, hal_driver, device.info))
+        recorder.start()
+    return recorder
+
+
 def _reopen(uri: str, workers: int | None) -> Device:
     return device(uri, workers=workers)
 
@@ -154,7 +171,9 @@ def _driver(name: str, workers: int | None) -> tuple[Any, list[dict[str, Any]]]:
     with _lock:
         if (name, workers) not in _drivers:
             count = workers or (workers_within_quota() if name == "local-task" else None)
-            with _opening(), confining(count), _settings(name, count), DRIVERS.get(name, Driver()).loading():
+            needs = DRIVERS.get(name, Driver())
+            flags = {**needs.flags, "task_topology_group_count": (count, 0)} if count is not None else needs.flags
+            with _opening(), confining(count), _settings(flags), needs.loading():
                 hal_driver = pin(rt.create_hal_driver(name))
                 _drivers[name, workers] = hal_driver, hal_driver.query_available_devices()
         return _drivers[name, workers]
@@ -170,11 +189,8 @@ def _opening() -> Iterator[None]:
 
 
 @contextmanager
-def _settings(name: str, workers: int | None) -> Iterator[None]:
+def _settings(flags: Mapping[str, tuple[object, object]]) -> Iterator[None]:
     """A driver reads its settings from process-wide flags when it is created. Each has our value and IREE's."""
-    flags = dict(DRIVERS.get(name, Driver()).flags)
-    if workers is not None:
-        flags["task_topology_group_count"] = workers, 0
     rt.parse_flags(*(f"--{flag}={ours}" for flag, (ours, _) in flags.items()))
     try:
         yield

@@ -53,6 +53,7 @@ class Guarded:
     writer: "Event | None" = None  # the queued operation that writes it last, or that failed to
     readers: "set[Event] | None" = None  # the queued operations that read it
     shared = False  # other libraries hold pointers into it
+    has_other_streams = False  # and on a GPU, their work on it may be running
     read_only = False
     uncommitted = False  # a result whose memory the device may not have allocated yet
     nbytes: int

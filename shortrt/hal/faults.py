@@ -10,7 +10,7 @@ from shortrt.errors import ArgumentError, DeviceError, Error
 from shortrt.hal.runtime import ValueList, rt
 
 NO_INPUTS = ValueList(0)
-_STATUS_BYTES = 4
+STATUS_BYTES = 4
 
 
 class Failure:
@@ -62,7 +62,7 @@ class Status:
             return int.from_bytes(buffer.map(), "little")
         if device.enter:  # the buffer is freed next
             device.enter()
-        return int(device.call_hal("buffer.load", buffer, 0, _STATUS_BYTES).get_variant(0))
+        return int(device.call_hal("buffer.load", buffer, 0, STATUS_BYTES).get_variant(0))
 
 
 def explain(label: str, fault: str) -> str:

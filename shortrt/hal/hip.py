@@ -1,13 +1,17 @@
 """What IREE's HIP driver needs."""
 
+import ctypes
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import MappingProxyType
 
 from shortrt.hal import libraries
-from shortrt.hal.driver import Driver
+from shortrt.hal.driver import Driver, StreamWaits
 from shortrt.hal.environment import default_variable
 
+_VARIABLE = "IREE_HIP_DYLIB_PATH"
 _NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
 
 
@@ -20,17 +24,29 @@ class Hip(Driver):
     waits_on_host = True
     lost_by_empty_launch = True
     can_profile = False
+    dlpack_type, default_stream, invalid_streams = 10, 0, (1, 2)
 
     def loading(self) -> AbstractContextManager[object]:
-        variable = "IREE_HIP_DYLIB_PATH"
-        library = None if variable in os.environ else _library()
-        return default_variable(variable, f"file:{library}") if library else nullcontext()
+        library = None if _VARIABLE in os.environ else _library()
+        return default_variable(_VARIABLE, f"file:{library}") if library else nullcontext()
+
+    def stream_waits(self, ordinal: int, enter: Callable[[], object] | None) -> StreamWaits:
+        runtime, context = ctypes.CDLL(_library()), ctypes.c_void_p()
+        runtime.hipDevicePrimaryCtxRetain(ctypes.byref(context), ordinal)
+        push, pop = partial(runtime.hipCtxPushCurrent, context), partial(runtime.hipCtxPopCurrent, None)
+        for_default = partial(runtime.hipStreamSynchronize, None)
+        return StreamWaits((push, for_default, pop), (push, runtime.hipDeviceSynchronize, pop))
 
     def visible_address(self) -> tuple[int, ...] | None:
         return libraries.pci_address(_library(), "hipInit", "hipDeviceGetPCIBusId")
 
 
 def _library() -> str | None:
-    """On the loader's path, or else where ROCm installs itself."""
+    """The one that is open, or else on the loader's path, or else where ROCm installs itself.
+
+    PyTorch brings its own, and memory can be shared only within one.
+    """
+    if opened := libraries.find(_NAMES, getattr(os, "RTLD_NOLOAD", 0)):
+        return opened
     folder = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
     return libraries.find([*_NAMES, *(os.path.join(folder, name) for name in _NAMES)])

@@ -13,11 +13,11 @@ _DT_NEEDED, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT, _DT_SONAME 
 _READ_WRITE = 6
 
 
-def find(names: Iterable[str]) -> str | None:
+def find(names: Iterable[str], mode: int = ctypes.DEFAULT_MODE) -> str | None:
     """The first of these libraries that opens. It stays open."""
     for name in names:
         with suppress(OSError):
-            ctypes.CDLL(name)
+            ctypes.CDLL(name, mode)
             return name
     return None
 

@@ -20,6 +20,7 @@ from shortrt.hal.backend import Backend
 from shortrt.hal.device import backend_of
 from shortrt.hal.events import Event
 from shortrt.hal.faults import NO_INPUTS, Faults, Status, explain
+from shortrt.hal.gpu_pool import gpu_pool
 from shortrt.hal.loans import lend_module
 from shortrt.hal.locks import FORKED, Locked
 from shortrt.hal.queue import NativeCall, settle, wait_for
@@ -141,6 +142,8 @@ class Context:
             self.device.enter()
         if self._pool and FORKED not in self.device.locks.held:
             self._pool.trim()
+        if self.device.needs.dlpack_type and FORKED not in self.device.locks.held:
+            gpu_pool(self.device).trim()
 
     def _offer_pool(self, is_offered: bool) -> None:
         self._pool = result_pool(os.getpid()) if is_offered else None
@@ -263,6 +266,7 @@ class Context:
                     if device.is_cpu:
                         self.vm.invoke(entry.function, inputs, outputs)
                     else:
+                        device.queue.follow_other_libraries(reads, writes)
                         device.queue.alone(self.vm.invoke, entry.function, inputs, outputs)
                     if entry.fenced and done.query() != 1:
                         done.wait(1)

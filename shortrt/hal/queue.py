@@ -86,7 +86,10 @@ def _check_shared(event: Event, writes: Sequence[Part]) -> None:
 class Queue:
     """A device's operations in flight. Callers hold a lock on the memory that they name."""
 
-    def __init__(self, hal_device: Any, needs: Driver, enter: Callable[[], object] | None) -> None:
+    def __init__(
+        self, hal_device: Any, needs: Driver, enter: Callable[[], object] | None, wait_for_streams: Callable[[], None]
+    ) -> None:
+        self._wait_for_streams = wait_for_streams
         self._hal = hal_device
         self._enter = enter
         self._order = threading.RLock() if needs.in_order else None
@@ -123,6 +126,7 @@ class Queue:
         overflow = self._make_room() if self._flying else None
         if self._waits_on_host:
             wait_for(reads, writes)
+            self.follow_other_libraries(reads, writes)
             if follows:
                 follows.wait()
         if self._order is None:
@@ -135,6 +139,10 @@ class Queue:
         if overflow is not None:
             overflow.append(event)
         return event
+
+    def follow_other_libraries(self, reads: Sequence[Part], writes: Sequence[Part]) -> None:
+        if any(storage._allocation.has_other_streams for storage in (*reads, *writes)):
+            self._wait_for_streams()
 
     def alone(self, work: Callable[..., object], *arguments: Any) -> None:
         """Do work that has no fences, and so cannot take its place in the order."""

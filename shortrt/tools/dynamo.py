@@ -8,6 +8,7 @@ import torch
 
 from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.creation import asarray
+from shortrt.compiler.frontends.frameworks.pytorch.devices import uri_of
 from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor
 from shortrt.compiler.frontends.frameworks.pytorch.layouts import Layouts, memory_order, overlap
 from shortrt.compiler.frontends.frameworks.pytorch.programs import TorchProgram, from_module
@@ -50,10 +51,12 @@ class _Graph:
     """Weights are compiled in, since only constants are packed and folded. Each call checks that they still hold."""
 
     def __init__(self, graph: Any, options: dict[str, Any]) -> None:
-        self._graph, self._device, self._options = graph, as_device(options.pop("device", None)), options
+        self._graph, self._options = graph, options
         nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
         self._fakes = fakes = [node.meta["example_value"] for node in nodes]
         tensors = [at for at, fake in enumerate(fakes) if isinstance(fake, torch.Tensor)]
+        gpus = (uri_of(fakes[at].device) for at in tensors if fakes[at].is_cuda)
+        self._device = as_device(options.pop("device", None) or next(gpus, None))
         self._weights = [at for at in tensors if _is_weight(nodes[at])]
         self._inputs = [at for at in tensors if at not in self._weights]
         axes = {str(n): (at, axis) for at in self._inputs for axis, n in enumerate(fakes[at].shape)}
@@ -138,7 +141,7 @@ class _Graph:
         given = built.run(arrays)[::-1]
         values = [_take_result(given, layouts.results[at]) for at in layouts.computed]
         for port in built.written:
-            tensors[port].detach().copy_(to_tensor(arrays[port].numpy()))
+            tensors[port].detach().copy_(_take_result([arrays[port]], tensors[port]))
         results = layouts.arranged(args, values)
         if not torch.is_grad_enabled():
             return results
@@ -172,11 +175,11 @@ class _Built:
         return list(results) if type(results) is tuple else [results]
 
 
-def _as_array(tensor: Any) -> Array:
+def _as_array(tensor: Any) -> Any:
     try:
         array: Array = tensor.numpy()
     except (TypeError, RuntimeError):  # it needs a gradient, lies on a GPU, or has a type that NumPy itself lacks
-        return to_numpy(tensor)
+        return tensor.detach().resolve_conj().resolve_neg() if tensor.is_cuda else to_numpy(tensor)
     return array
 
 
@@ -184,6 +187,8 @@ def _take_result(values: list[Any], fake: Any) -> Any:
     """From the end of the list. An array that nothing else refers to hands over its memory."""
     if type(values[-1]) is not DeviceArray:
         return values.pop()
+    if getattr(fake, "is_cuda", False):
+        return torch.from_dlpack(values.pop()).to(fake.device)
     host = values.pop().numpy()
     if not isinstance(fake, torch.Tensor):
         return host.item()

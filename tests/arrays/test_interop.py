@@ -119,6 +119,8 @@ def test_pytorch(run_on):
     run_on("""
         import ml_dtypes, pytest, torch
         shares = device.uri.startswith("local")
+        if device.uri.startswith(("cuda", "hip")) and not torch.cuda.is_available():
+            sys.exit()  # this PyTorch cannot take their memory
         for dtype, ours in [(torch.float32, np.float32), (torch.bfloat16, ml_dtypes.bfloat16)]:
             t = torch.arange(24).reshape(4, 6).to(dtype)
             x = srt.from_dlpack(t.T[1::2], device=device)
@@ -126,7 +128,7 @@ def test_pytorch(run_on):
             back = torch.from_dlpack(x[1:])
             assert back.dtype == dtype and back.tolist() == t.T[3::2].tolist()
             x.fill(9)
-            assert (t[0, 1] == 9) == (back[0, 0] == 9) == shares
+            assert (t[0, 1] == 9) == shares and (back[0, 0] == 9) == (shares or back.is_cuda)
             assert srt.asarray(t, device=device).numpy().astype(float).tolist() == t.tolist()
             x[...] = t.T[::2]
             assert srt.compare(x, t.T[::2]) and not srt.compare(x, t.T[::2] + 1)

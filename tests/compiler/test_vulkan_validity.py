@@ -107,6 +107,7 @@ def test_the_device_tests_draw_no_message_from_the_validation_layer(validated):
     names = "hal arrays/test_array.py arrays/test_copying.py execution/test_calls.py execution/test_ordering.py"
     tests = [f"tests/{name}" for name in (*names.split(), "compiler/test_gpu_reductions.py::test_from_mlir")]
     tests.append("tests/compiler/test_gpu_models.py::test_any_sizes_and_a_fault")
+    tests.append("tests/execution/test_gpu_replay.py")
     done, said = validated("-m", "pytest", "-q", "-m", "", "--device=vulkan", "--only-device", *tests)
     assert said == ""
     assert done.returncode == 0, done.stdout

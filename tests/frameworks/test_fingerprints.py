@@ -48,3 +48,17 @@ def test_every_change_gives_another_fingerprint(is_watched, monkeypatch):
         read.clear()
         assert graphs[0].of(weights) == found and read == [3]
     assert graphs[0].of([weight.clone() for weight in weights]) == found
+
+
+def test_a_snapshot_notices_every_bit(monkeypatch):
+    """It is for weights on a GPU, but works on any device."""
+    from shortrt.tools import fingerprints
+
+    monkeypatch.setattr(fingerprints, "_JOINED_BYTES", 100)
+    weights = [torch.zeros(3, 5, requires_grad=True), torch.full((), torch.nan), torch.zeros(6, 4)[:, ::2].T]
+    weights += [torch.zeros(3, dtype=dtype) for dtype in (torch.bfloat16, torch.float64, torch.complex64)]
+    for weight in weights:
+        snapshot = fingerprints.Snapshot(weights, range(len(weights)))
+        assert snapshot.still_holds(weights)
+        weight.data[(-1,) * weight.ndim] = -0.0
+        assert not snapshot.still_holds(weights)

@@ -246,6 +246,41 @@ def test_a_model_with_faults_and_branches_keeps_the_rules(run):
     """)
 
 
+def test_a_warm_call_is_queued_and_on_cuda_is_one_graph_launch(run, driver):
+    run(f"""
+        from call_models import load_model
+        graph = "(float[n, 4] x) => (float[n, 4] y) {{ a = Softmax(x) b = Softmax<axis = 0>(a) y = Softmax(b) }}"
+        model, x = load_model(graph, device), srt.asarray(floats(8).reshape(2, 4), device=device)
+        first = model(x).numpy()
+        kernels = knob("launches").value
+        for _ in range(3):
+            model(x).wait()
+        graphs = lambda: knob("graph_launches").value if {driver == "cuda"} else None
+        before, knob("launches").value, knob("paused").value = graphs(), 0, 1
+        results = [model(x) for _ in range(20)]
+        with pytest.raises(TimeoutError):
+            results[0].wait(timeout=0.05)
+        knob("paused").value = 0
+        device.synchronize()
+        assert knob("launches").value == 20 * kernels > 20
+        if {driver == "cuda"}:
+            assert (before, graphs()) == (2, 22)
+            assert all((y.numpy() == first).all() for y in results)
+
+        # Results come from a pool, and all goes with the program, on whichever thread.
+        del results
+        held = knob("device_bytes").value
+        for _ in range(300):
+            model(x).wait()
+        assert knob("device_bytes").value == held
+        (thread := threading.Thread(target=model.close)).start()
+        thread.join()
+        import time
+        time.sleep(0.2)  # HIP's driver lets go of finished work on a thread of its own
+        assert knob("device_bytes").value < held
+    """)
+
+
 def test_a_kernel_that_faults_is_reported_and_nothing_hangs(run, driver):
     if driver == "hip":
         pytest.skip("IREE's driver frees the error twice and crashes, as docs/gpus.md says")
@@ -257,6 +292,23 @@ def test_a_kernel_that_faults_is_reported_and_nothing_hangs(run, driver):
             with pytest.raises(srt.DeviceError, match="failed"):
                 use()
     """)
+
+
+def test_dlpack_shares_memory_with_another_library(driver, environment):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qs",
+        "-m",
+        "",
+        f"--device={driver}",
+        TESTS / "arrays/test_gpu_interop.py",
+    ]
+    command += ["-k", "not computes"] * (driver == "hip")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert "skipped" not in done.stdout
 
 
 def test_exit_with_work_in_flight(run):

@@ -12,7 +12,18 @@ from shortrt.compiler.backend.entry import COUNTERS, COUNTERS_TYPE, Entry
 from shortrt.compiler.backend.library import Batch
 from shortrt.compiler.backend.vm import BUFFER, FENCE, VIEW, Function, quoted
 from shortrt.compiler.contracts import Interface
-from shortrt.formats.vmfb.module import ADOPT, FAULTS, KEEP, RECYCLE, REPLAY, SEED, STATE
+from shortrt.formats.vmfb.module import (
+    ADOPT,
+    FAULTS,
+    FOOTPRINT,
+    KEEP,
+    PREPARE,
+    QUEUE_REPLAY,
+    RECYCLE,
+    REPLAY,
+    SEED,
+    STATE,
+)
 
 _DEVICE = "!vm.ref<!hal.device>"
 _WORDS = {
@@ -26,6 +37,9 @@ _WORDS = {
     "RECYCLE": RECYCLE,
     "KEEP": KEEP,
     "REPLAY": REPLAY,
+    "PREPARE": PREPARE,
+    "FOOTPRINT": FOOTPRINT,
+    "QUEUE_REPLAY": QUEUE_REPLAY,
     "DEVICE_MEMORY": 0x30,
     "DEVICE_USAGE": 0xC03,  # transfers and dispatches
     "CONSTANT_USAGE": 0x80C03,  # and it never changes
@@ -49,7 +63,7 @@ def write_program(
     entry: Entry, interface: Interface, reflection: Mapping[str, object], batches: Sequence[Batch], is_gpu: bool
 ) -> Program:
     words = _WORDS | {"POOLED_FROM": 0 if is_gpu else _POOLED_FROM}
-    support = re.sub(r"\b[A-Z_]{4,}\b", lambda word: str(words.get(word[0], word[0])), _support())
+    support = re.sub(r"\b[A-Z_]{4,}\b", lambda word: str(words.get(word[0], word[0])), _support(is_gpu))
     start = _Start(is_gpu)
     start.open_device(batches)
     start.load_kernels(batches, list(entry.contents.functions))
@@ -64,8 +78,9 @@ def write_program(
     return Program("\n".join(["vm.module public @module {", support, *functions, "}"]), start.data)
 
 
-def _support() -> str:
-    return Path(__file__).with_name("support.mlir").read_text(encoding="utf-8")
+def _support(is_gpu: bool) -> str:
+    names = ("support.mlir", "support_gpu.mlir") if is_gpu else ("support.mlir",)
+    return "".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in names)
 
 
 class _Start:
@@ -176,13 +191,10 @@ def _sharing(state: Mapping[str, str]) -> list[str]:
 
 
 def _faults(messages: Sequence[str]) -> list[str]:
-    """Each call gets a status of its own, which the runtime may read when later calls have begun."""
     reset, check = Function(), Function()
     exported = ""
     if messages:
-        status = reset.call("on_host", 4, gives=BUFFER)
-        reset.call("hal.buffer.store", (reset.i32(0), "i32"), (status, BUFFER), 0, (reset.i32(4), "i32"))
-        reset.lines.append(f"vm.global.store.ref {status}, @status : {BUFFER}")
+        reset.call("new_status")
         status = check.call(FAULTS, gives=BUFFER)
         word = check.call("hal.buffer.load", (status, BUFFER), 0, (check.i32(4), "i32"), gives="i32")
         number = check.op(f"ext.i32.i64.u {word} : i32 -> i64")

@@ -43,6 +43,14 @@ vm.global.ref private mutable @arena_free : FENCE  // the end of the last call t
 vm.global.i32 private mutable @arena_busy : i32
 vm.global.ref private mutable @next_tape : LIST
 vm.global.ref private mutable @tape : LIST  // if the runtime wants this call's command buffers, and what the host reads
+vm.global.ref private mutable @next_recorder : DEVICE
+vm.global.ref private mutable @recorder : DEVICE  // if this call only records, which `support_gpu.mlir` is for
+
+vm.func private @only_records() -> i32 {
+  %recorder = vm.global.load.ref @recorder : DEVICE
+  %only_records = vm.cmp.nz.ref %recorder : DEVICE
+  vm.return %only_records : i32
+}
 
 vm.func private @allocate(%memory: i32, %usage: i32, %size: i64) -> BUFFER attributes {noinline} {
   %allocator = vm.global.load.ref @allocator : ALLOCATOR
@@ -63,6 +71,23 @@ vm.func private @on_host(%size: i64) -> BUFFER {
   %usage = vm.const.i32 HOST_USAGE
   %buffer = vm.call @allocate(%memory, %usage, %size) : (i32, i32, i64) -> BUFFER
   vm.return %buffer : BUFFER
+}
+
+// Each call that runs gets a status of its own, which the runtime may read when later calls have begun.
+vm.func private @new_status() attributes {noinline} {
+  %only_records = vm.call @only_records() : () -> i32
+  vm.cond_br %only_records, ^done, ^make
+^make:
+  %size = vm.const.i64 4
+  %word = vm.const.i32 4
+  %start = vm.const.i64 0
+  %no_fault = vm.const.i32 0
+  %status = vm.call @on_host(%size) : (i64) -> BUFFER
+  vm.call @hal.buffer.store(%no_fault, %status, %start, %word) : (i32, BUFFER, i64, i32) -> ()
+  vm.global.store.ref %status, @status : BUFFER
+  vm.br ^done
+^done:
+  vm.return
 }
 
 vm.func private @fence() -> FENCE {
@@ -87,7 +112,9 @@ vm.func private @buffer(%size: i64) -> BUFFER attributes {noinline} {
   vm.global.store.i64 %more, @held : i64
   %least = vm.const.i64 POOLED_FROM
   %is_small = vm.cmp.lt.i64.s %size, %least : i64
-  vm.cond_br %is_small, ^at_once, ^large
+  %only_records = vm.call @only_records() : () -> i32
+  %needs_no_queue = vm.or.i32 %is_small, %only_records : i32
+  vm.cond_br %needs_no_queue, ^at_once, ^large
 ^at_once:
   %small = vm.call @on_device(%size) : (i64) -> BUFFER
   vm.return %small : BUFFER
@@ -178,7 +205,10 @@ vm.func private @extend_tape() -> (LIST, i32) attributes {noinline} {
 }
 
 vm.func private @record(%wait: FENCE) attributes {noinline} {
-  %device = vm.global.load.ref @device : DEVICE
+  %own_device = vm.global.load.ref @device : DEVICE
+  %recorder = vm.global.load.ref @recorder : DEVICE
+  %only_records = vm.call @only_records() : () -> i32
+  %device = vm.select.ref %only_records, %recorder, %own_device : DEVICE
   %tape = vm.global.load.ref @tape : LIST
   %no_tape = vm.const.ref.zero : LIST
   %once = vm.cmp.eq.ref %tape, %no_tape : LIST
@@ -204,7 +234,12 @@ vm.func private @submit(%signal: FENCE) attributes {noinline} {
   vm.global.store.ref %no_commands, @commands : COMMANDS
   vm.global.store.ref %no_fence, @wait : FENCE
   vm.call @hal.command_buffer.finalize(%commands) : (COMMANDS) -> ()
+  %only_records = vm.call @only_records() : () -> i32
+  vm.cond_br %only_records, ^note, ^run
+^run:
   vm.call @hal.device.queue.execute(%device, %any, %wait, %signal, %commands, %none) : (DEVICE, i64, FENCE, FENCE, COMMANDS, i64) -> ()
+  vm.br ^note
+^note:
   %tape, %at = vm.call @extend_tape() : () -> (LIST, i32)
   %is_kept = vm.cmp.nz.ref %tape : LIST
   vm.cond_br %is_kept, ^keep, ^done
@@ -232,8 +267,15 @@ vm.func private @begin(%wait: FENCE) attributes {noinline} {
   %no_tape = vm.const.ref.zero : LIST
   vm.global.store.ref %tape, @tape : LIST
   vm.global.store.ref %no_tape, @next_tape : LIST
+  %recorder = vm.global.load.ref @next_recorder : DEVICE
+  %no_recorder = vm.const.ref.zero : DEVICE
+  vm.global.store.ref %recorder, @recorder : DEVICE
+  vm.global.store.ref %no_recorder, @next_recorder : DEVICE
   %no = vm.const.i32 0
   vm.global.store.i32 %no, @arena_busy : i32
+  %only_records = vm.call @only_records() : () -> i32
+  vm.cond_br %only_records, ^done, ^runs
+^runs:
   %free = vm.global.load.ref @arena_free : FENCE
   %was_used = vm.cmp.nz.ref %free : FENCE
   vm.cond_br %was_used, ^ask, ^done
@@ -257,7 +299,9 @@ vm.func private @end(%signal: FENCE) attributes {noinline} {
   %no_tape = vm.const.ref.zero : LIST
   vm.global.store.ref %no_tape, @tape : LIST
   %is_busy = vm.global.load.i32 @arena_busy : i32
-  vm.cond_br %is_busy, ^done, ^claim
+  %only_records = vm.call @only_records() : () -> i32
+  %leaves_arena = vm.or.i32 %is_busy, %only_records : i32
+  vm.cond_br %leaves_arena, ^done, ^claim
 ^claim:
   vm.global.store.ref %signal, @arena_free : FENCE
   vm.br ^done
@@ -267,6 +311,8 @@ vm.func private @end(%signal: FENCE) attributes {noinline} {
 
 // Run all that has been recorded, and start anew.
 vm.func private @catch_up() attributes {noinline} {
+  %only_records = vm.call @only_records() : () -> i32
+  vm.cond_fail %only_records, "a call that waits for the device cannot be recorded"
   %done = vm.call @fence() : () -> FENCE
   vm.call @submit(%done) : (FENCE) -> ()
   vm.call @await(%done) : (FENCE) -> ()

@@ -59,6 +59,11 @@ class Exported(ABC):
         return Path(self._keeper.name)
 
     @property
+    def home(self) -> str | None:
+        """The URI of the GPU on which the framework has it, if it is on one."""
+        return None
+
+    @property
     def mutated(self) -> tuple[list[int], list[str]]:
         """The inputs that it writes, and the names of its state."""
         return [], []

@@ -35,7 +35,9 @@ RECYCLE = "__recycle"  # the one that takes an allocator for its large results
 KEEP = "__keep"  # the one that takes a list, in which its next call keeps its command buffers
 REPLAY = "__replay"  # the one that runs such a command buffer again, and waits for it
 STATE, ADOPT = "__state", "__adopt"  # and those that give the memory of its state, and take another context's
-_HIDDEN = ("__init", "__deinit", SEED, FAULTS, RECYCLE, KEEP, REPLAY, STATE, ADOPT)
+# On a GPU: those that have its next call only record, tell how much memory the recording holds, and queue it.
+PREPARE, FOOTPRINT, QUEUE_REPLAY = "__prepare", "__footprint", "__queue_replay"
+_HIDDEN = ("__init", "__deinit", SEED, FAULTS, RECYCLE, KEEP, REPLAY, STATE, ADOPT, PREPARE, FOOTPRINT, QUEUE_REPLAY)
 
 # Fields of IREE's BytecodeModuleDef table.
 _NAME, _DEPENDENCIES, _IMPORTS, _EXPORTS, _SIGNATURES, _VERSION, _BYTECODE = 0, 5, 6, 7, 8, 13, 14

@@ -45,7 +45,10 @@ class TorchProgram(Exported):
     @cached_property
     def _archive(self) -> Archive:
         if not isinstance(self._given, Path | bytes):
-            return Archive(self._given, [], self._given.example_inputs)
+            from shortrt.compiler.frontends.frameworks.pytorch.devices import on_cpu
+
+            program = on_cpu(self._given)
+            return Archive(program, [], program.example_inputs)
         torch, file = require("torch", "torch"), io.BytesIO(self._given) if isinstance(self._given, bytes) else None
         from shortrt.compiler.frontends.frameworks.pytorch.archives import Unsafe, read_archive
         from shortrt.compiler.frontends.frameworks.pytorch.exporting import quietly
@@ -63,6 +66,20 @@ class TorchProgram(Exported):
                 f"{self.name} is not a whole .pt2 file that PyTorch {torch.__version__} can read.\n"
                 "Save it again with torch.export.save."
             ) from None
+
+    @property
+    def home(self) -> str | None:
+        if isinstance(self._given, Path | bytes):
+            return None
+        from shortrt.compiler.frontends.frameworks.pytorch.devices import gpu_of, uri_of
+
+        return None if (gpu := gpu_of(self._given)) is None else uri_of(gpu)
+
+    def _runner(self, program: Any) -> Any:
+        from shortrt.compiler.frontends.frameworks.pytorch.devices import input_devices
+        from shortrt.compiler.frontends.frameworks.pytorch.running import Runner
+
+        return Runner(program, *self.mutated, input_devices(self._given) if self.home else None)
 
     @property
     def _program(self) -> Any:
@@ -123,11 +140,10 @@ class TorchProgram(Exported):
         require("onnxscript", "torch")
         from shortrt.compiler.frontends.frameworks.pytorch.converting import convert
         from shortrt.compiler.frontends.frameworks.pytorch.exporting import quietly
-        from shortrt.compiler.frontends.frameworks.pytorch.running import Runner
         from shortrt.compiler.frontends.frameworks.pytorch.small_sizes import least_sizes
 
         if not (path := self.folder / "model.onnx").exists():
-            interface, runner = self._interface, Runner(self._functional, *self.mutated)
+            interface, runner = self._interface, self._runner(self._functional)
             with quietly():
                 least = (
                     [*least_sizes(runner, self._module, interface, self._examples)] if self.takes_small_sizes else []
@@ -159,9 +175,8 @@ class TorchProgram(Exported):
 
         from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor
         from shortrt.compiler.frontends.frameworks.pytorch.interface import is_constant
-        from shortrt.compiler.frontends.frameworks.pytorch.running import Runner
 
-        runner, tensors = Runner(self._program, *self.mutated), list(map(to_tensor, inputs))
+        runner, tensors = self._runner(self._program), list(map(to_tensor, inputs))
         if self._module is None:
             results = runner.traced(torch.fx.Interpreter(self._program.graph_module), tensors)
         else:

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from shortrt.compiler.frontends.frameworks.pytorch.attributes import borrowed
+from shortrt.compiler.frontends.frameworks.pytorch.devices import true_float32
 from shortrt.compiler.frontends.frameworks.pytorch.interface import is_constant
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}  # as a share of the largest magnitude
@@ -20,7 +21,7 @@ _TOLERANCE = 1e-4
 def _generators_kept() -> Iterator[None]:
     pythons, numpys = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
             yield
     finally:
         random.setstate(pythons)
@@ -53,6 +54,7 @@ class Runner(NamedTuple):
     program: Any
     written: Sequence[int]
     state: Sequence[str]
+    devices: Sequence[Any] | None = None  # on which a module that is on a GPU takes its tensors
 
     def eager(self, module: Any, tensors: Sequence[Any], seed: int | None = None) -> list[Any]:
         def call(leaves: list[Any]) -> list[Any]:
@@ -60,7 +62,11 @@ class Runner(NamedTuple):
             return list(pytree.tree_leaves(module(*args, **named)))
 
         with as_exported(module, self.state):
-            return self._results(call, tensors, seed)
+            if self.devices is None:
+                return self._results(call, tensors, seed)
+            with true_float32():
+                moved = [x.to(device) for x, device in zip(tensors, self.devices, strict=True)]
+                return [y.cpu() if torch.is_tensor(y) else y for y in self._results(call, moved, seed)]
 
     def traced(self, interpreter: Any, tensors: Sequence[Any], seed: int | None = None) -> list[Any]:
         """Node by node, since the program's own `module()` runs the text of its guards as code."""
