@@ -37,7 +37,7 @@ def build(driver: str) -> Path:
     return library
 
 
-def environment(*drivers: str) -> dict[str, str]:
-    """The variables that make a process open these stand-ins."""
-    folders = [str(build(driver).parent) for driver in drivers]
+def environment(driver: str, *more: Path) -> dict[str, str]:
+    """The variables that make a process find a stand-in, and the libraries in any more folders."""
+    folders = map(str, [build(driver).parent, *more])
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")]))}

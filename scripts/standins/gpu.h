@@ -13,12 +13,13 @@
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, NOT_READY = 600, ILLEGAL_ADDRESS = 700,
        NOT_PERMITTED = 800, NOT_SUPPORTED };
 enum { DEVICES = 2, KERNEL_MICROSECONDS = 300, WRITE_COMBINED = 4 };
+enum { MOST_POISONED = 512 << 20 };  // bytes of one allocation, so that a huge one takes little of the host's memory
 // Set in the addresses of device memory, so that the host crashes if it touches one.
 #define ON_DEVICE ((uintptr_t)1 << 60)
 
 // For the tests, which read and set them through ctypes.
 volatile long standin_device_bytes, standin_write_combined_bytes, standin_launches;
-volatile long standin_capacity = 512 << 20;
+volatile long standin_capacity = 16L << 30;
 volatile long standin_paused;  // Kernels do not end while this is set.
 volatile long standin_faulty;  // The next kernel faults, which fails all later work.
 
@@ -112,7 +113,7 @@ static int allocate(void **address, size_t size, uintptr_t tag, volatile long *c
   if (!size) return OK;
   if (size > standin_capacity || (counter && *counter + size > standin_capacity) || posix_memalign(address, 256, size))
     return OUT_OF_MEMORY;
-  poison(*address, size);
+  poison(*address, size < MOST_POISONED ? size : MOST_POISONED);
   *address = (void *)((uintptr_t)*address | tag);
   return add_block((uintptr_t)*address, size, (long *)counter, 0);
 }

@@ -13,6 +13,8 @@ from shortrt.arrays.kernels.launching import find_kernels
 from shortrt.hal.device import backend_of
 from shortrt.hal.events import Event
 
+from support import queues_calls
+
 
 def sample(device, shape, dtype=np.float32, seed=0):
     host = np.random.default_rng(seed).integers(0, 8 if "int4" in np.dtype(dtype).name else 127, shape).astype(dtype)
@@ -194,8 +196,8 @@ def being_written(x):
 
 @pytest.mark.parametrize("side", [3, 20, 600])
 def test_copies_queue_behind_unfinished_work(device, side):
-    if device.uri == "local-sync":
-        pytest.skip("local-sync has no unfinished work")
+    if not queues_calls(device):
+        pytest.skip("a copy on this driver waits for its operands")
     find_kernels(backend_of(device), may_compile=True)
     x, host = sample(device, (side, side))
     row = np.arange(side, dtype=np.float32)

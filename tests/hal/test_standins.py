@@ -62,6 +62,7 @@ def run(driver, environment, run_python):
             from support import *
             device = srt.device({driver!r})
             knob = lambda name: counting.knob(name, {driver!r})
+            knob("capacity").value = 512 << 20
         """
         done = run_python(textwrap.dedent(start) + textwrap.dedent(code), env=environment | variables)
         assert (done.returncode, done.stderr) == (0, ""), done.stderr

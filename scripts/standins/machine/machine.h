@@ -90,5 +90,7 @@ struct Warp {
 int standin_execute(Launch *launch);
 _Noreturn void standin_fail(Warp *warp, int lane, const char *format, ...) __attribute__((format(printf, 3, 4)));
 // Check and count an access, and find where each of these lanes' bytes are. The other lanes get bytes that nobody reads.
-void standin_locate(Warp *warp, uint32_t lanes, Space space, Access access, int size, const uint64_t *addresses, char **found);
+// Only the first `used` bytes have to exist: LLVM loads three words as four where the alignment makes that harmless.
+void standin_locate(Warp *warp, uint32_t lanes, Space space, Access access, int size, int used, const uint64_t *addresses,
+                    char **found);
 void standin_next_epoch(Launch *launch);

@@ -75,7 +75,8 @@ static Range find_range(Warp *warp, int lane, Access access, int size, uint64_t 
                size, address - nearest->start, nearest->size);
 }
 
-INLINE void locate(Warp *warp, uint32_t lanes, Space space, Access access, int size, const uint64_t *addresses, char **found) {
+INLINE void locate(Warp *warp, uint32_t lanes, Space space, Access access, int size, int used, const uint64_t *addresses,
+                   char **found) {
   Range range = {0};
   long global_bytes = 0;
   EACH_OF(lanes) {
@@ -83,11 +84,11 @@ INLINE void locate(Warp *warp, uint32_t lanes, Space space, Access access, int s
     if (address % size) standin_fail(warp, lane, "misaligned: it %s %d bytes at %#lx", VERBS[access], size, address);
     Space its = space != GENERIC ? space : address & SHARED_WINDOW ? SHARED : address & LOCAL_WINDOW ? LOCAL : GLOBAL;
     if (its == SHARED) {
-      found[lane] = in_shared(warp, lane, access, size, space == GENERIC ? address - SHARED_WINDOW : address);
+      found[lane] = in_shared(warp, lane, access, used, space == GENERIC ? address - SHARED_WINDOW : address);
     } else if (its == LOCAL) {
-      found[lane] = in_local(warp, lane, access, size, space == GENERIC ? address - LOCAL_WINDOW : address);
+      found[lane] = in_local(warp, lane, access, used, space == GENERIC ? address - LOCAL_WINDOW : address);
     } else {
-      if (!holds(&range, size, address)) range = find_range(warp, lane, access, size, address);
+      if (!holds(&range, used, address)) range = find_range(warp, lane, access, used, address);
       found[lane] = range.host + (address - range.start);
       global_bytes += size;
     }
@@ -97,13 +98,15 @@ INLINE void locate(Warp *warp, uint32_t lanes, Space space, Access access, int s
   if (access == STORE || access == ATOMIC) counts->stored += global_bytes;
 }
 
-void standin_locate(Warp *warp, uint32_t lanes, Space space, Access access, int size, const uint64_t *addresses, char **found) {
+void standin_locate(Warp *warp, uint32_t lanes, Space space, Access access, int size, int used, const uint64_t *addresses,
+                   char **found) {
   static __thread _Alignas(16) char unread[16];
   EACH_OF(~lanes) found[lane] = unread;
   // Each common case gets a loop of its own, in which these are constants.
 #define CASE(SPACE, ACCESS, SIZE) \
-  if (space == SPACE && access == ACCESS && size == SIZE) return locate(warp, lanes, SPACE, ACCESS, SIZE, addresses, found);
+  if (space == SPACE && access == ACCESS && size == SIZE && used == SIZE) \
+    return locate(warp, lanes, SPACE, ACCESS, SIZE, SIZE, addresses, found);
 #define CASES(SPACE, ACCESS) CASE(SPACE, ACCESS, 4) CASE(SPACE, ACCESS, 16) CASE(SPACE, ACCESS, 8) CASE(SPACE, ACCESS, 2)
   CASES(GLOBAL, LOAD) CASES(SHARED, LOAD) CASES(GLOBAL, STORE) CASES(SHARED, STORE) CASE(SHARED, LOAD_FOR_WARP, 16)
-  locate(warp, lanes, space, access, size, addresses, found);
+  locate(warp, lanes, space, access, size, used, addresses, found);
 }

@@ -1,7 +1,10 @@
 """Loads, stores and atomic updates. machine/memory.c checks and counts them."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
 from standins.ptx.steps import Step, Writer, decoded, encoded, listed
-from standins.ptx.syntax import U64, Address, Operand, Register, Variable
+from standins.ptx.syntax import SINK, U64, Address, Instruction, Label, Operand, Register, Variable
 
 _SPACES = {"global": "GLOBAL", "const": "GLOBAL", "shared": "SHARED", "shared::cta": "SHARED", "local": "LOCAL"}
 _WINDOWS = {"GLOBAL": "0", "SHARED": "SHARED_WINDOW", "LOCAL": "LOCAL_WINDOW"}
@@ -28,7 +31,7 @@ def _skip_hints(step: Step) -> None:
     step.modifiers = [x for x in step.modifiers if x not in _WITHOUT_EFFECT and not x.startswith(("L1::", "L2::"))]
 
 
-def locate(step: Step, address: Operand, access: str, size: int, lanes: str = "warp->mask") -> None:
+def locate(step: Step, address: Operand, access: str, size: int, unused: int = 0, lanes: str = "warp->mask") -> None:
     """Emit what makes `found[lane]` point to each lane's bytes."""
     if not isinstance(address, Address) or size > 16:
         raise step.unknown()
@@ -46,14 +49,37 @@ def locate(step: Step, address: Operand, access: str, size: int, lanes: str = "w
     step.emit(
         "uint64_t addresses[LANES];",
         f"EACH_LANE addresses[lane] = {wrapped}({step.bits(base, U64)} + instruction->offset);",
-        f"standin_locate(warp, {lanes}, {space}, {access}, {size}, addresses, found);",
+        f"standin_locate(warp, {lanes}, {space}, {access}, {size}, {size - unused}, addresses, found);",
     )
+
+
+def without_unread_results(body: Sequence[Instruction | Label]) -> Iterator[Instruction | Label]:
+    """In a vector load, a register that appears nowhere else becomes the sink."""
+    instructions = (each for each in body if isinstance(each, Instruction))
+    uses = Counter(register for each in instructions for register in _registers(each.operands))
+    for each in body:
+        if isinstance(each, Instruction) and each.opcode.startswith("ld.") and isinstance(each.operands[0], list):
+            results: list[Operand] = [x if isinstance(x, Register) and uses[x] > 1 else SINK for x in each.operands[0]]
+            each = each._replace(operands=[results, *each.operands[1:]])
+        yield each
+
+
+def _registers(operand: Operand) -> Iterator[Register]:
+    if isinstance(operand, Register):
+        yield operand
+    elif isinstance(operand, Address):
+        yield from _registers(operand.base)
+    elif isinstance(operand, list):
+        for part in operand:
+            yield from _registers(part)
 
 
 def _load(step: Step) -> None:
     (type,), results = step.types, listed(step.operands[0])
     step.take("v2", "v4")
-    locate(step, step.operands[1], "LOAD", len(results) * type.bits // 8)
+    used = max((at for at, result in enumerate(results) if result != SINK), default=0) + 1
+    width = type.bits // 8
+    locate(step, step.operands[1], "LOAD", len(results) * width, unused=(len(results) - used) * width)
     stored = type if type.kind == "s" else type._replace(kind="u")
     with step.block():
         for at, result in enumerate(results):
@@ -72,7 +98,7 @@ def _store(step: Step) -> None:
 def _update(step: Step) -> None:
     """`red` is `atom` without a result."""
     (type,), formula = step.types, _UPDATES[step.need(*_UPDATES)]
-    result, address, *sources = step.operands if step.name == "atom" else ["_", *step.operands]
+    result, address, *sources = step.operands if step.name == "atom" else [SINK, *step.operands]
     if type.elements > 1:
         raise step.unknown()
     step.take("noftz")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from standins.ptx.inlining import inlined
 from standins.ptx.instructions import step_for
+from standins.ptx.memory import without_unread_results
 from standins.ptx.places import PARAMETER_BYTES, Slots, lay_out
 from standins.ptx.steps import Constant, Step
 from standins.ptx.syntax import Function, Label, Refusal, Variable
@@ -44,7 +45,7 @@ def translate(module: Sequence[Function]) -> Translation:
 def _steps(kernel: Function, module: Sequence[Function]) -> tuple[list[Step], dict[str, int]]:
     """With the place of each label."""
     steps, labels = list[Step](), {}
-    for statement in inlined(kernel, module):
+    for statement in without_unread_results(inlined(kernel, module)):
         if isinstance(statement, Label):
             labels[statement.name] = len(steps)
         else:
