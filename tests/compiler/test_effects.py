@@ -183,6 +183,8 @@ class Bare:
         return rt.HalFence.create_at(backend_of(self.device).hal.create_semaphore(0), 1)
 
     def call(self, name, *arguments):
+        if enter := backend_of(self.device).enter:
+            enter()
         inputs = rt.VmVariantList(4)
         for argument in arguments:
             inputs.push_int(argument) if isinstance(argument, int) else inputs.push_ref(argument)

@@ -173,7 +173,7 @@ def test_calls_that_overlap_share_the_arena_safely(device):
 
 
 def test_more_buffers_and_sizes_than_a_dispatch_takes(device):
-    """A dispatch has room for 32 buffers and 64 numbers."""
+    """A dispatch has room for 32 buffers, or 16 on CUDA and HIP, and for 64 numbers."""
     net = Net()
     parts = [net.input(f"a{at}", f"b{at}") for at in range(40)]
     corners = [net.Reshape(net.Slice(part, [-2, -2], [9, 9]), [2, 2]) for part in parts]

@@ -19,7 +19,7 @@ from shortrt.kernels.targets.machine import Machine
 
 Axes = tuple[int, ...]
 
-_MOST_READS = 20  # A dispatch takes 32 buffers.
+_MOST_READS, _MOST_GPU_READS = 20, 12  # A dispatch takes 32 buffers, but only 16 on CUDA and HIP.
 _MOST_NODES = 96  # in one kernel, whose time to compile grows faster than that
 _MOST_REDUCTIONS = 4
 _MOST_PARTS = 8  # of a kernel that each read their own places, such as the corners of an interpolation
@@ -142,7 +142,8 @@ class _Fusion:
             return False
         if nodes.can_fault(node) and all(read.is_partial for read in reads):  # every element is checked
             return False
-        if any(len(r.group.reads) + len(given) > _MOST_READS or r.group.size > _MOST_NODES for r in reads):
+        most_reads = _MOST_GPU_READS if self._machine.gpu else _MOST_READS
+        if any(len(r.group.reads) + len(given) > most_reads or r.group.size > _MOST_NODES for r in reads):
             return False
         if name in nodes.REDUCTIONS:
             return self._can_reduce_within(node, reads)
