@@ -33,6 +33,8 @@ BY_FILE: dict[str, list[Fault]] = {
             "k.at_most(top + r, rows - 1) for r in range(tile)]",
             "k.at_most(top + min(r, tile - 2), rows - 1) for r in range(tile)]",
         ),
+    ],
+    "kernels/layers/matrices.py": [
         Fault("later panels of a matrix repeat the first", "matrices", "depth * columns + start)", "depth * columns)"),
         Fault(
             "each matrix of a batch meets the first",
@@ -184,13 +186,10 @@ BY_FILE: dict[str, list[Fault]] = {
     ],
     "kernels/layers/window.py": [
         Fault("a maximum is padded with zeros", "max pool", "fill=-math.inf if weights is None else fill", "fill=fill"),
-        Fault("a dilation is ignored", "convolution", "start + step * dilation", "start + step"),
-        Fault(
-            "padding reads the next row",
-            "depthwise",
-            'k.compare("ult", coordinate, size)',
-            'k.compare("ule", coordinate, size)',
-        ),
+    ],
+    "kernels/layers/image.py": [
+        Fault("a dilation is ignored", "convolution", "offset * size + step * dilation", "offset * size + step"),
+        Fault("padding reads the next row", "depthwise", 'k.compare("ult", start', 'k.compare("ule", start'),
     ],
     "kernels/layers/recurrent.py": [
         Fault("two gates are swapped", "lstm", "enters, leaves, stays = ", "enters, stays, leaves = "),

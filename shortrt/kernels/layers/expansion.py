@@ -101,13 +101,13 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
     for start in k.range(0, across, run):
         position = (image * down + y) * across + start
         for r in range(run):
-            for at in range(0, span, output.line):
-                output.prefetch(position + (r + run), left + at)
+            for ahead in range(0, span, output.line):
+                output.prefetch(position + (r + run), left + ahead)
         for at in k.range(0, k.at_most(span, columns - left) if columns % span else span, k.lanes):
             results, corner = [k.lift(0)] * run, start * (window.strides[1] * span) + at
-            for number, each in enumerate(starts):
+            for down_tap, each in enumerate(starts):
                 pixels = {offset: (each + corner + offset * span).load() for offset in tap_offsets(window, run)}
-                weights = filters + (panel * (taps * span) + at + number * window.sizes[1] * span)
+                weights = filters + (panel * (taps * span) + at + down_tap * window.sizes[1] * span)
                 results = slide(
                     window, pixels, [(weights + tap * span).load() for tap in range(window.sizes[1])], results
                 )
@@ -119,6 +119,6 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
                 continue
             for r, result in enumerate(results):
                 (sums + r * k.lanes).store(result)
-            for r in k.range(0, k.at_most(run, across - start)):
-                output.store(position + r, left + at, (sums + r * k.lanes).load(), count)
+            for step in k.range(0, k.at_most(run, across - start)):
+                output.store(position + step, left + at, (sums + step * k.lanes).load(), count)
     return k

@@ -107,7 +107,7 @@ class Pairs:
         self.room = self.rows * self._stride  # floats for the rows of a tile
 
         scaled, features, columns, is_plain = _balanced(weights.reshape(depth, -1).astype(np.float32, copy=False))
-        signs = np.pad(np.tile(np.float32(_SIGNS), self._rounds), (0, depth % _ROUND + k.lanes))
+        signs = np.pad(np.tile(np.array(_SIGNS, np.float32), self._rounds), (0, depth % _ROUND + k.lanes))
         firsts = np.flatnonzero(signs)
         with np.errstate(all="ignore"):
             own_terms = np.einsum("i,ij,ij->j", signs[firsts], scaled[firsts], scaled[firsts + 1], dtype=np.float64)

@@ -141,9 +141,9 @@ class Tiles:
                 is_ragged = 0 < columns % width < column + k.lanes
                 store(r, k.at_most(place.top + r, self._rows - 1), column, is_ragged)
             return
-        for r in k.up_to(self._rows - place.top, most):
-            for column in k.range(0, k.at_most(width, columns - left) if columns % width else width, k.lanes):
-                store(r, place.top + r, column, is_ragged=columns % k.lanes != 0)
+        for row in k.up_to(self._rows - place.top, most):
+            for start in k.range(0, k.at_most(width, columns - left) if columns % width else width, k.lanes):
+                store(row, place.top + row, start, is_ragged=columns % k.lanes != 0)
 
 
 def multiply(k: Kernel, results: Sequence[Tiles], locate: Locate, first: Callable[[], None] | None = None) -> Kernel:

@@ -80,7 +80,7 @@ def _untransposed(value: Value, keep_last: bool) -> tuple[Value, list[int]]:
 def _unrepeated(value: Value, axes: list[int]) -> tuple[Value, list[int], int]:
     """Look through the copies of a head by which a group of queries shares it."""
     merge = value.producer()
-    expand = operands(merge)[0].producer() if kind(merge) == f"{OWN}.Reshape" else None
+    expand = operands(merge)[0].producer() if merge and kind(merge) == f"{OWN}.Reshape" else None
     if len(axes) < 3 or expand is None or kind(expand) != f"{OWN}.Expand" or rank(expand.outputs[0]) != len(axes) + 1:
         return value, axes, 1
     at, source, spread = axes[-3], operands(expand)[0], dims(expand.outputs[0])
