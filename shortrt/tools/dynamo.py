@@ -57,10 +57,12 @@ class _Graph:
         tensors = [at for at, fake in enumerate(fakes) if isinstance(fake, torch.Tensor)]
         gpus = (uri_of(fakes[at].device) for at in tensors if fakes[at].is_cuda)
         self._device = as_device(options.pop("device", None) or next(gpus, None))
+        self._floats = [at for at in tensors if _is_float(nodes[at])]
+        tensors = [at for at in tensors if at not in self._floats]
         self._weights = [at for at in tensors if _is_weight(nodes[at])]
         self._inputs = [at for at in tensors if at not in self._weights]
         axes = {str(n): (at, axis) for at in self._inputs for axis, n in enumerate(fakes[at].shape)}
-        numbers = [at for at in range(len(fakes)) if at not in tensors]
+        numbers = [at for at in range(len(fakes)) if at not in tensors + self._floats]
         self._sizes = {at: axes[str(fakes[at])] for at in numbers if str(fakes[at]) in axes}
         self._numbers = [at for at in numbers if at not in self._sizes]
         self._programs: dict[object, list[_Built]] = {}
@@ -69,7 +71,8 @@ class _Graph:
         self._is_eager = not self._layouts.can_be_kept
 
     def _key(self, args: Sequence[Any]) -> object:
-        return self._fingerprints.of([args[at] for at in self._weights]), *[args[at] for at in self._numbers]
+        numbers = [args[at] for at in self._numbers] + [args[at].item().hex() for at in self._floats]
+        return self._fingerprints.of([args[at] for at in self._weights]), *numbers
 
     def call(self, *args: Any) -> Any:
         if self._is_eager:
@@ -102,13 +105,14 @@ class _Graph:
     def _export(self, args: Sequence[Any]) -> TorchProgram:
         graph, inputs, sizes, computed = self._graph, self._inputs, self._sizes, self._layouts.computed
         example, orders = self._in_memory_order(args), self._orders
+        floats = {at: np.float64(args[at].item()) for at in self._floats}  # whose `item` gives a constant
 
         def as_given(tensor: Any, order: list[int]) -> Any:
             return tensor if order == sorted(order) else tensor.permute(np.argsort(order).tolist())
 
         class Graph(torch.nn.Module):  # type: ignore[misc]
             def forward(self, tensors: list[Any]) -> Any:
-                given = dict(enumerate(args)) | dict(self.weights())
+                given = dict(enumerate(args)) | floats | dict(self.weights())
                 given |= {at: as_given(tensor, orders[at]) for at, tensor in zip(inputs, tensors, strict=True)}
                 given |= {at: given[source].shape[axis] for at, (source, axis) in sizes.items()}
                 results = graph.forward(*given.values())
@@ -151,6 +155,12 @@ class _Graph:
             for at, x in zip(places, _NoGradient.apply([results[at] for at in places], *learning), strict=True):
                 results[at] = x
         return results
+
+
+def _is_float(node: Any) -> bool:
+    """Whether it is a Python float that may change, such as a norm's epsilon. PyTorch passes that as a tensor."""
+    is_wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return is_wrapped and node.meta["example_value"].ndim == 0 and all(user.target == "item" for user in node.users)
 
 
 def _is_weight(node: Any) -> bool:

@@ -447,3 +447,29 @@ def test_torch_compile_keeps_views_strides_and_the_seed():
         torch.testing.assert_close(ours, theirs, check_stride=True)
         noises.append(noise)
     assert torch.equal(noises[0], noises[1]) and not torch.equal(noises[0], results(fast, 5, False, seed=2)[1])
+
+
+@pytest.mark.slow
+def test_autocast_and_the_default_type_are_part_of_a_program():
+    net, x = nn.Linear(16, 4).eval(), torch.randn(4, 16)
+    fast = torch.compile(net, backend="shortrt")
+    for is_on in (True, False):
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=is_on):
+            torch.testing.assert_close(fast(x), net(x), **{"rtol": 0.02, "atol": 0.02} if is_on else {})
+            assert srt.load(net, example=(x,))(x).dtype.name == ("bfloat16" if is_on else "float32")
+    third, counts = module(lambda self, n: n / 3), torch.arange(5)
+    for dtype in (torch.float64, torch.float32):
+        torch.set_default_dtype(dtype)
+        try:
+            same(srt.load(third, example=(counts,))(counts), third(counts))
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.slow
+def test_compile_takes_python_floats_that_change():
+    x = torch.randn(3, 8)
+    for epsilon in (1e-5, 0.5):
+        net = nn.Sequential(nn.LayerNorm(8, eps=epsilon), nn.Dropout(0.1), nn.LeakyReLU(epsilon)).eval()
+        with torch.no_grad():
+            torch.testing.assert_close(torch.compile(net, backend="shortrt", dynamic=True)(x), net(x))

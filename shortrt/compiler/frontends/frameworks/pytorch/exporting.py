@@ -27,6 +27,7 @@ _REMEDIES = {
     "Use torch.export.Dim.AUTO for that axis, and a size above 1 in the example.",
     "dynamic_shapes": "Give dynamic_shapes one entry for each argument, as torch.export.export takes it.",
     "not a known type|Unsupported input type": "Take and return only tensors, in tuples, lists and dicts.",
+    "Tensor dtype mismatch": "If it turns torch.autocast on, turn that on around the call instead.",
     "No ONNX function found": "Compute that operator before or after the module, or spell it with others.",
     "": "Check that module(*example) runs, and that torch.export.export(module, example) does.",
 }

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,14 @@ def from_module(module: Any, args: tuple[Any, ...], named: dict[str, Any], dynam
 
     trace = export(module, args, named, dynamic_shapes)
     return TorchProgram(trace.program, module, trace.branching)
+
+
+def _unusual_settings() -> list[str]:
+    """Those that choose the types of results. A trace does not show them, but its conversion follows them."""
+    if (torch := sys.modules.get("torch")) is None:
+        return []
+    casts = [f"{kind} {torch.get_autocast_dtype(kind)}" for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    return casts + [str(torch.get_default_dtype())] * (torch.get_default_dtype() != torch.float32)
 
 
 class Archive(NamedTuple):
@@ -118,6 +127,7 @@ class TorchProgram(Exported):
         return json.dumps({"version": contracts.VERSION, "framework": self.framework, **parts})
 
     def identity(self) -> Iterator[Path | bytes | memoryview]:
+        yield from map(str.encode, _unusual_settings())
         if isinstance(self._given, Path | bytes):
             yield self._given
             return
