@@ -23,7 +23,7 @@ class Account(NamedTuple):
     nbytes: Size = 0  # that it reads and writes
 
 
-def of_nest(traced: Traced, result: Value) -> Account:
+def of_nest(graph: Graph, traced: Traced, result: Value) -> Account:
     """A slice or a lookup reads only as many elements as it has rounds."""
 
     def touched(value: Value, runs: Iterable[Iterable[Expr]]) -> Size:
@@ -32,11 +32,13 @@ def of_nest(traced: Traced, result: Value) -> Account:
 
     loads = [expr for expr in parts(traced.nest.value, traced.nest.address) if expr.op == "load"]
     reads = [touched(x, (load.loops for load in loads if load.detail == name)) for name, x in traced.buffers.items()]
-    multiplying = {label(node) for node in traced.nodes if kind(node) == "Mul"}
+    multiplying = {label(node) for node in traced.nodes if kind(node) in ("Mul", nodes.ATTEND)}
     summing = {label(node) for node in traced.nodes if kind(node) in nodes.REDUCTIONS}
     nbytes = _total([*reads, touched(result, [traced.nest.loops])])
     computed = dict.fromkeys(label(node) for node in traced.nodes if kind(node) not in nodes.ALIASES)
-    return Account(list(computed), [name for name in computed if name in multiplying & summing], nbytes)
+    products = [name for name in computed if name in multiplying & summing]
+    fused = [other for name in products if name in graph.choices for other in graph.choices[name].fused]
+    return Account([*(computed | dict.fromkeys(fused))], products + fused, nbytes)
 
 
 def of_layer(graph: Graph, node: Node, kernel_name: str) -> Account:

@@ -28,7 +28,14 @@ from shortrt.kernels.nests import nest_kernel
 from shortrt.kernels.primitives.expressions import STATUS, TARGET, Nest
 from shortrt.kernels.targets.machine import Machine
 
-_NAMES = {"Scan": "scan", "Scatter": "scatter", "Reduce": "reduce", "Window": "window", "Take": "gather"}
+_NAMES = {
+    "Attend": "attention",
+    "Scan": "scan",
+    "Scatter": "scatter",
+    "Reduce": "reduce",
+    "Window": "window",
+    "Take": "gather",
+}
 
 
 class Launch(NamedTuple):
@@ -49,6 +56,8 @@ class Dispatcher:
         memory, (result,) = self._memory, step.node.outputs
         present = {node.op_type for node in traced.nodes}
         name = next((name for operator, name in _NAMES.items() if operator in present), "map")
+        if name != "attention" and any(node.meta.get("details", {}).get("is_tiled") for node in traced.nodes):
+            name = "product"
         given = traced.parameters | {name: self._contents.fault(text) for name, text in traced.faults.items()}
         launch = self._for_nest(name, traced.nest, given)
         self._compute_sizes([*launch.numbers.values(), byte_count(result)])
@@ -58,7 +67,7 @@ class Dispatcher:
         (target,) = memory.take(step.takes, step.shares) or [memory.like(result)]
         storages = {TARGET: target} | {name: memory.of(value) for name, value in traced.buffers.items()}
         bindings = self._bindings(launch.kernel, storages)
-        account = accounts.of_nest(traced, result)
+        account = accounts.of_nest(self._graph, traced, result)
         self._compute(step.node, launch, account, list(traced.buffers.values()), bindings, target)
 
     def overwrite(self, value: Value, source: Storage, target: Storage) -> None:

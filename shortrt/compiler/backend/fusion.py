@@ -12,7 +12,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.backend import nodes
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import OWN, Graph, constant, dims, dtype, kind, label, rank
+from shortrt.compiler.graph.core import OWN, Graph, constant, dims, dtype, kind, label, only_user, rank
 from shortrt.compiler.graph.sizes import Dims
 from shortrt.kernels import arithmetic
 from shortrt.kernels.targets.machine import Machine
@@ -38,6 +38,7 @@ class _Group:
     size: int = 0
     reductions: int = 0
     rows: Axes | None = None  # the axes of its result that only repeat its reductions
+    tiled: tuple[Dims, ...] | None = None  # the shapes of the factors, if a GPU takes its sums in tiles
 
 
 class _Read(NamedTuple):
@@ -57,12 +58,13 @@ class Fused(NamedTuple):
     stored: set[Value]
     # By a kernel's last node, a costly value that one of its reductions leaves in the result's memory for the last pass
     parked: dict[Node, Value]
+    shows_alignment: bool  # A kernel knows to what the offset of a slice is aligned, since its loads depend on that.
 
 
 def fuse(graph: Graph, machine: Machine, by_node: bool) -> Fused:
     """With `by_node`, no kernel computes parts of two nodes of the source."""
     fusion = _Fusion(graph, machine, by_node)
-    return Fused(fusion.stored, fusion.parked)
+    return Fused(fusion.stored, fusion.parked, bool(machine.workgroups and machine.workgroups.widest))
 
 
 def _own_axes(x: Value, shape: Dims) -> Axes | None:
@@ -74,6 +76,29 @@ def _own_axes(x: Value, shape: Dims) -> Axes | None:
 
 def _reduced_axes(node: Node) -> Axes | None:
     return _own_axes(node.outputs[0], dims(nodes.data(node)[0])) if kind(node) == f"{OWN}.Reduce" else None
+
+
+def _tiled(node: Node) -> tuple[Dims, ...] | None:
+    """For a sum that a GPU takes in tiles, what it has in common with another that can share them."""
+    if not node.meta["details"].get("is_tiled"):
+        return None
+    terms = nodes.home(nodes.data(node)[0]).producer()
+    assert terms is not None
+    return dims(node.outputs[0]), *map(dims, nodes.data(terms))
+
+
+def _ends_a_kernel(node: Node) -> bool:
+    """Whether an element-wise node can be the last of the kernel that has to store its operand anyway."""
+    if kind(node) not in nodes.ELEMENTWISE or node.op_type == "Convert":
+        return False
+    while kind(node) in nodes.ELEMENTWISE or kind(node) == f"{OWN}.Reshape":
+        tensors = [x for x in nodes.data(node) if sizes.product(dims(x)) != 1]
+        if len(set(tensors)) != 1:
+            return len(tensors) > 1
+        if only_user(tensors[0]) is not node or (source := tensors[0].producer()) is None:
+            return False
+        node = source
+    return kind(node) in (f"{OWN}.Reduce", f"{OWN}.Window")
 
 
 class _Fusion:
@@ -138,13 +163,15 @@ class _Fusion:
         name, given = kind(node), nodes.data(node)
         if name == f"{OWN}.Reshape":
             return True
-        if name in nodes.IN_PLACE or name == nodes.SCAN:
+        if name in nodes.IN_PLACE or name in (nodes.SCAN, nodes.ATTEND):
             return False
         if nodes.can_fault(node) and all(read.is_partial for read in reads):  # every element is checked
             return False
         most_reads = _MOST_GPU_READS if self._machine.gpu else _MOST_READS
         if any(len(r.group.reads) + len(given) > most_reads or r.group.size > _MOST_NODES for r in reads):
             return False
+        if node.meta.get("unpacks"):  # Weights stay as small as they came.
+            return True
         if name in nodes.REDUCTIONS:
             return self._can_reduce_within(node, reads)
         if name == "Concat" and any(read.within is not None for read in reads):
@@ -154,13 +181,17 @@ class _Fusion:
             return True
         if name in ("Concat", f"{OWN}.Pad", f"{OWN}.Take"):  # which would choose or look up again each time
             return name == f"{OWN}.Pad" and len(reads) == 1 and self._machine.gpu
+        if self._machine.workgroups and _ends_a_kernel(node):
+            return False
         if len(reads) > _MOST_PARTS and name not in nodes.SOURCES:
             return False
         tensors = {x for x in given if sizes.product(dims(x)) != 1}
         return len(tensors) <= 1 and all(read.spent + self._cost(node) <= _CHEAP for read in reads)
 
     def _park(self, node: Node, reads: set[_Read]) -> None:
-        """Such as the exponentials of a softmax."""
+        """Such as the exponentials of a softmax. A GPU would rather compute them twice."""
+        if self._machine.gpu:
+            return
         value, root = node.outputs[0], next(iter(reads)).group.root if reads else node
         is_of_rows = {(read.group.root, read.path, read.is_moved) for read in reads} == {(root, (), False)}
         is_read_twice = {read.within is None for read in reads} == {True, False}
@@ -174,11 +205,13 @@ class _Fusion:
 
     def _is_hoisted(self, value: Value, read: _Read) -> bool:
         """Whether a value that is read many times would still be computed once, outside the loops that repeat it."""
-        if read.row is None or self._machine.gpu:
+        if read.row is None or (self._machine.gpu and not self._machine.workgroups):
             return False
         shape, axes = read.row
         if read.within is not None:
             return axes == _reduced_axes(read.within)
+        if self._machine.gpu:  # where only the rows of a reduction are loops of their own
+            return value in self._after_reduction
         is_last = all(axis in axes or size == 1 for axis, size in enumerate(shape) if axis > axes[0])
         return is_last or value in self._after_reduction
 
@@ -186,6 +219,13 @@ class _Fusion:
         (group, *others), axes = {read.group for read in reads}, _reduced_axes(node)
         if others or group.reductions >= _MOST_REDUCTIONS or any(read.is_moved for read in reads):
             return False
+        if kind(group.root) == nodes.ATTEND:  # which takes the product of its queries and keys
+            is_product = kind(node) == f"{OWN}.Reduce" and kind(nodes.data(node)[0].producer()) == "Mul"
+            is_direct = all(read.within is group.root and not read.repeats for read in reads)
+            return is_product and is_direct and len(reads) == 1 and group.reductions == 1
+        if (tiled := _tiled(node)) or group.tiled:
+            is_direct = len(reads) == 1 and all(read.within is None and not read.repeats for read in reads)
+            return is_direct and (not group.reductions or (group.reductions == 1 and tiled == group.tiled))
         row = dims(nodes.data(node)[0]), axes
         for read in reads:
             if read.within is not None:
@@ -194,13 +234,14 @@ class _Fusion:
                 fits = read.row == row and group.rows in (None, axes)
             else:
                 fits = group.rows in (None, _EVERY_LOOP)
-            if not fits or (read.repeats and self._machine.gpu):
+            if not fits or (read.repeats and self._machine.gpu and not self._machine.workgroups):
                 return False
         return True
 
     def _count_reduction(self, node: Node, reads: set[_Read]) -> None:
         group = next(iter(reads)).group
         group.reductions += 1
+        group.tiled = _tiled(node)
         for read in reads:
             if read.within is None:
                 group.rows = _reduced_axes(node) if read.repeats else _EVERY_LOOP
@@ -212,6 +253,10 @@ class _Fusion:
             # A row is read again for each of its reductions and for the result, while it is in the cache.
             return _Read(read.group, read.path[:-1] if read.repeats else (*read.path, x), node)
         further = read._replace(path=(*read.path, (node, at)), row=None)
+        if name == nodes.ATTEND:
+            return further._replace(within=node, repeats=at == 1, is_moved=at == 1)
+        if at == 0 and kind(read.group.root) == nodes.ATTEND and _is_term(node, read):
+            return further._replace(within=None, is_moved=True)  # A workgroup computes its queries once.
         if name in nodes.ELEMENTWISE:
             if sizes.product(dims(x)) == sizes.product(shape):
                 return read if rank(x) == len(shape) else further
@@ -227,6 +272,11 @@ class _Fusion:
         within = node if name == f"{OWN}.Window" else read.within
         further = further._replace(is_partial=read.is_partial or (name in _SELECTIVE and at == 0))
         return further._replace(repeats=read.repeats or _repeats(node, at, x), within=within, is_moved=True)
+
+
+def _is_term(node: Node, read: _Read) -> bool:
+    """Whether a node's result is just what a Reduce adds up."""
+    return read.within is not None and kind(read.within) == f"{OWN}.Reduce" and node.outputs[0] in read.within.inputs
 
 
 def _repeats(node: Node, at: int, x: Value) -> bool:

@@ -29,7 +29,7 @@ def trace(root: Node, fused: Fused, only_if_sound: bool = False) -> Traced:
     """With `only_if_sound`, the target keeps its elements once the call has a fault."""
     loops = Loops()
     while True:
-        tracer = Tracer(fused.stored, fused.parked.get(root), loops)
+        tracer = Tracer(fused.stored, fused.parked.get(root), loops, fused.shows_alignment)
         try:
             nest = _nest(tracer, root, only_if_sound)
         except positions.Split as split:
@@ -44,6 +44,8 @@ def _nest(tracer: Tracer, root: Node, only_if_sound: bool) -> Nest:
         return _update(tracer, root, only_if_sound)
     if kind(root) == nodes.SCAN:
         return _scan(tracer, root)
+    if kind(root) == nodes.ATTEND and root.meta["details"]["operator"].is_split:
+        return _parts(tracer, root)
     if dtypes.BITS[dtype(root.outputs[0])] == 4:
         return _nibbles(tracer, root)
     place, walks = _walk_all(tracer.loops, dims(root.outputs[0]))
@@ -66,6 +68,14 @@ def _scan(tracer: Tracer, root: Node) -> Nest:
     tracer.nodes[root] = None
     serial = _loops([walks[details["axis"]]])
     return Nest(_loops(walks), place.flat, tracer.element(source, place), serial, details["operator"])
+
+
+def _parts(tracer: Tracer, root: Node) -> Nest:
+    """One round stores all the parts of a result, which lie along the last axis."""
+    shape = dims(root.outputs[0])
+    results, walks = _walk_all(tracer.loops, shape[:-1])
+    place = Place(shape, [*results.axes, positions.fixed(0)])
+    return Nest(_loops(walks), place.flat, tracer.computed(root, place))
 
 
 def _update(tracer: Tracer, root: Node, only_if_sound: bool) -> Nest:

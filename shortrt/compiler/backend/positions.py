@@ -4,6 +4,7 @@ A kernel reads a whole vector at once only where it can see that a position move
 would hide this has the loop split instead.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.sizes import Size
-from shortrt.kernels.primitives.expressions import Expr, make
+from shortrt.kernels.primitives.expressions import MOST_ALIGNED, Expr, make
 
 BOOL = np.dtype(bool)
 Term = tuple[Expr, Size]
@@ -23,6 +24,7 @@ class Dynamic(NamedTuple):
 
     formula: Size
     likely: int
+    unit: int
 
 
 class Split(Exception):
@@ -34,7 +36,10 @@ class Split(Exception):
 
 @cache
 def wrap(size: Size) -> int | Dynamic:
-    return size if isinstance(size, int) else Dynamic(size, sizes.likely(size))
+    if isinstance(size, int):
+        return size
+    whole, _ = size.as_content_primitive()
+    return Dynamic(size, sizes.likely(size), math.gcd(int(whole), MOST_ALIGNED))
 
 
 def unwrap(size: int | Dynamic) -> Size:

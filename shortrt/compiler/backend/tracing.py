@@ -1,6 +1,7 @@
 """The expression for one element of a value, through the nodes that compute it, back to those that are stored."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import attributes, constant, dims, dtype, kind, label, refusal
 from shortrt.compiler.graph.operators.shaping import permutation
 from shortrt.compiler.graph.sizes import Dims, Size
-from shortrt.kernels.primitives.expressions import TARGET, Expr, make, parts
+from shortrt.kernels.primitives.expressions import MOST_ALIGNED, TARGET, Expr, make, parts
 
 _INT64 = np.dtype(np.int64)
 
@@ -22,8 +23,8 @@ _INT64 = np.dtype(np.int64)
 class Tracer:
     """It gathers the buffers, the parameters and the faults that its expressions name, and the nodes that they hold."""
 
-    def __init__(self, stored: set[Value], parked: Value | None, loops: Loops) -> None:
-        self._stored, self._parked, self.loops = stored, parked, loops
+    def __init__(self, stored: set[Value], parked: Value | None, loops: Loops, shows_alignment: bool) -> None:
+        self._stored, self._parked, self.loops, self._shows_alignment = stored, parked, loops, shows_alignment
         self._known: dict[tuple[Value, Expr], Expr] = {}
         self.own_address: Expr | None = None  # of the element that the kernel stores
         self.names: dict[Value, str] = {}
@@ -35,9 +36,10 @@ class Tracer:
         """The slices of a tensor then share one kernel."""
         if (start := positions.offset(address)) == 0 or not isinstance(start, int):
             return address
+        unit = math.gcd(start, MOST_ALIGNED) if self._shows_alignment else 1
         names = {size: name for name, size in self.parameters.items()}
-        self.parameters[name := names.get(start, f"offset {len(names)}")] = start
-        return positions.total([*positions.terms(address), (make("parameter", None, (), name), 1)])
+        self.parameters[name := names.get(start // unit, f"offset {len(names)}")] = start // unit
+        return positions.total([*positions.terms(address), (make("parameter", None, (), name), unit)])
 
     def element(self, value: Value, place: Place) -> Expr:
         if (array := constant(value)) is not None and array.size == 1:
@@ -191,6 +193,21 @@ class Tracer:
             known[tap] = positions.alone(loops[-1])
         term = self.element(x, Place(dims(x), [positions.of_formula(each, known) for each in details["places"]]))
         return self._reduction(node, term, loops, bounds)
+
+    def _attend(self, node: Node, place: Place, scores: Value, values: Value) -> Expr:
+        """If the keys are split into runs, the first axis counts those, and the last one the parts of a result."""
+        is_split, keys = node.meta["details"]["operator"].is_split, dims(scores)[-1]
+        *batch, query, feature = place.axes[1:-1] if is_split else place.axes
+        *outer, queries, _ = place.shape[1:-1] if is_split else place.shape
+        loop, bounds = self.loops.single(keys, is_whole=not is_split), [positions.fixed(0), positions.fixed(keys)]
+        if is_split:
+            (run,) = node.meta["formulas"]
+            start = positions.weighted([(place.axes[0], run)])
+            bounds = [start, positions.alone(make("least", None, [positions.shifted(start, run), bounds[1]]))]
+        key = positions.alone(loop)
+        score = self.element(scores, Place((*outer, queries, keys), [*batch, query, key]).in_operand(dims(scores)))
+        at = Place((*outer, *dims(values)[-2:]), [*batch, key, feature]).in_operand(dims(values))
+        return self._reduction(node, make("weigh", score.dtype, [score, self.element(values, at)]), [loop], bounds)
 
     def _reduction(self, node: Node, term: Expr, loops: Sequence[Expr], bounds: Sequence[Expr]) -> Expr:
         detail = node.meta["details"]["operator"], tuple(loops)

@@ -29,7 +29,7 @@ def compile_model(job: Job, announce: Callable[[str], None]) -> Built:
     recipe, traces = job.recipe, asks_for_traces(job.flags)
     machine = recipe.machine or machine_for(kernel_target(job.target, job.flags))
     announce("importing")
-    options = Options(recipe.simplify and not traces, recipe.machine, machine, by_node=traces)
+    options = Options(recipe.simplify and not traces, None if machine.gpu else recipe.machine, machine, by_node=traces)
     graph, interface = import_onnx(job.source.content, job.shapes or None, options)
     announce("planning")
     entry = write_entry(graph, interface, machine, traces)

@@ -22,7 +22,6 @@ class Recipe(NamedTuple):
 
 
 _PLAIN = Recipe("plain")
-_SIMPLIFIED = Recipe("simplified", simplify=True)
 
 # Half of a worker's stack. IREE's own limit, a quarter, refuses many fused reductions.
 STACK = "--iree-llvmcpu-stack-allocation-limit=65536"
@@ -48,14 +47,19 @@ _GPU_CANDIDATES = {
 
 def default_recipes(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Recipe]:
     """The recipes to try in order until one compiles, given the user's own flags."""
-    if target.backend != "cpu":
-        return [_SIMPLIFIED, _PLAIN] if kind == "onnx" else [_PLAIN]
+    if kind == "mlir" and target.backend != "cpu":
+        return [_PLAIN]
     if kind == "mlir":
         # Data tiling repacks weights that are not constants on every call or into a second copy, which can cost
         # several times what it gains. Only tuning can tell.
         return [_PLAIN, Recipe("large stack", (STACK,))]
     machine = machine_for(kernel_target(target, flags))._replace(rounds=BF16 in flags)
-    return [Recipe("kernels", (), True, machine), _PLAIN]
+    best = Recipe("kernels", (), True, machine)
+    if (groups := machine.workgroups) is None:
+        return [best, _PLAIN]
+    portable = Recipe("portable", (), True, machine._replace(workgroups=groups.portable()))
+    plain = _PLAIN._replace(machine=machine._replace(workgroups=None))
+    return [best, plain] if portable.machine == machine else [best, portable, plain]
 
 
 def candidates(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Recipe]:

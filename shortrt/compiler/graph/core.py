@@ -140,7 +140,7 @@ class Graph:
     ) -> None:
         self.model, self.options = model, options
         self.machine, self.device = options.machine, options.machine or options.device
-        self.is_gpu = self.device.gpu
+        self.is_gpu, self.workgroups = self.device.gpu, self.device.workgroups
         ir.set_value_magic_handler(_Arithmetic(self))
         self.opset = model.opset_imports.get("", 0)
         self.cursor: Node

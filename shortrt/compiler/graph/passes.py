@@ -39,6 +39,7 @@ from shortrt.compiler.graph.operators.refusals import refuse_leftovers
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.table import AFTER_SELECTION, REPAIRS, REPLACEMENTS, Rewrite, is_handled
 from shortrt.compiler.graph.patterns import simplify
+from shortrt.compiler.graph.selection.gpus import select_layers
 from shortrt.compiler.graph.selection.selector import select_kernels
 from shortrt.errors import CompileError
 
@@ -69,6 +70,8 @@ def prepare(model: ir.Model, options: Options, trusts_stated: bool) -> Graph:
     graph.costs = costs(graph)
     if options.machine:
         select_kernels(graph, options.machine)
+    elif graph.workgroups and not options.by_node:
+        select_layers(graph)
     # A rewrite may make nodes that need one of their own.
     while due := [node for node in graph.nodes() if kind(node) in AFTER_SELECTION and not node.meta.get("lowered")]:
         for node in due:

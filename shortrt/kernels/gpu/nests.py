@@ -1,25 +1,32 @@
-"""A nest on a GPU: a thread for each round of the loops that need no order, or for each tile of them."""
+"""A nest on a GPU. Where no schedule for workgroups suits it, a thread takes each round of the loops without order."""
 
-from shortrt.kernels.gpu import tiles
-from shortrt.kernels.language.values import product, unravel
+from shortrt.kernels.gpu import attention, products, teams, transposes
+from shortrt.kernels.gpu.axes import Axis
 from shortrt.kernels.primitives.expressions import Expr, Nest
 from shortrt.kernels.primitives.scans import scan
 from shortrt.kernels.primitives.scopes import Scope
 
 
 def schedule(scope: Scope, nest: Nest) -> None:
-    parallel = [loop for loop in nest.loops if loop not in nest.serial]
-    tile = tiles.find_tile(nest)
-    extents = [tile.extent(scope, loop) if tile else scope.extent(loop) for loop in parallel]
-    item = scope.k.distribute(product(extents), work=1)
-    places = dict(zip(parallel, unravel(item, extents), strict=True))
-    corner = {loop: places.pop(loop) for loop in ((tile.rows, tile.columns) if tile else ())}
-    for loop, place in places.items():
-        scope = scope.at(loop, place)
-    if tile:
-        for inner in tiles.results(scope, tile, corner):
-            inner.store(nest.address, inner.value(nest.value))
-    elif nest.running:
+    groups = scope.k.machine.workgroups
+    if groups is None or nest.serial or nest.running:
+        _by_threads(scope, nest)
+    elif attention.is_attention(nest):
+        attention.schedule(scope, nest)
+    elif tiles := products.plan(groups, nest):
+        products.schedule(scope, nest, tiles)
+    elif rows := teams.plan(groups, nest):
+        teams.schedule(scope, nest, rows)
+    elif squares := transposes.plan(nest):
+        transposes.schedule(scope, nest, squares)
+    else:
+        _by_threads(scope, nest)
+
+
+def _by_threads(scope: Scope, nest: Nest) -> None:
+    parallel = Axis(scope, [loop for loop in nest.loops if loop not in nest.serial])
+    scope = parallel.at(scope, scope.k.distribute(parallel.length, work=1))
+    if nest.running:
         scan(scope, nest)
     else:
         _in_order(scope, nest, nest.serial)

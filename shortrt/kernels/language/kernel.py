@@ -13,7 +13,7 @@ from shortrt.kernels.targets.machine import Machine
 
 Shape = tuple[int | None, ...]  # None is a size known only at run time
 _LEAST_WORK = 20_000  # for a CPU's workgroup, a few microseconds
-THREADS = 64  # in a GPU's workgroup
+THREADS = 64  # in a GPU's workgroup, where each works alone
 _MOST_WORKGROUPS = 65535  # all that Vulkan promises
 
 
@@ -75,6 +75,7 @@ class Kernel(Code):
         self._stack: list[str] = []
         self._shared: dict[int, Pointer] = {}
         self.workers = Value(self, "%workers", "index")  # the threads of a CPU device
+        self.threads = THREADS
 
     def input(self, tensor: Tensor, unit: str = "") -> Buffer:
         """A `typed` kernel on a GPU may take the tensor's bytes in another `unit`, such as a vector."""
@@ -173,6 +174,23 @@ class Kernel(Code):
         self.first_item = start
         return self._item  # `body` closes its loop
 
+    def distribute_to_workgroups(self, items: Index, threads: int) -> Value:
+        """Like `distribute`, but all threads of a GPU's workgroup get the same item. `thread` tells them apart."""
+        self.threads, self.grid = threads, self.at_most(items, _MOST_WORKGROUPS)
+        self.prologue = list(self.lines)
+        self.thread = self.op(f"gpu.thread_id x upper_bound {threads}", "index")
+        return next(self.range(Value(self, "%group", "index"), items, self.at_least(self.grid, 1)))
+
+    def shared(self, count: int, element: str = "i32") -> Elements:
+        """Uninitialised memory of a workgroup's own."""
+        base = self.fresh(f"memref<{count}x{element}, #gpu.address_space<workgroup>>")
+        self._stack.append(f"{base} = memref.alloc() alignment = 16 : {base.type}")
+        return Elements(base, element)
+
+    def barrier(self) -> None:
+        """Wait for all threads of the workgroup, and see what they have written to its memory."""
+        self.lines.append("gpu.barrier memfence [#gpu.address_space<workgroup>]")
+
     def scratch(self, floats: Index) -> Pointer:
         """Memory that a CPU's run of items has to itself, where the stack is too small. It is one more result."""
         return self.output([self.grid, floats]) + Value(self, "%group", "index") * floats
@@ -217,7 +235,9 @@ class Kernel(Code):
     @property
     def translation(self) -> str:
         """The attribute that keeps IREE from scheduling the code."""
-        threads = f" workgroup_size = [{THREADS}, 1, 1]" * self.machine.gpu
+        threads = f" workgroup_size = [{self.threads}, 1, 1]" * self.machine.gpu
+        if (groups := self.machine.workgroups) and groups.subgroup:
+            threads += f" subgroup_size = {groups.subgroup}"
         return f"translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{threads}>"
 
     def upcoming(self, distance: Index) -> Value:

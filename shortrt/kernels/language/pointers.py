@@ -238,6 +238,31 @@ class Elements(Pointer):
     def store(self, x: Value, count: "Index | None" = None) -> None:
         self.code.lines.append(f"memref.store {x}, {self._place()}")
 
+    def _widest(self, count: int) -> int:
+        groups = self.code.machine.workgroups
+        return max(min(count, groups.widest // WIDTHS[self.element]), 1) if groups else 1
+
+    def _wide_place(self, lanes: int) -> str:
+        place, _, memory = self._place().partition(" : ")
+        return f"{place} alignment = {lanes * WIDTHS[self.element]} : {memory}, {vector_type(self.element, lanes)}"
+
+    def get_aligned(self, count: int) -> list[Value]:
+        """A power of two of elements, at a multiple of that, in as few loads as the machine allows."""
+        lanes = self._widest(count)
+        if lanes == 1:
+            return [(self + at).load() for at in range(count)]
+        loads = [f"vector.load {(self + at)._wide_place(lanes)}" for at in range(0, count, lanes)]
+        return [x[lane] for x in [self.code.op(text, self.element, lanes) for text in loads] for lane in range(lanes)]
+
+    def put_aligned(self, values: Sequence[Value]) -> None:
+        lanes = self._widest(len(values))
+        for at in range(0, len(values), lanes):
+            x = self.code.vector(values[at : at + lanes])
+            if lanes == 1:
+                (self + at).store(x)
+            else:
+                self.code.lines.append(f"vector.store {x}, {(self + at)._wide_place(lanes)}")
+
 
 def _from_half(top: Value) -> Value:
     """The float32 bits for the float16 in a word's top half, without a subnormal float32, which a GPU may flush."""

@@ -204,6 +204,19 @@ class Code:
         """A loop of one round if a condition holds, and else of none."""
         return self.range(0, self.select(condition, 1, 0), carry=carry)
 
+    def only_if(self, condition: Value, carry: list[Value] | None = None) -> Iterator[None]:
+        """The same as a branch. Where the condition fails, the items of `carry` stay as they are."""
+        before = list(carry or ())
+        results, types = [self.fresh(x.element, x.lanes) for x in before], listed(x.type for x in before)
+        self.lines.append(
+            f"{listed(results)} = scf.if {condition} -> ({types}) {{" if carry else f"scf.if {condition} {{"
+        )
+        yield None
+        if carry:
+            self.lines.append(f"scf.yield {listed(carry)} : {types} }} else {{ scf.yield {listed(before)} : {types}")
+            carry[:] = results
+        self.lines.append("}")
+
     def branch(
         self, condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
     ) -> list[Value]:

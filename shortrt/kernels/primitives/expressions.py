@@ -18,6 +18,7 @@
 | convert, bitcast | operand | | |
 | check | condition, operand | name | The operand. Unless the condition holds, the call has the fault of that name |
 | park | operand, position | | The operand, which is also stored there in the target for a later load |
+| weigh | score, value | | A term of attention, whose reduction has a softmax for its operator |
 | reduce | operand, then each loop's start and stop | operator, loops | |
 """
 
@@ -29,6 +30,7 @@ from shortrt.dtypes import DType
 
 Size: TypeAlias = Any  # an int, or anything else that stands for a number which the host passes
 TARGET, STATUS = "target", "status"  # the names of the buffer that is written, and of the call's first fault
+MOST_ALIGNED = 8  # elements. A size that is not an int has a `unit`: a power of two up to this that divides it.
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from shortrt.kernels.targets.matrices import Matrix
+
 # In place of a dot product's name: kernels are planned for it but spell it out, so that any CPU can test them.
 SPELLED_OUT = "spelled out"
 
@@ -22,6 +24,22 @@ class Instructions(NamedTuple):
     pause: str = ""  # for a thread that spins
 
 
+class Workgroups(NamedTuple):
+    """How the threads of a GPU may work together. The defaults are what every Vulkan device has."""
+
+    threads: int = 128
+    shared_bytes: int = 16 << 10
+    side: int = 64  # the most rows or columns of a product's tile
+    subgroup: int = 0  # threads that can shuffle, if any
+    widest: int = 0  # bytes that one load may take, if more than an element
+    matrix: Matrix | None = None
+    limits_steps: bool = False  # lavapipe silently ends a thread's loops after 65,535 steps in all
+
+    def portable(self) -> "Workgroups":
+        """With nothing but shared memory and barriers."""
+        return self._replace(side=64, subgroup=0, widest=0, matrix=None)
+
+
 class Machine(NamedTuple):
     """What shortrt's kernels know of a device, and how they share out work on it. Any sizes give the right results."""
 
@@ -31,7 +49,8 @@ class Machine(NamedTuple):
     tasks_per_worker: int = 4  # below 8
     winograd: int = 4  # the most results along an axis in a tile of Winograd's convolution
     rounds: bool = False  # the user lets products round their operands to bf16, which alone changes the results
-    gpu: bool = False  # an item of work is a thread's, which has only 32-bit types and no subgroup operations
+    gpu: bool = False  # an item of work is a thread's or a workgroup's, and never a vector's
+    workgroups: Workgroups | None = None  # Without them, each of a GPU's threads works alone.
     index_bits: int = 64
     most_bytes: int = 0  # of one operand, if there is a limit
     masks: bool = False  # masked loads and stores of vectors are as cheap as plain ones

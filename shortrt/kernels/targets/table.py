@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple, Protocol
 
 from shortrt.formats.vmfb.cpu import has_feature, numpy_cpu_features
-from shortrt.kernels.targets.machine import Instructions, Machine
+from shortrt.kernels.targets import matrices
+from shortrt.kernels.targets.machine import Instructions, Machine, Workgroups
 
 
 class Row(NamedTuple):
@@ -65,7 +66,21 @@ CPUS = {
     "any other": Row(Machine(4, 16), (), architecture=""),
 }
 GPU = Machine(lanes=4, registers=8, gpu=True, whole_numbers=False, float16=False)
-GPUS = {"cuda": GPU, "hip": GPU, "vulkan": GPU._replace(index_bits=32, most_bytes=2**32 - 1)}
+_CARD = Workgroups(threads=256, shared_bytes=48 << 10, side=128, subgroup=32, widest=16)
+GPUS = {
+    "cuda": GPU._replace(float16=True, workgroups=_CARD),
+    "hip": GPU._replace(float16=True, workgroups=_CARD),
+    "vulkan": GPU._replace(index_bits=32, most_bytes=2**32 - 1, workgroups=Workgroups(limits_steps=True)),
+}
+# What a GPU has beyond its back end's row, by the first pattern that fits the name of its chip.
+CHIPS = {
+    r"sm_75": _CARD._replace(matrix=matrices.TURING),
+    r"sm_([89]\d|1\d\d)[af]?": _CARD._replace(matrix=matrices.AMPERE),
+    r"gfx908": _CARD._replace(subgroup=64, matrix=matrices.CDNA1),
+    r"gfx9(0a|4[012]|50)": _CARD._replace(subgroup=64, matrix=matrices.CDNA2),
+    r"gfx11[05]\d": _CARD._replace(matrix=matrices.RDNA3),
+    r"gfx120\d": _CARD._replace(matrix=matrices.RDNA4),
+}
 MOST_BYTES = "shortrt.most_bytes"  # in the description of a device that has a lower limit
 
 
@@ -84,13 +99,33 @@ class Target(Protocol):
 
 def machine_for(target: Target) -> Machine:
     if target.backend != "cpu":
-        limit = re.search(rf"{MOST_BYTES} = (\d+)", " ".join(target.flags))
-        return GPUS[target.backend]._replace(most_bytes=int(limit[1])) if limit else GPUS[target.backend]
+        return _gpu(target)
     if target.chip == "host":
         return next(row.machine for row in CPUS.values() if all(map(_host_has, row.extensions)))
     triple = re.search(r"target-triple=(\w+)", " ".join(target.flags))
     rows = (row for row in CPUS.values() if triple and row.architecture == triple[1])
     return next((row for row in rows if re.fullmatch(row.chips, target.chip)), CPUS["any other"]).machine
+
+
+def _gpu(target: Target) -> Machine:
+    machine, flags = GPUS[target.backend], " ".join(target.flags)
+    assert machine.workgroups
+    if target.backend != "vulkan":
+        named = re.search(r"--iree-(?:cuda|rocm)-target=(\w+)", flags)
+        found = (groups for chips, groups in CHIPS.items() if named and re.fullmatch(chips, named[1]))
+        # The width of an unknown AMD chip's subgroups is unknown too.
+        return machine._replace(workgroups=next(found, _CARD._replace(subgroup=32 * (target.backend == "cuda"))))
+
+    def stated(name: str, default: int) -> int:
+        return int(limit[1]) if (limit := re.search(rf"{name} = (\d+)", flags)) else default
+
+    groups = machine.workgroups
+    threads = stated("max_thread_count_per_workgroup", groups.threads)
+    groups = groups._replace(
+        threads=_CARD.threads if threads >= _CARD.threads else groups.threads,
+        shared_bytes=min(stated("max_workgroup_memory_bytes", groups.shared_bytes), 32 << 10),
+    )
+    return machine._replace(most_bytes=stated(MOST_BYTES, machine.most_bytes), workgroups=groups)
 
 
 def _host_has(extension: str) -> bool:

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 from onnx_ir import Node, Value
 
-from shortrt.compiler.graph.core import OWN, Graph, Result, attributes, constant, dims, kind, operands, rank
+from shortrt.compiler.graph.core import OWN, Graph, Result, attributes, constant, dims, dtype, kind, operands, rank
 from shortrt.compiler.graph.operators.shaping import reshape, take_runs
 from shortrt.compiler.graph.operators.tensors import take
 from shortrt.dtypes import Array
@@ -26,7 +26,7 @@ def as_affine(numbers: Array, scales: Array, zeros: Array | None, block: int, ax
 def as_factor(graph: Graph, weights: Affine, may_round: bool) -> Value:
     """The transpose of a matrix, as float32. If it `may_round`, the other factor may be rounded to 8 bits."""
     is_moderate = (np.abs(weights.scales) < 1e35).all()  # the kernels multiply a scale by a zero
-    if not graph.machine or weights.block % SHORTEST_BLOCK or not is_moderate:
+    if not (graph.machine or graph.workgroups) or weights.block % SHORTEST_BLOCK or not is_moderate:
         return graph.constant(weights.floats().T)
     arrays, shape = list(map(graph.constant, weights[:3])), (weights.length, len(weights.data))
     return graph.own("Blocks", arrays, (), np.dtype(np.float32), shape, sizes=weights[3:], may_round=may_round)
@@ -37,7 +37,29 @@ def affine_of(node: Node) -> Affine:
 
 
 def as_floats(graph: Graph, node: Node) -> Result:
-    return graph.constant(affine_of(node).floats().T)
+    return _unpacking(graph, affine_of(node)) if graph.workgroups else graph.constant(affine_of(node).floats().T)
+
+
+def _unpacking(graph: Graph, weights: Affine) -> Value:
+    """As primitives that a GPU computes within whatever reads them. It loads a word for each run of levels."""
+    (columns, blocks), in_a_word, real = weights.scales.shape, 32 // weights.bits, np.dtype(np.float32)
+    lacking = blocks * weights.block * weights.bits // 8 - weights.data.shape[1]
+    words = graph.constant(np.pad(weights.data, [(0, 0), (0, lacking)]).view("<u4").reshape(columns, blocks, -1, 1))
+    places = graph.own("Iota", [], [in_a_word], np.dtype(np.int64), [in_a_word])
+    shifted = graph.add("BitShift", words, graph.cast(places, np.uint32) * weights.bits, direction="RIGHT")
+    levels = graph.cast(graph.add("BitwiseAnd", shifted, 2**weights.bits - 1), real)
+    zeros = graph.constant(weights.zeros[..., None, None])
+    if (weights.zeros == weights.zeros.flat[0]).all():
+        zeros = graph.constant(weights.zeros.flat[0], real)
+    elif dtype(zeros) != real:
+        zeros = graph.own("Convert", [zeros], (), real, dims(zeros))
+    rows = reshape(graph, (levels - zeros) * weights.scales[..., None, None], [columns, blocks * weights.block])
+    waiting = [result := graph.add("Transpose", take_runs(graph, rows, {1: (0, weights.length, 1)}))]
+    while waiting:
+        if (node := waiting.pop().producer()) is not None:
+            node.meta["unpacks"] = True
+            waiting += operands(node)
+    return result
 
 
 def dequantized_factor(graph: Graph, node: Node) -> Value | None:

@@ -8,6 +8,7 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, kind, operands, rank
+from shortrt.compiler.graph.operators.factors import rounded, sum_of_products
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.pools import padding, per_axis
 from shortrt.compiler.graph.operators.primitives import combined
@@ -16,6 +17,7 @@ from shortrt.compiler.graph.operators.shaping import SHAPING, reshape
 from shortrt.compiler.graph.operators.tensors import indexed, new_axis, number, run_kernel
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import BITS, TO_MLIR
+from shortrt.kernels.gpu.products import SHORTEST
 from shortrt.kernels.layers.epilogue import Epilogue
 from shortrt.kernels.layers.matrices import matrices
 
@@ -70,7 +72,7 @@ def _log_softmax(graph: Graph, node: Node) -> Result:
 
 
 def _product(graph: Graph, node: Node) -> Result:
-    a, b = (_in_float32(graph, x) for x in operands(node))
+    a, b = (rounded(graph, x) for x in operands(node))
     a = new_axis(graph, a, 0) if rank(a) == 1 else a
     shape = dims(node.outputs[0])
     is_tiled = rank(a) <= len(shape) > 1 and min(map(sizes.likely, (*shape[-2:], dims(a)[-1]))) >= _WORTH_TILES
@@ -80,7 +82,7 @@ def _product(graph: Graph, node: Node) -> Result:
             graph, matrices, shape, *factors, Epilogue("", element=TO_MLIR[dtype(a)]), why="it multiplies two tensors"
         )
     b = reshape(graph, b, [*dims(b)[:-2], 1, dims(a)[-1], dims(b)[-1]])
-    sums = combined(graph, "Add", new_axis(graph, a, rank(a)) * b, [-2])
+    sums = sum_of_products(graph, new_axis(graph, a, rank(a)), b, [-2])
     return graph.cast(reshape(graph, sums, dims(node.outputs[0])), dtype(node.outputs[0]))
 
 
@@ -93,6 +95,8 @@ def _convolution(graph: Graph, node: Node) -> Result:
         w = w - reshape(graph, zeros[1], [sizes.product(dims(zeros[1])), *[1] * (rank(w) - 1)]) if zeros[1] else w
         others = [None]
     (_, depth, *taps), groups, count = dims(w), options.get("group", 1), len(positions)
+    if sizes.likely(sizes.quotient(dims(w)[0], groups)) >= SHORTEST:
+        x, w = rounded(graph, x), rounded(graph, w)
     before, after = padding(options, tuple(taps), dims(x)[2:])
     strides, dilations = per_axis(options, count, "strides", "dilations")
 
@@ -103,7 +107,7 @@ def _convolution(graph: Graph, node: Node) -> Result:
     padded = pad(graph, x, [0, 0, *before], [0, 0, *after], graph.constant(0, dtype(x)))
     seen = indexed(graph, padded, [batch, groups, 1, *positions, depth, *taps], places)
     factors = reshape(graph, w, [1, groups, sizes.quotient(dims(w)[0], groups), *[1] * count, depth, *taps])
-    sums = combined(graph, "Add", _in_float32(graph, seen) * _in_float32(graph, factors), range(-count - 1, 0))
+    sums = sum_of_products(graph, seen, factors, range(-count - 1, 0))
     y = reshape(graph, sums, [batch, columns, *positions])
     if others[0] is not None:
         y += reshape(graph, _in_float32(graph, others[0]), [columns, *[1] * count])

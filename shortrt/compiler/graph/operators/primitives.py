@@ -14,12 +14,15 @@ from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.shaping import reshape, take_runs
 from shortrt.compiler.graph.sizes import Size
 from shortrt.kernels.primitives.reductions import neutral
+from shortrt.kernels.targets.machine import Workgroups
 
 _WORTH_SHARING = 1 << 18  # elements of a reduction on a CPU
 _ENOUGH_ITEMS = 16  # for a CPU's threads
 _COLUMNS = 128  # of one such item
 _GPU_RUN, _MOST_GPU_RUNS = 256, 4096  # of the terms that one thread combines
 _ENOUGH_THREADS = 4096
+_ENOUGH_TEAMS, _LONGEST_ROW = 64, 1 << 18  # that each have a workgroup, and the most terms of one of those
+_ENOUGH_SUMS, _SHORT_DEPTH = 1 << 15, 512  # for a product's tiles, and else the terms that each takes
 _LONGEST_GPU_WINDOW = 1 << 14  # lavapipe ends a thread's loops after 65,535 steps
 
 
@@ -61,7 +64,7 @@ def _window_in_pieces(graph: Graph, operator: str, x: Value, axis: int, taps: Ta
     return reshape(graph, combined(graph, operator, parts, [axis + 1]), [*before, taps.count, *after])
 
 
-def _window(graph: Graph, operator: str, x: Value, axes: dict[int, Taps]) -> Value:
+def _window(graph: Graph, operator: str, x: Value, axes: dict[int, Taps], is_tiled: bool = False) -> Value:
     indices = [sizes.symbol() for _ in dims(x)]
     shape, places, loops = list(dims(x)), list(indices), []
     for axis, taps in axes.items():
@@ -70,13 +73,14 @@ def _window(graph: Graph, operator: str, x: Value, axes: dict[int, Taps]) -> Val
         loops.append((tap, *map(sizes.normal, (taps.most, taps.start(index), taps.stop(index)))))
     formulas = [*shape, *places, *(each for loop in loops for each in loop[1:])]
     details = {"indices": indices, "places": places, "taps": loops, "overlaps": any(t.overlaps for t in axes.values())}
-    return graph.own("Window", [x], formulas, dtype(x), shape, operator=operator, **details)
+    return graph.own("Window", [x], formulas, dtype(x), shape, operator=operator, is_tiled=is_tiled, **details)
 
 
-def combined(graph: Graph, operator: str, x: Value, axes: Sequence[int]) -> Value:
+def combined(graph: Graph, operator: str, x: Value, axes: Sequence[int], is_tiled: bool = False) -> Value:
     """Add, Mul, Max or Min over whole axes, which stay with the size 1.
 
     A long reduction with few results is done in two steps, so that many threads have a part in the first.
+    The sum of a product `is_tiled` if a GPU's workgroups take its results in tiles.
     """
     axes = sorted(axis % rank(x) for axis in axes if dims(x)[axis] != 1)
     if not axes:
@@ -84,9 +88,13 @@ def combined(graph: Graph, operator: str, x: Value, axes: Sequence[int]) -> Valu
     shape = [1 if axis in axes else size for axis, size in enumerate(dims(x))]
     first = max(axis for axis in axes if axis - 1 not in axes)
     outer, length, inner = map(sizes.product, (dims(x)[:first], dims(x)[first : axes[-1] + 1], dims(x)[axes[-1] + 1 :]))
-    run = _run_length(graph, sizes.product(shape), sizes.product(dims(x)[axis] for axis in axes), inner)
+    results, terms = sizes.product(shape), sizes.product(dims(x)[axis] for axis in axes)
+    if graph.workgroups:
+        run = (_depth_of_tile if is_tiled else _run_of_team)(graph.workgroups, results, terms)
+    else:
+        run = _run_length(graph, results, terms, inner)
     if run is None:
-        return graph.own("Reduce", [x], (), dtype(x), shape, operator=operator, axes=tuple(axes))
+        return graph.own("Reduce", [x], (), dtype(x), shape, operator=operator, axes=tuple(axes), is_tiled=is_tiled)
     flat = reshape(graph, x, [outer, length, inner])
     if not isinstance(length, int) or length > run:
         run = sizes.greatest(sizes.steps(length, _MOST_GPU_RUNS), run)
@@ -97,11 +105,28 @@ def combined(graph: Graph, operator: str, x: Value, axes: Sequence[int]) -> Valu
             stop=lambda index: run if sizes.exactly(length, run) else sizes.least(run, length - index * run),
             place=lambda index, tap: index * run + tap,
         )
-        flat = window(graph, operator, flat, {1: runs})
+        flat = _window(graph, operator, flat, {1: runs}, True) if is_tiled else window(graph, operator, flat, {1: runs})
     if dims(flat)[1] != 1:
         flat = graph.own("Reduce", [flat], (), dtype(x), [outer, 1, inner], operator=operator, axes=(1,))
     rest = reshape(graph, flat, [*dims(x)[:first], *shape[first:]])
     return combined(graph, operator, rest, [axis for axis in axes if axis < first])
+
+
+def _depth_of_tile(groups: Workgroups, results: Size, terms: Size) -> int | None:
+    """How many terms a workgroup should take, if not all."""
+    if not isinstance(terms, int):
+        return _LONGEST_GPU_WINDOW if groups.limits_steps else None
+    if isinstance(results, int) and results < _ENOUGH_SUMS and terms >= 4 * _SHORT_DEPTH:
+        return _SHORT_DEPTH
+    return _LONGEST_GPU_WINDOW if terms > _LONGEST_GPU_WINDOW else None
+
+
+def _run_of_team(groups: Workgroups, results: Size, terms: Size) -> int | None:
+    """The same for a team of threads."""
+    are_many = sizes.likely(results) >= _ENOUGH_TEAMS
+    if isinstance(terms, int):
+        return None if terms <= (_LONGEST_ROW if are_many else _MOST_GPU_RUNS) else _MOST_GPU_RUNS
+    return None if are_many and not groups.limits_steps else _MOST_GPU_RUNS
 
 
 def _run_length(graph: Graph, results: Size, terms: Size, inner: Size) -> int | None:

@@ -71,7 +71,7 @@ def _spread(graph: Graph, value: Value, x: Value, options: dict[str, Any]) -> Va
 def dequantize(graph: Graph, node: Node) -> Result:
     (x, scale, zero), options = operands(node, 3), attributes(node)
     wanted = DataType(options["output_dtype"]).numpy() if options.get("output_dtype") else dtype(scale)
-    if graph.machine and (factor := dequantized_factor(graph, node)) is not None:
+    if (graph.machine or graph.workgroups) and (factor := dequantized_factor(graph, node)) is not None:
         return narrow(graph, factor, wanted)
     y = graph.cast(x, np.float32)
     y = y if zero is None else y - _spread(graph, graph.cast(zero, np.float32), x, options)

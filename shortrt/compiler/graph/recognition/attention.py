@@ -1,14 +1,16 @@
 """Recognising attention, however an exporter has spelled it."""
 
+import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import OWN, attributes, dims, kind, only_user, operands, rank, scalar
+from shortrt.compiler.graph.core import OWN, attributes, dims, dtype, kind, only_user, operands, rank, scalar
 from shortrt.compiler.graph.operators.shaping import permutation
-from shortrt.compiler.graph.recognition.layers import Attention
+from shortrt.compiler.graph.recognition.layers import Attention, Mixture
 from shortrt.kernels.layers.attention import Zeros
 
 _SOFTMAXES = {"Softmax": Zeros.NEVER, f"{OWN}.SafeSoftmax": Zeros.IF_MASKED}
+_REAL = ("float16", "bfloat16", "float32")
 _ADJUSTMENTS = ("Add", "Sub", "Mul", "Div", "Where", "Tanh")
 # The kernel applies the keys' factor to the queries. In this range that cannot overflow, or round them to zero.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2**-10, 1
@@ -44,6 +46,29 @@ def attention(first: Node) -> Attention | None:
         result, axes = last.outputs[0], permutation(last)
     zeros = _SOFTMAXES[kind(node)] if weights is node.outputs[0] else Zeros.FOR_NAN
     return Attention(found, result, axes, query_scale * key_scale, scores, nodes[1:], zeros, [*nodes[1:], node, second])
+
+
+def mixture(softmax: Node) -> Mixture | None:
+    """A softmax whose weights are only multiplied with values, perhaps after they are rounded to the type of those."""
+    if kind(softmax) not in _SOFTMAXES:
+        return None
+    (scores,), (weights,), nodes = operands(softmax), softmax.outputs, [softmax]
+    if dtype(scores) != np.float32 or attributes(softmax).get("axis", -1) not in (-1, rank(scores) - 1):
+        return None
+    zeros = _SOFTMAXES[kind(softmax)]
+    while True:
+        if (cleared := _without_nans(weights)) is not weights:
+            weights, zeros = cleared, Zeros.FOR_NAN
+        if (user := only_user(weights)) is None:
+            return None
+        nodes.append(user)
+        if kind(user) != "Cast" or dtype(user.outputs[0]).name not in _REAL:
+            break
+        weights = user.outputs[0]
+    values, result = operands(user)[-1], user.outputs[0]
+    if kind(user) != "MatMul" or values is weights or min(rank(scores), rank(values)) < 2:
+        return None
+    return None if 0 in dims(scores) + dims(values) else Mixture(scores, values, result, zeros, nodes)
 
 
 def _without_nans(value: Value) -> Value:

@@ -96,4 +96,14 @@ class Attention(NamedTuple):
     nodes: Sequence[Node]
 
 
+class Mixture(NamedTuple):
+    """The softmax of any scores times some values, which is the part of attention that fusion cannot find by itself."""
+
+    scores: Value
+    values: Value
+    result: Value
+    zeros: Zeros
+    nodes: Sequence[Node]  # of which the product is the last
+
+
 Layer = Filter | Dense | PackedDense | Matrices | Conv | Pool | Norm | GroupNorm | Attention

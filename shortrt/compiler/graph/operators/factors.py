@@ -1,0 +1,43 @@
+"""The factors of a product that is made of primitives, and their sum."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+from onnx_ir import Value
+
+from shortrt.compiler.graph import sizes
+from shortrt.compiler.graph.core import Graph, dims, dtype, rank
+from shortrt.compiler.graph.operators.primitives import combined
+from shortrt.compiler.graph.operators.reductions import is_narrow
+from shortrt.kernels.gpu.products import SHORTEST, TYPES
+
+
+def rounded(graph: Graph, x: Value) -> Value:
+    """A factor of float32 as bf16, if the user allows that and a GPU has matrix instructions for it."""
+    matrix = graph.workgroups and graph.workgroups.matrix
+    gains = graph.device.rounds and matrix and matrix.bfloat16 and dtype(x) == np.float32
+    return graph.cast(x, ml_dtypes.bfloat16) if gains else x
+
+
+def widened(graph: Graph, x: Value) -> Value:
+    """A factor of 16 bits as float32. Unlike a Cast, a Convert leaves a constant in 16 bits, for a GPU to read."""
+    if not is_narrow(x):
+        return x
+    return (
+        graph.own("Convert", [x], (), np.dtype(np.float32), dims(x)) if graph.workgroups else graph.cast(x, np.float32)
+    )
+
+
+def sum_of_products(graph: Graph, a: Value, b: Value, axes: Sequence[int]) -> Value:
+    """Over some axes of two factors that broadcast."""
+    terms = widened(graph, a) * widened(graph, b)
+    shape = dims(terms)
+
+    def length_lacking_in(x: Value) -> int:
+        own = (1,) * (len(shape) - rank(x)) + dims(x)
+        return sizes.likely(sizes.product(whole for whole, size in zip(shape, own, strict=True) if size == 1))
+
+    lengths = length_lacking_in(a), length_lacking_in(b), sizes.likely(sizes.product(shape[axis] for axis in axes))
+    is_tiled = graph.workgroups is not None and min(lengths) >= SHORTEST and dtype(terms).name in TYPES
+    return combined(graph, "Add", terms, axes, is_tiled)
