@@ -9,6 +9,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import shortrt as srt
+from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver import provenance
 from shortrt.compiler.graph.core import Options
 from shortrt.compiler.graph.passes import prepare
@@ -48,8 +49,11 @@ def assert_agrees(model, *calls, device=None, rtol=1e-4, atol=1e-5):
     return program
 
 
-def agree(net, outputs, *sizes, device=None, tolerance=1e-4, opset=20, **given):
-    """For each set of sizes. `given` has, by name, a function from those to an input that is not random floats."""
+def agree(net, outputs, *sizes, device=None, tolerance=1e-4, opset=20, recipe=None, **given):
+    """For each set of sizes. `given` has, by name, a function from those to an input that is not random floats.
+
+    With a `recipe`, no other may stand in for it, and the result is the .vmfb.
+    """
     outputs = [name for each in outputs for name in ([each] if isinstance(each, str) else each)]
     inputs = [
         helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(t), s) for n, (s, t) in net.inputs.items()
@@ -67,7 +71,9 @@ def agree(net, outputs, *sizes, device=None, tolerance=1e-4, opset=20, **given):
     expected = [peer.run(None, feed) for feed in feeds]
     for value, example in zip(model.graph.output, expected[0], strict=True):
         value.type.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(example.dtype), None))
-    program, faults = srt.loads(model.SerializeToString(), device, check=False), []
+    source, faults = model.SerializeToString(), []
+    vmfb = recipe and build(source, resolve_target(device), recipe=recipe)
+    program = srt.load(vmfb, device) if recipe else srt.loads(source, device, check=False)
     nodes = {name: node for node in net.nodes for name in node.output}
     for feed, wanted in zip(feeds, expected, strict=True):
         results = program(**feed) if len(outputs) > 1 else [program(**feed)]
@@ -76,6 +82,7 @@ def agree(net, outputs, *sizes, device=None, tolerance=1e-4, opset=20, **given):
             if ours.dtype != theirs.dtype or not (found := srt.compare(ours, theirs, rtol=near, atol=near)):
                 faults.append(f"{onnx.printer.to_text(nodes[name])}: {ours.dtype != theirs.dtype or found}")
     assert not faults, "\n".join(faults)
+    return vmfb
 
 
 def made(vmfb):
@@ -142,6 +149,6 @@ class Net:
     def feed(self, sizes):
         def one(shape, dtype):
             values = self.random.standard_normal([sizes.get(size, size) for size in shape], np.float32)
-            return values > 0.5 if dtype.kind == "b" else values
+            return values > 0.5 if dtype.kind == "b" else values.astype(dtype)
 
         return {name: one(*type) for name, type in self.inputs.items()}

@@ -100,7 +100,7 @@ def test_a_match_is_recorded_and_not_checked_again(path, own_cache, monkeypatch,
     monkeypatch.setattr(attempts, "run", None)  # the same build serves
     vmfb = srt.compile(path, device)
     on_cpu = device.uri.startswith("local")
-    assert made(vmfb) == (("kernels", {"dense": 1}, "match", "") if on_cpu else ("simplified", {}, "match", ""))
+    assert made(vmfb) == (("kernels", {"dense": 1}, "match", "") if on_cpu else ("kernels", {}, "match", ""))
     monkeypatch.setattr(checker, "Judge", None)
     assert srt.compile(path, device) == srt.compile(path, device, check=False) == vmfb
     assert main(["inspect", str(vmfb)]) == 0

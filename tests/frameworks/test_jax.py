@@ -107,7 +107,7 @@ def test_control_flow_and_random_numbers(device):
         floats(6, 4),
         3,
         device=device,
-        recipe="simplified" if device.uri == "vulkan" else "kernels",
+        recipe="kernels",
     )
 
 

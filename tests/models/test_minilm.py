@@ -29,7 +29,7 @@ def assert_built_well(name, device, kernels, **options):
     """A fallback would give the right values too, but slowly."""
     on_cpu = device.uri.startswith("local")
     build = made(srt.compile(download(name), device, **options))
-    assert build[:2] == (("kernels", kernels) if on_cpu else ("simplified", {}))
+    assert build[:2] == (("kernels", kernels) if on_cpu else ("kernels", {}))
     return build
 
 

@@ -1,6 +1,7 @@
 """What the threads of a GPU's workgroup hand one another: words of 32 bits, by shuffles and matrix instructions."""
 
 from collections.abc import Sequence
+from functools import singledispatch
 
 from shortrt.kernels.language.values import Value, listed, vector_type
 from shortrt.kernels.targets.matrices import Call
@@ -37,8 +38,9 @@ def exchange(x: Value, distance: int, subgroup: int) -> Value:
     return from_words(words, x.element)
 
 
+@singledispatch
 def multiply_matrices(call: Call, first: list[Value], second: list[Value], sums: list[Value]) -> list[Value]:
-    """A lane's sums after one matrix instruction, given its words of the factors."""
+    """A lane's sums after one matrix instruction, given its words of the factors. Tests register their own calls."""
     k = sums[0].code
 
     def as_operand(words: list[Value]) -> Value:
