@@ -25,6 +25,7 @@ _MOST_REDUCTIONS = 4
 _MOST_PARTS = 8  # of a kernel that each read their own places, such as the corners of an interpolation
 _CHEAP = 4  # instructions, which cost less to repeat than to store and load
 _COSTLY = 12  # likewise, which cost more
+_LONGEST_HEAD = 1024  # features, with which a run of keys stays within the steps that a thread may take
 _SELECTIVE = {f"{OWN}.{name}" for name in ("Remap", "Slice", "Take", "Window")}
 _EVERY_LOOP = (-1,)
 
@@ -220,9 +221,8 @@ class _Fusion:
         if others or group.reductions >= _MOST_REDUCTIONS or any(read.is_moved for read in reads):
             return False
         if kind(group.root) == nodes.ATTEND:  # which takes the product of its queries and keys
-            is_product = kind(node) == f"{OWN}.Reduce" and kind(nodes.data(node)[0].producer()) == "Mul"
             is_direct = all(read.within is group.root and not read.repeats for read in reads)
-            return is_product and is_direct and len(reads) == 1 and group.reductions == 1
+            return is_direct and len(reads) == 1 and group.reductions == 1 and self._gives_scores(node, group.root)
         if (tiled := _tiled(node)) or group.tiled:
             is_direct = len(reads) == 1 and all(read.within is None and not read.repeats for read in reads)
             return is_direct and (not group.reductions or (group.reductions == 1 and tiled == group.tiled))
@@ -237,6 +237,16 @@ class _Fusion:
             if not fits or (read.repeats and self._machine.gpu and not self._machine.workgroups):
                 return False
         return True
+
+    def _gives_scores(self, node: Node, attention: Node) -> bool:
+        """Whether it is a product whose columns are the keys."""
+        (terms,), keys = nodes.data(node), dims(nodes.data(attention)[0])[-1:]
+        if kind(node) != f"{OWN}.Reduce" or (source := terms.producer()) is None or kind(source) != "Mul":
+            return False
+        depth = sizes.product(dims(terms)[axis] for axis in node.meta["details"]["axes"])
+        assert self._machine.workgroups
+        is_long = self._machine.workgroups.limits_steps and not (isinstance(depth, int) and depth <= _LONGEST_HEAD)
+        return not is_long and dims(nodes.data(source)[0])[-1:] == (1,) and dims(node.outputs[0])[-1:] == keys
 
     def _count_reduction(self, node: Node, reads: set[_Read]) -> None:
         group = next(iter(reads)).group

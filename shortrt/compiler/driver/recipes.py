@@ -68,8 +68,12 @@ def candidates(target: Target, kind: Kind, flags: Sequence[str] = ()) -> list[Re
         options = _CPU_CANDIDATES if target.backend == "cpu" else _GPU_CANDIDATES
         return [Recipe(name, each) for name, each in options.items()]
     default, *_ = default_recipes(target, kind, flags)
-    if (machine := default.machine) is None or machine.gpu:
+    if (machine := default.machine) is None:
         return []
+    if groups := machine.workgroups:
+        sides = (side for side in (64, 32) if side < groups.side)
+        smaller = {f"kernels, tiles of {side}": groups._replace(side=side) for side in sides}
+        return [default._replace(name=name, machine=machine._replace(workgroups=x)) for name, x in smaller.items()]
     machines = {
         "long blocks": machine._replace(rows_per_block=512),
         "short blocks": machine._replace(rows_per_block=48),

@@ -18,6 +18,7 @@ from shortrt.kernels.targets.machine import Workgroups
 from shortrt.kernels.targets.matrices import Call, Factor, Matrix, Places
 
 PAD = 4  # words after each line in shared memory, so that the next begins in other banks
+_UNROLLED = 4  # terms, whose loads can then overlap the arithmetic
 
 
 class Layout(NamedTuple):
@@ -178,11 +179,12 @@ class _ByTerms(Tile):
         def read(panel: Panel, sides: list[Value], run: int, depth: Value) -> list[Value]:
             return [recast(x, element) for side in sides[::run] for x in panel.word(side, depth).get_aligned(run)]
 
-        for depth in k.range(0, self.method.depth, carry=sums):
-            down = read(first, self.rows, self._runs[0], depth)
-            across = read(second, self.columns, self._runs[1], depth)
-            for at, (a, b) in enumerate(itertools.product(down, across)):
-                sums[at] = k.apply("math.fma", a, b, sums[at]) if a.is_float else a * b + sums[at]
+        for start in k.range(0, self.method.depth, _UNROLLED, carry=sums):
+            for depth in (start + step for step in range(_UNROLLED)):
+                down = read(first, self.rows, self._runs[0], depth)
+                across = read(second, self.columns, self._runs[1], depth)
+                for at, (a, b) in enumerate(itertools.product(down, across)):
+                    sums[at] = k.apply("math.fma", a, b, sums[at]) if a.is_float else a * b + sums[at]
 
 
 class _ByMatrices(Tile):

@@ -234,11 +234,12 @@ class Kernel(Code):
 
     @property
     def translation(self) -> str:
-        """The attribute that keeps IREE from scheduling the code."""
+        """The function's attributes, of which the first keeps IREE from scheduling the code."""
         threads = f" workgroup_size = [{self.threads}, 1, 1]" * self.machine.gpu
         if (groups := self.machine.workgroups) and groups.subgroup:
             threads += f" subgroup_size = {groups.subgroup}"
-        return f"translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{threads}>"
+        text = f"translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{threads}>"
+        return f"{text}, {self.machine.attributes}" if self.machine.attributes else text
 
     def upcoming(self, distance: Index) -> Value:
         """The item `distance` ahead, or else the first of the run that this worker is likely to take next."""

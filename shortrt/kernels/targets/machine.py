@@ -51,6 +51,7 @@ class Machine(NamedTuple):
     rounds: bool = False  # the user lets products round their operands to bf16, which alone changes the results
     gpu: bool = False  # an item of work is a thread's or a workgroup's, and never a vector's
     workgroups: Workgroups | None = None  # Without them, each of a GPU's threads works alone.
+    attributes: str = ""  # of each function, for LLVM
     index_bits: int = 64
     most_bytes: int = 0  # of one operand, if there is a limit
     masks: bool = False  # masked loads and stores of vectors are as cheap as plain ones
