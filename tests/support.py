@@ -30,7 +30,7 @@ def elsewhere_path(text, target, flags):
 
 
 def compile_elsewhere(text, target, *flags):
-    """The .vmfb that IREE's own compiler makes. It is kept in the cache's folder, for machines with no compiler."""
+    """The .vmfb that IREE's own compiler makes. It is kept in the cache's folder."""
     path = elsewhere_path(text, target, flags)
     if not path.exists():
         from iree.compiler import compile_str

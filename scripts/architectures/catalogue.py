@@ -36,7 +36,14 @@ def _code(network: str) -> bytes:
     """All the code that the exports of a network depend on."""
     files = ("definition", "exporting", "networks/parts", f"networks/{network.partition(':')[0]}")
     sources = b"".join((Path(__file__).parent / f"{name}.py").read_bytes() for name in files)
-    return sources + " ".join(map(importlib.metadata.version, _LIBRARIES)).encode()
+    return sources + " ".join(map(_version, _LIBRARIES)).encode()
+
+
+def _version(library: str) -> str:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:  # only the forests need some of them
+        return "none"
 
 
 def cache_folder() -> Path:

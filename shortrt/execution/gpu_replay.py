@@ -108,7 +108,7 @@ class _Replays:
 def _can_be_copied(x: Any, input: Input) -> bool:
     """Whether a checked argument is one run of the bytes that the program takes, or can be made one on the host."""
     if type(x) is DeviceArray:
-        return x.is_contiguous and input.host_dtype is not None and x._allocation.device is input.device
+        return x.is_contiguous and input.host_dtype is not None and bool(x._allocation.origin)
     return type(x) is np.ndarray and input.host_dtype is not None and x.dtype == input.host_dtype
 
 

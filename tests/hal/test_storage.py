@@ -57,7 +57,7 @@ def test_queued_fills_of_any_pattern_and_alignment(async_device, pattern):
 
 
 def test_transfers_larger_than_a_staging_buffer(device, monkeypatch):
-    monkeypatch.setattr(copies, "_CHUNK", 1000)
+    monkeypatch.setattr(copies, "CHUNK", 1000)
     data = np.random.default_rng(0).integers(0, 255, (3, 700, 5), np.uint8)[:, ::-1]
     storage = srt.Storage.allocate(data.nbytes, device=device)
     copies.upload(storage, data)
