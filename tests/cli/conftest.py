@@ -4,6 +4,7 @@ from typing import NamedTuple
 import pytest
 
 from shortrt.cli import main
+from shortrt.hal.device import backend_of
 
 # One module for most tests, since every compilation costs a second.
 SOURCE = """
@@ -62,3 +63,10 @@ def cli(capsys, tmp_path, monkeypatch):
         return done
 
     return run
+
+
+@pytest.fixture
+def profiled(device):
+    if not backend_of(device).needs.can_profile:
+        pytest.skip("IREE cannot profile on this driver")
+    return device

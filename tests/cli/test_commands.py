@@ -85,11 +85,11 @@ def test_compile_tunes_with_sample_inputs(cli, programs):
     assert "8xf32=3 3" in cli("run", "add.vmfb", "--input=8xf32=1", "--input=8xf32=2").out
 
 
-def test_bench(cli, programs, device):
+def test_bench(cli, programs, profiled):
     shapes = {"w1": (16, 32), "b1": 32, "w2": (32, 4), "b2": 4}
     safetensors.numpy.save_file({k: np.ones(shape, np.float32) for k, shape in shapes.items()}, "w.safetensors")
     words = [programs / "mlp.mlir", "--parameters=w.safetensors", "--input=64x16xf32=random", "--calls=6"]
-    report = cli("bench", *words, f"--device={device.uri}", "--profile", "--json").json
+    report = cli("bench", *words, f"--device={profiled.uri}", "--profile", "--json").json
     assert report["calls"] == 6
     assert 0 < report["fastest"] <= report["median"] <= report["p95"]
     assert report["calls_per_second"] <= 1 / report["fastest"]

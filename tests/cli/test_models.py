@@ -49,8 +49,8 @@ def test_kernels_and_their_reasons(cli, model):
 
 
 @pytest.mark.slow
-def test_a_profile(cli, model, device):
-    words = [model, "--input=@inputs.npz", "--seconds=0", f"--device={device.uri}", "--against=onnxruntime"]
+def test_a_profile(cli, model, profiled):
+    words = [model, "--input=@inputs.npz", "--seconds=0", f"--device={profiled.uri}", "--against=onnxruntime"]
     report = cli("bench", *words, "--save-trace=trace.json", "--json").json
     (row,) = (row for row in report["dispatches"] if any("MatMul first" in nodes for nodes in row["nodes"]))
     assert row["shape"] == [9, 32] and sum(each["share"] for each in report["dispatches"]) == pytest.approx(1)
