@@ -37,6 +37,8 @@ def test_a_graph_that_was_traced_on_a_gpu_is_converted_and_left_as_it_was():
     y, total = srt.load(traced, "local-sync")(x[:2], torch.zeros(2))
     torch.testing.assert_close((torch.from_dlpack(y), torch.from_dlpack(total)), net(x[:2], torch.zeros(2)))
     assert str(traced) == before and "cuda" in before
+    with torch.autocast("cpu"), pytest.raises(srt.CompileError, match="Turn autocast off"):
+        srt.load(traced, "local-sync")
 
 
 @pytest.fixture

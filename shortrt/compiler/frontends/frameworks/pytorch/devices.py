@@ -8,6 +8,10 @@ from typing import Any
 import torch
 from torch.export.passes import move_to_device_pass
 
+from shortrt.errors import CompileError
+
+_AUTOCAST = torch.ops.higher_order.wrap_with_autocast  # it takes a device, a type and whether it is on
+
 
 def input_devices(program: Any) -> list[Any]:
     """Where each of its tensor arguments lay when it was traced."""
@@ -26,10 +30,22 @@ def uri_of(gpu: Any) -> str:
     return f"{'hip' if torch.version.hip else 'cuda'}://{gpu.index or 0}"
 
 
-def on_cpu(program: Any) -> Any:
+def _uses_autocast(program: Any) -> bool:
+    """Around it, or within it. A graph does not show those casts, and the CPU has other rules for them."""
+    graphs = [each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
+    regions = (node for graph in graphs for node in graph.nodes if node.target is _AUTOCAST)
+    return any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) or any(node.args[2] for node in regions)
+
+
+def on_cpu(program: Any, name: str) -> Any:
     """It leaves the given program as it is."""
     if gpu_of(program) is None:
         return program
+    if _uses_autocast(program):
+        raise CompileError(
+            f"{name} is on a GPU and runs under torch.autocast, which shortrt does not follow there.\n"
+            'Turn autocast off, and give precision="bf16" or convert the module with .bfloat16().'
+        )
     moved = copy.copy(program)
     moved._graph_module = copy.deepcopy(program.graph_module)
     moved._state_dict, moved._constants = dict(program.state_dict), dict(program.constants)

@@ -56,7 +56,7 @@ class TorchProgram(Exported):
         if not isinstance(self._given, Path | bytes):
             from shortrt.compiler.frontends.frameworks.pytorch.devices import on_cpu
 
-            program = on_cpu(self._given)
+            program = on_cpu(self._given, self.name)
             return Archive(program, [], program.example_inputs)
         torch, file = require("torch", "torch"), io.BytesIO(self._given) if isinstance(self._given, bytes) else None
         from shortrt.compiler.frontends.frameworks.pytorch.archives import Unsafe, read_archive
