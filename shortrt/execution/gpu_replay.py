@@ -34,7 +34,7 @@ def replaying_call(caller: Caller) -> Callable[..., Any] | None:
     signature = caller.signature
     # An argument that is written may be a large cache, which would have to be copied in and out.
     only_reads = all(value.effect == "read" for value in signature.inputs)
-    if only_reads and can_be_replayed(caller.open_context()):
+    if only_reads and can_be_replayed(caller.open_context(), caller.entry):
         return _Replays(caller).call
     return None
 

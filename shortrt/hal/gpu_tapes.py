@@ -38,8 +38,10 @@ class Form(NamedTuple):
         return byte_count(prod(self.shape), self.dtype)
 
 
-def can_be_replayed(context: Context) -> bool:
-    return can_be_taped(context) and context.modules[0].vm.lookup_function(PREPARE) is not None
+def can_be_replayed(context: Context, entry: Entry) -> bool:
+    """Only a model's own function. That of a command may be in a model's context too, and queues several pieces."""
+    models = [module for module in context.modules if module.vm.lookup_function(PREPARE) is not None]
+    return any(entry.symbol == f"{model.info.name}.main$async" for model in models) and can_be_taped(context)
 
 
 class GpuTape:

@@ -1,5 +1,7 @@
 """DLPack with the memory of CUDA and HIP. The tests whose names have "computes" need a device that runs kernels."""
 
+import gc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -117,6 +119,7 @@ def test_an_import_is_given_back_with_its_last_user(other):
 
 def test_an_export_lives_until_it_is_given_back(device, other):
     device.synchronize()
+    gc.collect()  # what earlier tests have left
     live = device.memory().live_bytes
     tensor = other.from_dlpack(srt.asarray(floats(1000), device=device))
     srt.asarray(floats(1000), device=device).__dlpack__()  # which nobody takes
