@@ -42,7 +42,7 @@ def compile(
     inputs' shapes by name. `tune` times several builds and keeps the fastest: it is True, or sample inputs.
     A model that is compiled for a device is first run beside ONNX Runtime, PyTorch or JAX, unless `check` is False.
     Sample inputs as `check` are tried as well as made-up ones. `precision="bf16"` lets a model's products and
-    convolutions round their operands to bf16, on a CPU that is faster so.
+    convolutions round their operands to bf16, on a device that is faster so.
 
     >>> compile("programs/add.mlir").suffix
     '.vmfb'
