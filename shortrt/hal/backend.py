@@ -42,6 +42,10 @@ class Backend:
     def subgroup_size(self) -> int | None:
         return self.needs.subgroup_size(self.report)
 
+    @cached_property
+    def workgroup(self) -> tuple[int, ...]:
+        return self.needs.workgroup(self.info["path"])
+
     @property
     def ordinal(self) -> int:
         """The number of a GPU in CUDA or HIP. IREE counts from 1."""

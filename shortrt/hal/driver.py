@@ -42,6 +42,10 @@ class Driver:
         """The bytes of memory that a device has, if the driver must not be asked for more."""
         return None
 
+    def workgroup(self, path: str) -> tuple[int, ...]:
+        """The most threads and shared bytes of one, if the driver would not refuse a kernel that has more."""
+        return ()
+
     def subgroup_size(self, report: Callable[[], str]) -> int | None:
         """The lanes that run in step on a device, if the driver does not refuse code for another number itself."""
         return None

@@ -153,7 +153,7 @@ class Context:
     def link(self, module: Module) -> None:
         """Add a module and run its initialisers."""
         info = module.info
-        if problem := why_not_runnable(info, self.device.driver, self.device.subgroup_size):
+        if problem := why_not_runnable(info, self.device.driver, self.device.subgroup_size, self.device.workgroup):
             raise LoadError(problem)
         if missing := [name for name in info.modules if name not in (*self._linked, "hal", "io_parameters")]:
             raise LoadError(

@@ -26,6 +26,10 @@ class Vulkan(Driver):
         """The largest heap. IREE builds a larger buffer from blocks, and would take all that there is first."""
         return max(map(int, re.findall(r"^ +\[\d+\] size=(\d+)", report(), re.MULTILINE)), default=None)
 
+    def workgroup(self, path: str) -> tuple[int, ...]:
+        limits = (each.compute_limits for each in physical_devices() if each.path == path)
+        return next(((threads, nbytes) for nbytes, _, _, _, threads, *_ in limits), ())
+
     def subgroup_size(self, report: Callable[[], str]) -> int | None:
         found = re.search(r"^subgroup: size=(\d+)", report(), re.MULTILINE)
         return int(found[1]) if found else None

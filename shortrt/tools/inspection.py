@@ -95,7 +95,7 @@ def _where_it_runs(info: Any) -> tuple[list[str], str | None]:
         reason = why_not_runnable(info, "local-task" if kind == "local" else kind)
         if reason is None and kind != "local":
             try:
-                reason = why_not_runnable(info, kind, backend_of(kind).subgroup_size)
+                reason = why_not_runnable(info, kind, backend_of(kind).subgroup_size, backend_of(kind).workgroup)
             except DeviceError as error:
                 reason = str(error)
         if reason is None:

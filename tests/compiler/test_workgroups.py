@@ -9,9 +9,11 @@ import pytest
 from amd_matrices import LAYOUTS, spelled_out
 from onnx import TensorProto
 
+import shortrt as srt
 from shortrt.compiler import build, resolve_target
 from shortrt.compiler.driver.flags import BF16
 from shortrt.compiler.driver.recipes import default_recipes
+from shortrt.hal.device import backend_of
 from shortrt.tools.origins import read_origins
 
 from onnx_support import MS, Net, agree
@@ -106,6 +108,25 @@ def test_weights_in_blocks_stay_packed(gpu, rows):
     vmfb = agree(net, outputs, {"n": 1}, {"n": 35}, device=gpu, recipe=best(gpu))
     assert len(read_origins(vmfb)["dispatches"]) == 4
     assert vmfb.stat().st_size < 200 * 512 * 4
+
+
+def test_weights_with_a_scale_for_each_column_stay_bytes(gpu):
+    net = Net()
+    levels, zeros = (net.random.integers(-128, 128, shape, np.int8) for shape in ((203, 500), 500))
+    weights = net.DequantizeLinear(levels, net.weights(500) / 999, zeros)
+    vmfb = agree(net, [net.MatMul(net.input("n", 203), weights)], {"n": 9}, device=gpu, recipe=best(gpu))
+    assert vmfb.stat().st_size < 2 * levels.size
+
+
+def test_workgroups_beyond_the_device_are_refused(gpu, monkeypatch):
+    if not gpu.uri.startswith("vulkan"):
+        pytest.skip("the other drivers refuse such kernels themselves")
+    net = Net()
+    vmfb = agree(net, [net.Transpose(net.input(40, 40))], {}, device=gpu, recipe=best(gpu, threads=256))
+    for limits, words in (((128, 1 << 14), "256 threads"), ((256, 4096), "4,224 bytes of shared memory")):
+        monkeypatch.setattr(backend_of(gpu), "workgroup", limits)
+        with pytest.raises(srt.LoadError, match=words):
+            srt.load(vmfb, gpu)
 
 
 def test_a_norm_or_a_softmax_is_one_dispatch(gpu):

@@ -65,7 +65,7 @@ def write_program(
     words = _WORDS | {"POOLED_FROM": 0 if is_gpu else _POOLED_FROM}
     support = re.sub(r"\b[A-Z_]{4,}\b", lambda word: str(words.get(word[0], word[0])), _support(is_gpu))
     start = _Start(is_gpu)
-    start.open_device(batches)
+    start.open_device(batches, _workgroups(entry) * is_gpu)
     start.load_kernels(batches, list(entry.contents.functions))
     start.load_data(entry.contents.segments, interface)
     functions = [start.text(), *_faults(entry.contents.faults), *_main(entry, interface, reflection)]
@@ -76,6 +76,15 @@ def write_program(
     if start.state:
         functions += _sharing(start.state)
     return Program("\n".join(["vm.module public @module {", support, *functions, "}"]), start.data)
+
+
+def _workgroups(entry: Entry) -> str:
+    """What the kernels need of a GPU, for `load` to compare with its limits."""
+    kernels = [launch.kernel for launch in entry.launches]
+    threads, nbytes = (
+        max(each, default=0) for each in ([k.threads for k in kernels], [k.shared_bytes for k in kernels])
+    )
+    return f" with workgroups of {threads} threads and {nbytes} bytes"
 
 
 def _support(is_gpu: bool) -> str:
@@ -118,7 +127,7 @@ class _Start:
         f.lines.append(f"{knows}, {answer} = vm.call @hal.device.query.i64({self._device}, {given}) : {types}")
         return knows, answer
 
-    def open_device(self, batches: Sequence[Batch]) -> None:
+    def open_device(self, batches: Sequence[Batch], needs: str) -> None:
         f, allocator = self._f, "!vm.ref<!hal.allocator>"
         self._set("device", self._device, _DEVICE, is_new=False)
         self._set(
@@ -131,7 +140,7 @@ class _Start:
         for batch in batches[:1]:
             # In IREE's own words, which are where shortrt reads the target of any .vmfb.
             status = f.select(self._query("hal.executable.format", batch.format)[1], 0, _INCOMPATIBLE)
-            message = f"HAL device `__device_0` not found or unavailable: {batch.device}"
+            message = f"HAL device `__device_0` not found or unavailable: {batch.device}{needs}"
             f.lines.append(f"vm.cond_fail {f.i32(status)}, {quoted(message)}")
 
     def load_kernels(self, batches: Sequence[Batch], names: Sequence[str]) -> None:

@@ -69,6 +69,7 @@ class ExecutableTarget(NamedTuple):
     cpu_features: tuple[str, ...]
     subgroup_sizes: tuple[int, ...] = ()  # of the Vulkan devices that compute it right; empty if all do
     emulated_widths: tuple[int, ...] = ()  # in bits, of the elements that it reaches through 32-bit words
+    workgroup: tuple[int, ...] = ()  # the most threads and shared bytes that a model's kernels use on Vulkan
 
     def __str__(self) -> str:
         chip = " ".join(filter(None, (self.architecture, self.cpu))) or self.backend
@@ -111,8 +112,13 @@ def read_info(data: Bytes, name: str, check_weights: bool = False) -> ModuleInfo
     raise LoadError(f"{name} {problem}.")
 
 
-def why_not_runnable(info: ModuleInfo, driver: str, subgroup_size: int | None = None) -> str | None:
-    """Why a module cannot run on this machine with `driver`, and what to do. None if nothing is against it."""
+def why_not_runnable(
+    info: ModuleInfo, driver: str, subgroup_size: int | None = None, workgroup: tuple[int, ...] = ()
+) -> str | None:
+    """Why a module cannot run on this machine with `driver`, and what to do. None if nothing is against it.
+
+    `workgroup` has the device's most threads and shared bytes.
+    """
     if not info.targets:
         return None
     device = "local" if driver.startswith("local") else driver
@@ -127,7 +133,7 @@ def why_not_runnable(info: ModuleInfo, driver: str, subgroup_size: int | None = 
     if "hal.executable.create" not in info.imports:
         return None
     if device != "local":
-        return _why_not_in_subgroups(info, matching, subgroup_size)
+        return _why_not_in_subgroups(info, matching, subgroup_size) or _why_not_in_workgroups(info, matching, workgroup)
     # IREE takes the first kernels in a format that it can load, whatever CPU features they use.
     host = vmfb_cpu.host_architecture()
     chosen = next((target for target in matching if target.architecture in ("", host)), None)
@@ -151,6 +157,18 @@ def _why_not_in_subgroups(info: ModuleInfo, targets: list[ExecutableTarget], siz
                 f"{' or '.join(map(str, target.subgroup_sizes))}, but this device's is {size}.\n"
                 f"{_RECOMPILE} on this machine, with --target=vulkan."
             )
+    return None
+
+
+def _why_not_in_workgroups(info: ModuleInfo, targets: list[ExecutableTarget], limits: tuple[int, ...]) -> str | None:
+    """A driver need not notice that a shader asks for too much."""
+    for target in targets:
+        for needed, most, unit in zip(target.workgroup, limits, ("threads", "bytes of shared memory"), strict=False):
+            if needed > most:
+                return (
+                    f"{info.source} has workgroups with {needed:,} {unit}, but this device allows {most:,}.\n"
+                    f"{_RECOMPILE} on this machine, with --target=vulkan."
+                )
     return None
 
 
@@ -224,7 +242,12 @@ def _target(device: str, text: str, data: Bytes) -> ExecutableTarget:
     target = ExecutableTarget(device, backend, format_, architecture, settings.get("cpu", ""), features)
     if device != "vulkan":
         return target
-    return target._replace(subgroup_sizes=_subgroup_sizes(text, data), emulated_widths=_emulated_widths(text))
+    needs = re.search(r"with workgroups of (\d+) threads and (\d+) bytes", text)
+    return target._replace(
+        subgroup_sizes=_subgroup_sizes(text, data),
+        emulated_widths=_emulated_widths(text),
+        workgroup=tuple(map(int, needs.groups())) if needs else (),
+    )
 
 
 def _emulated_widths(target: str) -> tuple[int, ...]:

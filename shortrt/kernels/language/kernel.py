@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shortrt.dtypes import TO_MLIR, Array
-from shortrt.kernels.language.pointers import ADDRESS, Address, Elements, Pointer, Words
+from shortrt.kernels.language.pointers import ADDRESS, WIDTHS, Address, Elements, Pointer, Words
 from shortrt.kernels.language.values import Code, Index, Value, ceil_div
 from shortrt.kernels.targets.machine import Machine
 
@@ -75,7 +75,7 @@ class Kernel(Code):
         self._stack: list[str] = []
         self._shared: dict[int, Pointer] = {}
         self.workers = Value(self, "%workers", "index")  # the threads of a CPU device
-        self.threads = THREADS
+        self.threads, self.shared_bytes = THREADS, 0  # of a GPU's workgroup
 
     def input(self, tensor: Tensor, unit: str = "") -> Buffer:
         """A `typed` kernel on a GPU may take the tensor's bytes in another `unit`, such as a vector."""
@@ -185,6 +185,7 @@ class Kernel(Code):
         """Uninitialised memory of a workgroup's own."""
         base = self.fresh(f"memref<{count}x{element}, #gpu.address_space<workgroup>>")
         self._stack.append(f"{base} = memref.alloc() alignment = 16 : {base.type}")
+        self.shared_bytes += count * WIDTHS[element]
         return Elements(base, element)
 
     def barrier(self) -> None:

@@ -66,9 +66,16 @@ def dequantized_factor(graph: Graph, node: Node) -> Value | None:
     """The float32 result of a DequantizeLinear in blocks, if that is only ever the weights of products."""
     given, options, (result,) = operands(node, 3), attributes(node), node.outputs
     (numbers, scales, zeros), block = map(constant, given), options.get("block_size")
-    if not block or numbers is None or scales is None or (zeros is None and given[2] is not None):
+    if numbers is None or scales is None or (zeros is None and given[2] is not None):
         return None
-    if numbers.ndim != 2 or not numbers.size or options.get("axis", 1) % 2 or numbers.dtype.name not in _BITS:
+    if numbers.ndim != 2 or not numbers.size or numbers.dtype.name not in _BITS:
+        return None
+    is_along_depth = options.get("axis", 1) % 2 == 0
+    if graph.workgroups and not block and (scales.size == 1 or not is_along_depth):  # A column is then one block.
+        block, is_along_depth = len(numbers) + -len(numbers) % SHORTEST_BLOCK, True
+        scales = np.broadcast_to(scales.reshape(1, -1), (1, numbers.shape[1]))
+        zeros = None if zeros is None else np.broadcast_to(zeros.reshape(1, -1), scales.shape)
+    if not block or not is_along_depth:
         return None
     shape = (-(-len(numbers) // block), numbers.shape[1])
     if scales.shape != shape or (zeros is not None and zeros.shape != shape):
