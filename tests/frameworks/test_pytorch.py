@@ -473,3 +473,20 @@ def test_compile_takes_python_floats_that_change():
         net = nn.Sequential(nn.LayerNorm(8, eps=epsilon), nn.Dropout(0.1), nn.LeakyReLU(epsilon)).eval()
         with torch.no_grad():
             torch.testing.assert_close(torch.compile(net, backend="shortrt", dynamic=True)(x), net(x))
+
+
+@pytest.mark.slow
+def test_compile_takes_the_fast_path_of_an_encoder_layer():
+    layers = (
+        nn.TransformerEncoderLayer(8, 2, 16, activation=activation, norm_first=is_first, batch_first=True).eval()
+        for activation, is_first in (("relu", False), ("gelu", True), ("relu", True))
+    )
+    first, second, third = layers
+    padding, causal = torch.arange(5) >= torch.tensor([[3], [5]]), nn.Transformer.generate_square_subsequent_mask(5)
+
+    def encode(x):
+        return third(second(first(x), src_key_padding_mask=padding), src_mask=causal)
+
+    with torch.no_grad():
+        x = torch.randn(2, 5, 8)
+        torch.testing.assert_close(torch.compile(encode, backend="shortrt", fullgraph=True)(x), encode(x))

@@ -240,13 +240,14 @@ class _Fusion:
 
     def _gives_scores(self, node: Node, attention: Node) -> bool:
         """Whether it is a product whose columns are the keys."""
-        (terms,), keys = nodes.data(node), dims(nodes.data(attention)[0])[-1:]
+        (terms,), keys = nodes.data(node), dims(nodes.data(attention)[0])[-1]
         if kind(node) != f"{OWN}.Reduce" or (source := terms.producer()) is None or kind(source) != "Mul":
             return False
         depth = sizes.product(dims(terms)[axis] for axis in node.meta["details"]["axes"])
         assert self._machine.workgroups
         is_long = self._machine.workgroups.limits_steps and not (isinstance(depth, int) and depth <= _LONGEST_HEAD)
-        return not is_long and dims(nodes.data(source)[0])[-1:] == (1,) and dims(node.outputs[0])[-1:] == keys
+        has_keys = sizes.likely(dims(node.outputs[0])[-1]) == sizes.likely(keys)  # A mask may spell them otherwise.
+        return has_keys and not is_long and dims(nodes.data(source)[0])[-1:] == (1,)
 
     def _count_reduction(self, node: Node, reads: set[_Read]) -> None:
         group = next(iter(reads)).group

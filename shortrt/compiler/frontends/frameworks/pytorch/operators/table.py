@@ -13,6 +13,7 @@ from shortrt.compiler.frontends.frameworks.pytorch.operators.attention import AT
 from shortrt.compiler.frontends.frameworks.pytorch.operators.bounds import BOUNDS, ONE_HOT, mark_bounds
 from shortrt.compiler.frontends.frameworks.pytorch.operators.decompositions import DECOMPOSITIONS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.elementwise import ELEMENTWISE
+from shortrt.compiler.frontends.frameworks.pytorch.operators.encoder_layers import ENCODER_LAYERS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.indexing import INDEXING
 from shortrt.compiler.frontends.frameworks.pytorch.operators.pools import POOLS
 from shortrt.compiler.frontends.frameworks.pytorch.operators.random_integers import RANDOM_INTEGERS
@@ -25,7 +26,7 @@ from shortrt.compiler.frontends.frameworks.pytorch.operators.writing import Tabl
 
 # These write ONNX, once types are promoted. Those write other operators of PyTorch, before that.
 _TRANSLATED = ATTENTION | BOUNDS | ELEMENTWISE | INDEXING | POOLS | RESIZING | RUNNING | SIZES
-_DECOMPOSED = DECOMPOSITIONS | ONE_HOT | RANDOM_INTEGERS | SCATTERS | SPECIAL
+_DECOMPOSED = DECOMPOSITIONS | ENCODER_LAYERS | ONE_HOT | RANDOM_INTEGERS | SCATTERS | SPECIAL
 _NARROW = {torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16}
 # Operators whose last two operands have one type.
 _OF_ONE_TYPE = {"Add", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Sub", "Where"}
