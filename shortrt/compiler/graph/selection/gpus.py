@@ -45,7 +45,7 @@ def select_layers(graph: Graph) -> None:
 def _attend(graph: Graph, layer: Mixture) -> None:
     scores, values = layer.scores, widened(graph, rounded(graph, layer.values))
     shape, real = dims(layer.result), np.dtype(np.float32)
-    run = _run_of_keys(graph, *dims(scores)[-2:])
+    run = _run_of_keys(graph, dims(scores)[-2], dims(values)[-2])
     if run is None:
         result = graph.own("Attend", [scores, values], (), real, shape, operator=Softmax(layer.zeros, False))
     else:
@@ -65,8 +65,9 @@ def _run_of_keys(graph: Graph, queries: Size, keys: Size) -> Size | None:
     if isinstance(keys, int) and keys <= 2 * _SHORT_RUN:
         return None
     longest = _LONGEST_RUN if graph.workgroups.limits_steps else sizes.greatest(keys, 1)
-    may_be_few = queries != keys and not (isinstance(queries, int) and queries > _FEW_QUERIES)
-    if not may_be_few:
+    grow_together = {*sizes.symbols_in([keys])} <= {*sizes.symbols_in([queries])}
+    are_many = isinstance(queries, int) and queries > _FEW_QUERIES
+    if are_many or (grow_together and sizes.likely(keys) <= 2 * sizes.likely(queries)):
         is_too_long = graph.workgroups.limits_steps and not (isinstance(keys, int) and keys <= _LONGEST_RUN)
         return longest if is_too_long else None
     short = sizes.least(sizes.greatest(sizes.steps(keys, _MOST_RUNS), _SHORT_RUN), longest)
