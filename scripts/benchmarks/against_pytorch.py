@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 import torch
 from architectures.catalogue import cache_folder
+from architectures.exporting import quietly
 from filelock import FileLock
 from trials.comparing import Array
 
 import shortrt as srt
-from shortrt.compiler.frontends.frameworks.pytorch.exporting import quietly
 from shortrt.hal.device import backend_of
 
 from benchmarks.harness import settings, take_turns
