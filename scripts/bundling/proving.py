@@ -28,6 +28,7 @@ STEPS = {
 _GRACE = 5  # seconds in which a step that is stopped can say how far it came
 _SECONDS_A_TEST = 90
 _TESTS = (
+    "compiler/test_workgroups.py",
     "compiler/test_gpu_*.py",
     "kernels",
     "frameworks/test_pytorch_gpu.py",
