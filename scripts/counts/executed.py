@@ -69,13 +69,15 @@ def _floats(*shape: int) -> Array:
 def products() -> Iterator[Figure]:
     """The naive kernel loads two floats for each multiply-add."""
     x, w = _floats(2, SIDE, SIDE)
+    square = f"float[{SIDE}, {SIDE}]"
     models = {
-        "weights": _model(f"(float[m, {SIDE}] x) => (float[m, {SIDE}] y) {{ y = MatMul(x, w) }}", w=w),
-        "an input": _model("(float[m, k] x, float[k, n] w) => (float[m, n] y) { y = MatMul(x, w) }"),
+        "fixed sizes": _model(f"({square} x, {square} w) => ({square} y) {{ y = MatMul(x, w) }}"),
+        "dynamic rows": _model(f"(float[m, {SIDE}] x) => (float[m, {SIDE}] y) {{ y = MatMul(x, w) }}", w=w),
+        "dynamic sizes": _model("(float[m, k] x, float[k, n] w) => (float[m, n] y) { y = MatMul(x, w) }"),
     }
-    for factor, model in models.items():
+    for sizes, model in models.items():
         loaded = sum((Counter(each.loaded) for each in _launches(model, {"x": x, "w": w})), Counter[int]())
-        name, total = f"A {SIDE}³ product with {factor}", loaded.total()
+        name, total = f"A {SIDE}³ product with {sizes}", loaded.total()
         yield Figure(f"{name}: naive bytes over loaded bytes", 8 * SIDE**3 / total, "≥", 64, f"{total:,} bytes")
         yield Figure(f"{name}: % of them in 16-byte loads", 100 * loaded[16] / total, "≥", 99)
 
