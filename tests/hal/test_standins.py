@@ -127,7 +127,7 @@ def test_a_call_returns_while_it_runs_and_a_write_waits_for_it(run):
 
 
 def test_a_fault_reaches_what_is_computed_from_it(run):
-    """No kernel runs, so the test writes the status."""
+    """No kernel runs on HIP, so the test writes the status."""
     run("""
         from call_models import divider, operands
         divide, (a, b, _) = divider(device), (srt.asarray(x, device=device).wait() for x in operands(16))
