@@ -10,6 +10,7 @@ also misses the expected values, and gives what shortrt gives.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import random
@@ -51,6 +52,7 @@ class Case(NamedTuple):
     outputs: list[Any]
     rtol: float
     atol: float
+    whole: bytes | None = None  # the operator that this model spells out, which has the same expected values
 
 
 def collect() -> list[Case]:
@@ -67,6 +69,9 @@ def collect() -> list[Case]:
         if case.model is not None and case.data_sets:
             inputs, outputs = (list(map(plain, side)) for side in case.data_sets[0])
             cases[case.name] = Case(case.name, case.model.SerializeToString(), inputs, outputs, case.rtol, case.atol)
+    for name, case in cases.items():
+        if "_expanded" in name and (whole := cases.get(name.partition("_expanded")[0])):
+            cases[name] = case._replace(whole=whole.model)
     return sorted(cases.values(), key=lambda case: case.name)
 
 
@@ -123,13 +128,10 @@ def excuse(case: Case, results: Sequence[Any]) -> str | None:
     feed = {value.name: x for value, x in zip(model.graph.input, case.inputs, strict=True)}
     # Some expected values hold more of float32's rounding than their tolerance allows.
     wide = {name: x.astype(np.float64) if is_tensor(x) and x.dtype == np.float32 else x for name, x in feed.items()}
-    for runtime, given in (
-        (onnxruntime.InferenceSession, feed),
-        (ReferenceEvaluator, feed),
-        (ReferenceEvaluator, wide),
-    ):
+    judges = [(onnxruntime.InferenceSession, feed), (ReferenceEvaluator, feed), (ReferenceEvaluator, wide)]
+    for source, (runtime, given) in itertools.product(filter(None, (case.model, case.whole)), judges):
         with suppress(Exception):  # either may lack an operator, and their errors have no common base
-            theirs = list(runtime(case.model).run(None, given))
+            theirs = list(runtime(source).run(None, given))
             if given is wide:
                 theirs = [np.asarray(y, like.dtype) for y, like in zip(theirs, case.outputs, strict=True)]
             if judge(case, theirs)[0] == "wrong" and judge(case._replace(outputs=theirs), results)[0] == "passed":

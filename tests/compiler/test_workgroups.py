@@ -61,6 +61,16 @@ def test_the_largest_tiles_and_a_long_depth(gpu):
     assert kinds(gpu, net, outputs) == {"product": 2, "reduce": 1}
 
 
+def test_dynamic_products_on_either_side_of_the_change_to_larger_tiles(gpu):
+    net = Net()
+    x = net.input("m", "k")
+    outputs = [net.Relu(net.MatMul(x, net.input("k", "n"))), net.MatMul(net.input("m", 24), net.weights(24, 520))]
+    sizes = [
+        dict(zip("mkn", each, strict=True)) for each in ((707, 24, 584), (707, 23, 584), (707, 8, 581), (70, 8, 8))
+    ]
+    assert kinds(gpu, net, outputs, *sizes)["product"] == 2
+
+
 def test_a_nan_stays_in_its_row_and_column(gpu):
     def poisoned(*shape):
         x = np.ones(shape, np.float32)
@@ -235,3 +245,11 @@ def test_each_kind_of_chip_takes_its_schedules(chip):
     source = net.model([net.Cast(halves, to=TensorProto.FLOAT), floats]).SerializeToString()
     vmfb = build(source, target, flags=[BF16], recipe=default_recipes(target, "onnx", [BF16])[0])
     assert len(read_origins(vmfb)["dispatches"]) == 3
+
+
+def test_square_roots_on_cuda_are_not_estimates():
+    """The stand-in computes both alike, so only the code can tell."""
+    net, target = Net(), resolve_target("cuda:sm_90")
+    source = net.model([net.Sqrt(net.input("n"))]).SerializeToString()
+    vmfb = build(source, target, recipe=default_recipes(target, "onnx", [])[0]).read_bytes()
+    assert b"sqrt.rn.f32" in vmfb and b"sqrt.approx" not in vmfb

@@ -129,7 +129,7 @@ def _small_arc(x: Value) -> tuple[Value, Value]:
     k, size = x.code, abs(x)
     is_steep = k.compare("ogt", size, 0.5)
     square = k.select(is_steep, (1 - size) * 0.5, x * x)
-    return is_steep, _odd(_ASIN_TAIL, k.select(is_steep, k.apply("math.sqrt", square), size), square)
+    return is_steep, _odd(_ASIN_TAIL, k.select(is_steep, k.root(square), size), square)
 
 
 def asin(x: Value) -> Value:

@@ -93,12 +93,12 @@ def _log_of_twice_if_huge(x: Value, excess: Value) -> Value:
 
 def asinh(x: Value) -> Value:
     size, square = abs(x), x * x
-    return times_sign(_log_of_twice_if_huge(size, size + square / (x.code.apply("math.sqrt", square + 1) + 1)), x)
+    return times_sign(_log_of_twice_if_huge(size, size + square / (x.code.root(square + 1) + 1)), x)
 
 
 def acosh(x: Value) -> Value:
     k, above = x.code, opaque(x - 1)
-    result = _log_of_twice_if_huge(x, above + k.apply("math.sqrt", above * (x + 1)))
+    result = _log_of_twice_if_huge(x, above + k.root(above * (x + 1)))
     return k.select(k.compare("oge", x, 1), result, math.nan)
 
 

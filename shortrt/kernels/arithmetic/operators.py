@@ -85,7 +85,7 @@ OPERATORS: dict[str, Operator] = {
     "Abs": Operator(1, abs, Integers.absolute),
     "Sign": Operator(4, _sign, Integers.sign),
     "Reciprocal": Operator(8, lambda x: 1 / x),
-    "Sqrt": Operator(12, lambda x: x.code.apply("math.sqrt", x)),
+    "Sqrt": Operator(12, lambda x: x.code.root(x)),
     "Floor": Operator(2, floats.floor, _UNCHANGED),
     "Ceil": Operator(2, floats.ceil, _UNCHANGED),
     "Round": Operator(2, floats.round_to_even, _UNCHANGED),

@@ -36,7 +36,7 @@ def fixed_power(x: Value, y: float) -> Value | None:
     """A short formula, for the exponents that have one."""
     k = x.code
     if y in (0.5, -0.5):
-        root = k.select(k.compare("oeq", x, -math.inf), math.inf, abs(k.apply("math.sqrt", x)))
+        root = k.select(k.compare("oeq", x, -math.inf), math.inf, abs(k.root(x)))
         return root if y > 0 else 1 / root
     if y not in (-2, -1, 1, 2, 3, 4):
         return None

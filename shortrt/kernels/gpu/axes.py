@@ -72,19 +72,34 @@ def _guess(expr: Expr, place: Mapping[Expr, int]) -> int:
     return place.get(expr, 0) if expr.op == "loop" else _SECTOR * sum(place.get(loop, 0) for loop in expr.loops)
 
 
-def _unit(size: Size) -> int:
+def _unit(size: Size, multiples: frozenset[Size]) -> int:
+    if size in multiples:
+        return MOST_ALIGNED
     return math.gcd(size, MOST_ALIGNED) if isinstance(size, int) else int(size.unit)
 
 
-def alignment(position: Expr, without: Expr | None = None) -> int:
+def alignment(position: Expr, multiples: frozenset[Size], without: Expr | None = None) -> int:
     """A power of two that is sure to divide a position, less one of its terms."""
     if position.op in ("least", "greatest"):
-        return min(map(alignment, position.args))
+        return min(alignment(arg, multiples) for arg in position.args)
     if position.op != "sum":
         return 1
     factors, offset = position.detail
-    terms = zip(position.args, factors, strict=True)
-    return min([_unit(offset), *(_unit(factor) * alignment(term) for term, factor in terms if term is not without)])
+    terms = [(term, factor) for term, factor in zip(position.args, factors, strict=True) if term is not without]
+    units = [_unit(factor, multiples) * alignment(term, multiples) for term, factor in terms]
+    return min([_unit(offset, multiples), *units])
+
+
+def _consecutive_loads(expr: Expr, loop: Expr) -> list[Expr]:
+    found = parts(expr, enters=lambda part: is_always_computed(part) and part.op != "reduce")
+    return [x for x in found if x.op == "load" and x.dtype.kind != "b" and stride(x.args[0], loop) == 1]
+
+
+def unaligned_sizes(expr: Expr, loop: Expr) -> list[Size]:
+    """The dynamic sizes that keep `read_run` from taking wide loads along a loop, unless they are multiples."""
+    addresses = [load.args[0].detail for load in _consecutive_loads(expr, loop)]
+    sizes = [size for factors, offset in addresses for size in (*factors, offset, loop.detail.extent)]
+    return [size for size in sizes if not isinstance(size, int) and size.unit < MOST_ALIGNED]
 
 
 class Axis:
@@ -96,12 +111,12 @@ class Axis:
         for at, loop in enumerate(loops):
             if loop.detail.is_whole:
                 self._extents.append(scope.extent(loop))
-                self.longest_run = _unit(loop.detail.extent)
+                self.longest_run = _unit(loop.detail.extent, scope.multiples)
             else:
                 start, stop = bounds[2 * at : 2 * at + 2]
                 self._starts[loop] = scope.value(start)
                 self._extents.append(scope.k.at_least(scope.value(stop) - self._starts[loop], 0))
-                self.longest_run = min(alignment(start), alignment(stop))
+                self.longest_run = min(alignment(start, scope.multiples), alignment(stop, scope.multiples))
         self.length = product(self._extents)
 
     @staticmethod
@@ -130,13 +145,12 @@ def read_run(scope: Scope, expr: Expr, places: Places, along: Axis, length: int)
     scope = opened(scope, {other: at for other, at in places.items() if other is not loop})
     scope.prepare(expr)
     each = [scope.at(loop, places[loop] + step) for step in range(length)]
-    for load in parts(expr, enters=lambda part: is_always_computed(part) and part.op != "reduce"):
-        if load.op == "load" and load.dtype.kind != "b" and stride(load.args[0], loop) == 1:
-            buffer = scope.operands.buffers[load.detail]
-            assert groups and isinstance(buffer, Elements)
-            count = min(length, alignment(load.args[0], loop), max(groups.widest // load.dtype.itemsize, 1))
-            for first in range(0, length, count):
-                found = (buffer + each[first].value(load.args[0])).get_aligned(count)
-                for inner, x in zip(each[first:], found, strict=False):
-                    inner.known[load] = x
+    for load in _consecutive_loads(expr, loop):
+        buffer, address = scope.operands.buffers[load.detail], load.args[0]
+        assert groups and isinstance(buffer, Elements)
+        count = min(length, alignment(address, scope.multiples, loop), max(groups.widest // load.dtype.itemsize, 1))
+        for first in range(0, length, count):
+            found = (buffer + each[first].value(address)).get_aligned(count)
+            for inner, x in zip(each[first:], found, strict=False):
+                inner.known[load] = x
     return [inner.value(expr) for inner in each]

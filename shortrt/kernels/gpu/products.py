@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shortrt.kernels.gpu.axes import Axis, is_always_computed, is_fixed, power_of_two, rounds, spread
+from shortrt.kernels.gpu.axes import Axis, is_always_computed, is_fixed, power_of_two, rounds, spread, unaligned_sizes
 from shortrt.kernels.gpu.staging import Staged, accumulate, lies_along_depth
 from shortrt.kernels.gpu.tiles import PAD, Layout, Method, Panel
-from shortrt.kernels.language.values import Value, ceil_div, unravel
-from shortrt.kernels.primitives.expressions import TARGET, Expr, Nest, make, parts
+from shortrt.kernels.language.pointers import Elements
+from shortrt.kernels.language.values import Index, Value, ceil_div, product, unravel
+from shortrt.kernels.primitives.expressions import MOST_ALIGNED, TARGET, Expr, Nest, Size, make, parts
 from shortrt.kernels.primitives.scopes import Scope
 from shortrt.kernels.targets.machine import Workgroups
 
@@ -48,11 +49,12 @@ class Plan(NamedTuple):
     sides: tuple[list[Expr], list[Expr]]
     batch: list[Expr]
     shape: tuple[int, int]
+    ample: tuple[int, int]  # the shape for a call whose dynamic sizes turn out to be large
 
 
 def plan(groups: Workgroups, nest: Nest) -> Plan | None:
     totals = [expr for expr in parts(nest.value, enters=is_always_computed) if expr.op == "reduce"]
-    products = [product for total in totals if (product := as_product(groups, total))]
+    products = [each for total in totals if (each := as_product(groups, total))]
     if not products or len(products) < len(totals) or any(total.loops != {*nest.loops} for total in totals):
         return None
     found = [[moving(nest.loops, each.total, other) for other in each.factors[::-1]] for each in products]
@@ -66,11 +68,14 @@ def plan(groups: Workgroups, nest: Nest) -> Plan | None:
         rows, columns = columns, rows
         products = [each._replace(factors=each.factors[::-1]) for each in products]
     batch = [loop for loop in nest.loops if loop not in rows + columns]
-    return Plan(products, (rows, columns), batch, _tile_shape(groups, products, (rows, columns), batch))
+    shape = _tile_shape(groups, products, (rows, columns), rounds(batch))
+    may_grow = groups.widest and not is_fixed(nest.loops)
+    ample = _tile_shape(groups, products, (rows, columns), ENOUGH_TILES) if may_grow else shape
+    return Plan(products, (rows, columns), batch, shape, ample)
 
 
 def _tile_shape(
-    groups: Workgroups, products: list[Product], sides: Sequence[list[Expr]], batch: list[Expr]
+    groups: Workgroups, products: list[Product], sides: Sequence[list[Expr]], batch: int
 ) -> tuple[int, int]:
     """As large as leaves a tile for each processor. With dynamic axes, a moderate one serves both few rows and many."""
     is_plain = is_fixed(sides[0] + sides[1]) and len(products) == 1 and products[0].method.element == "i32"
@@ -81,7 +86,7 @@ def _tile_shape(
             shape[at] //= 2
 
     def tiles() -> int:
-        return rounds(batch) * math.prod(math.ceil(length / size) for length, size in zip(lengths, shape, strict=True))
+        return batch * math.prod(math.ceil(length / size) for length, size in zip(lengths, shape, strict=True))
 
     def fits() -> bool:
         words = max(sum(layout.size for layout in each.layouts(sides, shape)) for each in products)
@@ -92,28 +97,68 @@ def _tile_shape(
     return shape[0], shape[1]
 
 
+def _wanted_multiples(chosen: Plan) -> list[Size]:
+    sizes: list[Size] = []
+    for each in chosen.products:
+        for factor, side in zip(each.factors, chosen.sides, strict=True):
+            depth = each.total.detail[1]
+            sizes += unaligned_sizes(factor, (depth if lies_along_depth(factor, side, depth) else side)[-1])
+    return list(dict.fromkeys(sizes))
+
+
+def _tiles(scope: Scope, chosen: Plan, shape: tuple[int, int]) -> list[Index]:
+    """How many there are along the batch, the rows and the columns."""
+    sides = (ceil_div(Axis(scope, side).length, size) for side, size in zip(chosen.sides, shape, strict=True))
+    return [Axis(scope, chosen.batch).length, *sides]
+
+
+def _room(groups: Workgroups, chosen: Plan, shape: tuple[int, int]) -> int:
+    """The words of shared memory that the factors and then the sums take."""
+    sheet = min(_SHEET, len(chosen.products) * shape[0] * (shape[1] + PAD))
+    sheet = min(sheet, groups.shared_bytes // max(chosen.products[0].method.dtype.itemsize, 4))
+    return max(sheet, *(sum(layout.size for layout in each.layouts(chosen.sides, shape)) for each in chosen.products))
+
+
 def schedule(scope: Scope, nest: Nest, chosen: Plan) -> None:
+    """With dynamic sizes, a call that has enough ample tiles takes those, and one that has not takes smaller ones."""
     k, method, groups = scope.k, chosen.products[0].method, scope.k.machine.workgroups
     assert groups
-    batch, sides = Axis(scope, chosen.batch), [Axis(scope, side) for side in chosen.sides]
-    counts = [batch.length, *(ceil_div(side.length, size) for side, size in zip(sides, chosen.shape, strict=True))]
-    item = k.distribute_to_workgroups(counts[0] * counts[1] * counts[2], method.threads(groups, *chosen.shape))
-    number, down, across = unravel(item, counts)
-    scope, corner = batch.at(scope, number), (down * chosen.shape[0], across * chosen.shape[1])
+    count = product(_tiles(scope, chosen, chosen.shape))
+    threads = method.threads(groups, *chosen.shape)
+    memory = k.shared(max(_room(groups, chosen, shape) for shape in (chosen.shape, chosen.ample)), method.element)
+    multiples = _wanted_multiples(chosen) if groups.widest else []
+    if chosen.ample == chosen.shape and not multiples:
+        _compute_tile(scope, nest, chosen, k.distribute_to_workgroups(count, threads), memory)
+        return
+    fewer = product(_tiles(scope, chosen, chosen.ample))
+    is_ample = k.compare("sge", fewer, ENOUGH_TILES)
+    for size in multiples:
+        is_ample &= k.compare("eq", scope.operands.size(size) % MOST_ALIGNED, 0)
+    item = k.distribute_to_workgroups(k.select(is_ample, k.lift(fewer, "index"), count), threads)
+    for _ in k.only_if(is_ample):
+        aligned = scope.inner(multiples=frozenset(multiples))
+        _compute_tile(aligned, nest, chosen._replace(shape=chosen.ample), item, memory)
+    for _ in k.only_if(~is_ample):
+        _compute_tile(scope.inner(), nest, chosen, item, memory)
+
+
+def _compute_tile(scope: Scope, nest: Nest, chosen: Plan, item: Value, memory: Elements) -> None:
+    k, method, groups = scope.k, chosen.products[0].method, scope.k.machine.workgroups
+    assert groups
+    sides = [Axis(scope, side) for side in chosen.sides]
+    number, down, across = unravel(item, _tiles(scope, chosen, chosen.shape))
+    scope, corner = Axis(scope, chosen.batch).at(scope, number), (down * chosen.shape[0], across * chosen.shape[1])
 
     layouts = [each.layouts(chosen.sides, chosen.shape) for each in chosen.products]
-    sheet = min(_SHEET, len(chosen.products) * chosen.shape[0] * (chosen.shape[1] + PAD))
-    sheet = min(sheet, groups.shared_bytes // max(method.dtype.itemsize, 4))
-    room = max(sheet, *(first.size + second.size for first, second in layouts))
-    memory, tile, sums = k.shared(room, method.element), method.tile(k, *chosen.shape), list[list[Value]]()
-    for product, (first, second) in zip(chosen.products, layouts, strict=True):
-        depth, panels = Axis.of(scope, product.total), (Panel(memory, first), Panel(memory + first.size, second))
-        parts_of_tile = zip(product.factors, sides, corner, chosen.shape, panels, strict=True)
+    tile, sums = method.tile(k, *chosen.shape), list[list[Value]]()
+    for each, (first, second) in zip(chosen.products, layouts, strict=True):
+        depth, panels = Axis.of(scope, each.total), (Panel(memory, first), Panel(memory + first.size, second))
+        parts_of_tile = zip(each.factors, sides, corner, chosen.shape, panels, strict=True)
         staged = [Staged(scope, method, x, side, at, size, depth, panel) for x, side, at, size, panel in parts_of_tile]
         sums.append(tile.zeros())
         accumulate(tile, sums[-1], staged, 0, depth.length)
 
-    for column, rows in tile.hand_out(sums, memory, room):
+    for column, rows in tile.hand_out(sums, memory, _room(groups, chosen, chosen.shape)):
         for _ in k.only_if(k.compare("slt", corner[1] + column, sides[1].length)):
             of_column = sides[1].at(scope, corner[1] + column)
             of_column.prepare(nest.value)

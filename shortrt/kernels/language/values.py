@@ -151,7 +151,7 @@ class Code:
         return [self.lift(x, widest.element, widest.lanes) for x in operands]
 
     def apply(self, operation: str, *operands: Operand) -> Value:
-        """An MLIR operation whose operands and result have one type, such as math.sqrt."""
+        """An MLIR operation whose operands and result have one type, such as math.floor."""
         first, *others = self.unify(*operands)
         text = f"{operation} {listed([first, *others])} : {first.type}"
         return self.op(text, first.element, first.lanes, (operation.removeprefix("arith."), first, *others))
@@ -273,6 +273,10 @@ class Code:
         if x.lanes == 1:  # fused wherever a vector's is, so that an element's value does not depend on its place
             return self.op(f"llvm.intr.fmuladd({x}, {y}, {z}) : ({listed([x.type] * 3)}) -> {x.type}", x.element)
         return self.apply("vector.fma", x, y, z)
+
+    def root(self, x: Value) -> Value:
+        name = self.machine.instructions.square_root
+        return self.instruction(name, x.element, x.lanes, x) if name else self.apply("math.sqrt", x)
 
     def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
         """Horner's rule; the constant term comes first."""

@@ -24,7 +24,7 @@ def statistics(k: Kernel, row: Pointer, width: Index, epsilon: float, centered: 
         return k.fold(total) / count
 
     center = mean(lambda values: values) if centered else k.lift(0)
-    return center, 1 / k.apply("math.sqrt", mean(lambda values: (values - center) * (values - center)) + epsilon)
+    return center, 1 / k.root(mean(lambda values: (values - center) * (values - center)) + epsilon)
 
 
 def normalization(machine: Machine, x: Tensor, epsilon: float, centered: bool, epilogue: Epilogue) -> Kernel:
@@ -87,5 +87,5 @@ def group_statistics(machine: Machine, parts: Tensor, x: Tensor, groups: int, ep
     variance = average(lambda mean, squares, length: squares + (mean - center) * (mean - center) * length)
     for at in k.range(0, size):
         (place := result + (image * channels + group * size + at)).store(center)
-        (place + batch * channels).store(1 / k.apply("math.sqrt", variance + epsilon))
+        (place + batch * channels).store(1 / k.root(variance + epsilon))
     return k

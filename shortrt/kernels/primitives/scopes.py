@@ -12,7 +12,7 @@ from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Address
 from shortrt.kernels.language.values import Index, Value
 from shortrt.kernels.primitives.accesses import WIDEST_STRIDE, all_lanes, fetch_ahead, read_scattered, read_spaced
-from shortrt.kernels.primitives.expressions import STATUS, TARGET, Expr, is_read_from_memory, parts, stride
+from shortrt.kernels.primitives.expressions import STATUS, TARGET, Expr, Size, is_read_from_memory, parts, stride
 from shortrt.kernels.primitives.operands import Operands
 
 _ON_POSITIONS = {"times": "muli", "least": "minsi", "greatest": "maxsi"}
@@ -32,6 +32,7 @@ class Scope:
     mask: Value | None = None
     count: "Index | None" = None  # If the mask has only the first lanes, how many.
     down: Expr | None = None  # a loop that steps from one row of memory to the next, while the vectors lie in one
+    multiples: frozenset[Size] = frozenset()  # sizes that `MOST_ALIGNED` is known to divide here
 
     @property
     def k(self) -> Kernel:

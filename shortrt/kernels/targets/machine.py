@@ -21,6 +21,7 @@ class Instructions(NamedTuple):
     byte_pairs: str = ""  # sums of two u8 times i8, as i16 that saturate
     byte_signs: str = ""  # each i8 with the sign of another
     pick_words: str = ""  # for each of 16 lanes, the i32 that it names in two such vectors
+    square_root: str = ""  # correctly rounded, where LLVM would choose an estimate
     pause: str = ""  # for a thread that spins
 
 

@@ -69,7 +69,12 @@ GPU = Machine(lanes=4, registers=8, gpu=True, whole_numbers=False, float16=False
 _CARD = Workgroups(threads=256, shared_bytes=48 << 10, side=128, subgroup=32, widest=16)
 GPUS = {
     # Unless it is told that one workgroup at a time will do, ptxas spills a few registers to make room for one more.
-    "cuda": GPU._replace(float16=True, workgroups=_CARD, attributes="nvvm.minctasm = 1 : i32"),
+    "cuda": GPU._replace(
+        float16=True,
+        workgroups=_CARD,
+        attributes="nvvm.minctasm = 1 : i32",
+        instructions=Instructions(square_root="llvm.sqrt"),
+    ),
     "hip": GPU._replace(float16=True, workgroups=_CARD),
     "vulkan": GPU._replace(index_bits=32, most_bytes=2**32 - 1, workgroups=Workgroups(limits_steps=True)),
 }
