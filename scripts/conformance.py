@@ -69,9 +69,9 @@ def collect() -> list[Case]:
         if case.model is not None and case.data_sets:
             inputs, outputs = (list(map(plain, side)) for side in case.data_sets[0])
             cases[case.name] = Case(case.name, case.model.SerializeToString(), inputs, outputs, case.rtol, case.atol)
-    for name, case in cases.items():
+    for name, spelled in cases.items():
         if "_expanded" in name and (whole := cases.get(name.partition("_expanded")[0])):
-            cases[name] = case._replace(whole=whole.model)
+            cases[name] = spelled._replace(whole=whole.model)
     return sorted(cases.values(), key=lambda case: case.name)
 
 

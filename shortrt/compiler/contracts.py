@@ -1,6 +1,6 @@
 """What a framework's program promises beyond its graph. It travels as JSON in the ONNX model's metadata."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 KEY = "shortrt.contract"
@@ -32,7 +32,8 @@ class Contract(NamedTuple):
 
 
 class Interface(NamedTuple):
-    """How a graph is called. Its inputs are the arguments, the state, and if it draws random numbers two counters.
+    """How a graph is called. Its inputs are the arguments, the state, the parameters, and two counters if it draws
+    random numbers.
 
     Its outputs are the results, and the new values of the `written` arguments and of the state.
     """
@@ -43,6 +44,9 @@ class Interface(NamedTuple):
     state: Sequence[Any] = ()  # as it starts
     is_random: bool = False
     structure: str = ""  # how a framework's values nest
+    parameters: Sequence[str] = ()  # the keys of weights that are given when it is loaded
+    aliases: Mapping[int, int] = {}  # the results that are a written argument itself
+    names: Sequence[str] = ("main",)  # of its function
 
 
 def leaf_names(tree: Tree, prefix: str) -> list[str]:

@@ -1,1 +1,1 @@
-"""Language models: their checkpoints, their tokenizers, and their programs, made of shortrt's kernels."""
+"""Language models: their families, their checkpoints and tokenizers, and the generation of text."""

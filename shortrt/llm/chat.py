@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from datetime import datetime
 from functools import cache
+from importlib import import_module
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -14,29 +16,63 @@ from shortrt.errors import ArgumentError, Error, LoadError, require
 
 Message = Mapping[str, Any]
 _SAFE_JINJA = (3, 1, 6)  # earlier sandboxes can be left through str.format or the filter `attr`
+_RESERVED = {
+    "messages": "Give them as the prompt.",
+    "tools": "Give them as tools=.",
+    "continue_final_message": "Give the prompt as text or as token ids.",
+}
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in their name for it
 
 
-def render(template: Any, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
+def render(
+    template: Any,
+    messages: Sequence[Message],
+    special_tokens: Mapping[str, str],
+    tools: Any = None,
+    arguments: Any = None,
+) -> str:
     """`template` is the text of one, or several by name."""
+    variables = {**special_tokens, "add_generation_prompt": True, "documents": None}
+    variables |= _arguments(arguments) | {"tools": _tools(tools)}
     try:
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}
         if isinstance(template, dict):
-            template = template.get("default")
+            template = (tools is not None and template.get("tool_use")) or template.get("default")
         if not template:
             raise ArgumentError(
                 "This model has no chat template.\nGive it plain text, or choose an instruction-tuned one."
             )
-        compiled = _sandbox().from_string(template.removeprefix("\ufeff"))
-        given = [_message(each) for each in messages]
-        return str(
-            compiled.render(special_tokens, messages=given, add_generation_prompt=True, tools=None, documents=None)
-        )
+        compiled, given = _sandbox().from_string(template.removeprefix("\ufeff")), list(map(_message, messages))
+        if not all("content" in each for each in given):
+            # Some templates tell a call of a tool by its lack of content, and others cannot do without any.
+            with suppress(Exception):
+                return str(compiled.render(variables, messages=given))
+        return str(compiled.render(variables, messages=[{"content": ""} | each for each in given]))
     except Error:
         raise
     except Exception as error:  # its expressions raise what Python's do
         raise LoadError(f"The model's chat template failed: {error}") from None
+
+
+def _arguments(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None) or not all(isinstance(key, str) for key in given or ()):
+        raise ArgumentError(f"template_args must be a dict from names to values, but got {given!r:.60}.")
+    if taken := [key for key in _RESERVED if key in (given or ())]:
+        raise ArgumentError(f"template_args cannot have {taken[0]!r}.\n{_RESERVED[taken[0]]}")
+    return dict(_plain(given or {}))
+
+
+def _tools(given: Any) -> list[Any] | None:
+    """A function is described by its signature and its docstring, as transformers does it."""
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple) or not all(isinstance(each, Mapping) or callable(each) for each in given):
+        raise ArgumentError(f"tools must be a list of dicts or functions, but got {given!r:.60}.")
+    try:
+        return [_plain(import_module("transformers.utils").get_json_schema(x) if callable(x) else x) for x in given]
+    except Exception as error:  # its errors have no common base
+        raise ArgumentError(f"A function in tools cannot be described: {error}.\nGive its JSON schema.") from None
 
 
 def _message(given: Message) -> dict[str, Any]:

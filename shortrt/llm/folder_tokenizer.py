@@ -13,13 +13,14 @@ from typing import Any
 from shortrt.errors import Error, LoadError, require
 from shortrt.llm.hub import read_json
 from shortrt.llm.settings import Settings
-from shortrt.llm.splitting import cased_words, words
+from shortrt.llm.splitting import MARKS, cased_words, words
 from shortrt.llm.text import Endings, Text, Vocabulary
 
 _END = "<|endoftext|>"
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _FILLING = {"prefix_token": "▁<PRE>", "middle_token": "▁<MID>", "suffix_token": "▁<SUF>", "eot_token": "▁<EOT>"}
 _FILLING["fill_token"] = "<FILL_ME>"
+_QWENS = {"Qwen2": words(1), "Qwen3_5": words(1, MARKS)}  # and how each cuts text
 # Each class's special tokens, where the files name no others.
 _CLASSES = {
     "Llama": _LLAMA,
@@ -27,12 +28,15 @@ _CLASSES = {
     "Gemma": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END),
     "GPTNeoX": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END) | {"pad_token": "<|padding|>"},
-    "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END),
+    **dict.fromkeys(_QWENS, dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END)),
 }
-_OF_BYTES = ("GPT2", "GPTNeoX", "Qwen2")
+_OF_BYTES = ("GPT2", "GPTNeoX", *_QWENS)
 _PLAIN = ("PreTrained", "TokenizersBackend")
 _FAMILIES = {"gemma2": "Gemma", "gemma3": "Gemma", "gemma3_text": "Gemma", "gpt2": "GPT2", "qwen3": "Qwen2"}
-_OVERRULING = {"qwen2": "Qwen2", "mistral": "", "phi3": ""}  # the families in which the files have no say
+_FAMILIES |= {"qwen3_moe": "Qwen2"} | dict.fromkeys(("qwen3_5_text", "qwen4", "qwen4_text"), "Qwen3_5")
+# The families in which the files have no say.
+_OVERRULING = dict.fromkeys(("granite", "ministral3", "mistral", "mistral3", "mixtral", "olmo3", "phi3"), "")
+_OVERRULING |= {"qwen2": "Qwen2", "qwen3_5": "Qwen3_5"}
 _ORDER = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")] + list(_FILLING)
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -64,6 +68,8 @@ def _vocabulary(folder: Path, config: Mapping[str, Any]) -> Vocabulary:
         tokenizer.encode_special_tokens = settings.flag("split_special_tokens")
         file = folder / "chat_template.jinja"
         template = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
+        if (file := folder / "additional_chat_templates/tool_use.jinja").exists():
+            template = {"default": template, "tool_use": file.read_text("utf-8")}
     except Error:
         raise
     except Exception as error:  # the library raises nothing narrower
@@ -153,8 +159,8 @@ def _rebuilt(library: Any, kind: str, settings: Settings, saved: Mapping[str, An
     tokenizer = library.Tokenizer.from_str(json.dumps({"model": model, "post_processor": framing}))
     spaced = settings.flag("add_prefix_space", not of_bytes) and kind != "Gemma"
     if of_bytes:
-        to_bytes = cuts.ByteLevel(add_prefix_space=spaced, use_regex=kind != "Qwen2")
-        first = [cuts.Split(library.Regex(words(1)), "isolated")] if kind == "Qwen2" else []
+        to_bytes = cuts.ByteLevel(add_prefix_space=spaced, use_regex=kind not in _QWENS)
+        first = [cuts.Split(library.Regex(_QWENS[kind]), "isolated")] if kind in _QWENS else []
         tokenizer.pre_tokenizer, tokenizer.decoder = cuts.Sequence([*first, to_bytes]), back.ByteLevel()
         tokenizer.normalizer = None if kind == "GPT2" else library.normalizers.NFC()
         return tokenizer

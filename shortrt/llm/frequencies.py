@@ -1,18 +1,41 @@
 """The frequencies of a rotary embedding, with each way to scale them."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from shortrt.dtypes import Array
 from shortrt.errors import LoadError
-from shortrt.llm.architecture import Rotary
 from shortrt.llm.settings import Settings
 
 ORIGINAL = "original_max_position_embeddings"
 
 
-def rotary(rope: Settings, features: int, context: int) -> Rotary:
+class Rotary(NamedTuple):
+    frequencies: tuple[tuple[float, ...], ...]  # in radians a position. A second set is for long sequences.
+    gain: float = 1.0
+    long_from: int | None = None  # the length above which a sequence takes the second set
+
+
+def rope_settings(s: Settings) -> Settings:
+    """transformers 5 gathers in rope_parameters what earlier versions keep at the top and in rope_scaling."""
+    own = s.part("rope_scaling") or s.part("rope_parameters")
+    return Settings(
+        s.only("rope_theta", "partial_rotary_factor", "rope_interleaved") | own | s.only(ORIGINAL), s.origin
+    )
+
+
+def rotary(rope: Settings, head_dim: int, context: int, partly: bool = False) -> Rotary:
+    """Only with `partly` can the family turn less than a whole head."""
+    share = 1 if rope.get("rope_type") == "proportional" else rope.number("partial_rotary_factor", 1)
+    turned = int(head_dim * share)
+    if (share != 1 and not partly) or rope.get("rope_interleaved") or turned % 2 or not 0 < turned <= head_dim:
+        raise LoadError(f"{rope.origin} asks for a partial or interleaved rotary embedding, which is not supported.")
+    return _scaled(rope, turned, context)
+
+
+def _scaled(rope: Settings, features: int, context: int) -> Rotary:
     """`rope` is as transformers' rope_parameters. A .gguf file may add `divisors` and a `gain` to any type."""
     if nested := [key for key, value in rope.items() if isinstance(value, dict)]:
         raise rope.unsupported(nested[0], "This family takes one set of rotary settings for all its layers.")
@@ -36,6 +59,9 @@ def rotary(rope: Settings, features: int, context: int) -> Rotary:
             sets = [plain]
         case "linear":
             sets = [plain / np.float32(needed("factor"))]
+        case "proportional":  # only the first pairs turn
+            turning = np.arange(len(plain)) < int(rope.number("partial_rotary_factor", 1) * features // 2)
+            sets = [plain * turning / np.float32(rope.number("factor", 1))]
         case "llama3":  # slow rotations are slowed by the factor, fast ones are kept, and the rest are blended
             low, high = needed("low_freq_factor"), needed("high_freq_factor")
             kept = np.interp(plain * (original / math.tau), [low, max(high, low)], [0, 1])
@@ -51,7 +77,7 @@ def rotary(rope: Settings, features: int, context: int) -> Rotary:
         case _:
             raise LoadError(
                 f"{rope.origin} has rope type {kind!r}, which is not supported.\n"
-                "The supported types are default, linear, dynamic, llama3, yarn and longrope."
+                "The supported types are default, linear, dynamic, llama3, yarn, longrope and proportional."
             )
     sets = [divided(each, "divisors") for each in sets] if "divisors" in rope else sets
     return Rotary(tuple(tuple(each.tolist()) for each in sets), gain * rope.number("gain", 1), long_from)

@@ -6,10 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shortrt.errors import Error, LoadError, require
-from shortrt.llm.hub import read_json
-from shortrt.llm.settings import Settings
-from shortrt.llm.splitting import CONTRACTION, GPT2_WORDS, cased_words, words
-from shortrt.llm.text import Endings, Text, Vocabulary
+from shortrt.llm.splitting import CONTRACTION, GPT2_WORDS, MARKS, cased_words, words
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 
@@ -37,14 +34,22 @@ _KEEPING_SPACES = ("<unk>", "<s>", "<|endoftext|>")  # Phi-3's other markers swa
 # The patterns that cut text, one after another.
 _SPLITS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("", "default"), (r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
-    **dict.fromkeys(("gpt-2", "phi-2"), (GPT2_WORDS,)),
-    **dict.fromkeys(("smollm", "starcoder"), (r"\p{N}", GPT2_WORDS)),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "dbrx"), (words(3),)),
+    **dict.fromkeys(("gpt-2", "phi-2", "olmo"), (GPT2_WORDS,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", GPT2_WORDS)),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "lfm2", "smaug-bpe", "dbrx"), (words(3),)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (words(1),)),
     **dict.fromkeys(("tekken", "pixtral"), (cased_words(1),)),
+    "qwen35": (words(1, MARKS),),
     "gpt-4o": (cased_words(3, f"{CONTRACTION}?"),),
 }
-_WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "tekken", "pixtral")  # which also begin a text with a token
+_WHOLE_WORDS_FIRST = (
+    "llama3",
+    "llama-v3",
+    "llama-bpe",
+    "lfm2",
+    "tekken",
+    "pixtral",
+)  # which also begin a text with a token
 
 
 class GgufTokenizer:
@@ -106,6 +111,9 @@ class GgufTokenizer:
         if self._is_sentencepiece and self._tokens:
             scores = own.get("scores", [0] * len(self._tokens))
             tokenizer = _pieces(library, self._ids, scores, own.get("add_space_prefix", True))
+        elif model == "gemma4" and "merges" in own:
+            pairs = [(each[: (at := each.index(" ", 1))], each[at + 1 :]) for each in own["merges"]]
+            tokenizer = _of_characters(library, self._ids, pairs, own.get("add_space_prefix", False))
         elif model == "gpt2" and split in _SPLITS and "merges" in own:
             tokenizer = _bytes(library, self._ids, own["merges"], split)
             tokenizer.normalizer = library.normalizers.NFC() if own.get("normalizer.nfc") else None
@@ -150,6 +158,10 @@ def _pieces(library: Any, vocabulary: dict[str, int], scores: list[float], prefi
     best_first = sorted(vocabulary, key=lambda token: (-scores[vocabulary[token]], vocabulary[token]))
     cuts = ((token[:at], token[at:]) for token in best_first for at in range(1, len(token)))
     pairs = [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]
+    return _of_characters(library, vocabulary, pairs, prefixed)
+
+
+def _of_characters(library: Any, vocabulary: dict[str, int], pairs: list[tuple[str, str]], prefixed: bool) -> Any:
     unknown, steps, back = "<unk>" if "<unk>" in vocabulary else None, library.normalizers, library.decoders
     tokenizer = library.Tokenizer(library.models.BPE(vocabulary, pairs, unk_token=unknown, byte_fallback=True))
     tokenizer.normalizer = steps.Sequence([*[steps.Prepend("▁")] * prefixed, steps.Replace(" ", "▁")])
@@ -159,7 +171,7 @@ def _pieces(library: Any, vocabulary: dict[str, int], scores: list[float], prefi
     return tokenizer
 
 
-def store_text(metadata: Mapping[str, Any], origin: str, folder: Path) -> None:
+def store_gguf_text(metadata: Mapping[str, Any], origin: str, folder: Path) -> None:
     """Write the tokenizer into a folder, since a file's metadata takes seconds to read."""
     facts: dict[str, Any] = {}
     try:
@@ -173,15 +185,3 @@ def store_text(metadata: Mapping[str, Any], origin: str, folder: Path) -> None:
     except Exception as error:  # the library raises nothing narrower
         facts["problem"] = f"The tokenizer in {origin} is damaged: {error}."
     (folder / "text.json").write_text(json.dumps(facts))
-
-
-def stored_text(folder: Path, origin: str) -> Text:
-    facts = read_json(folder / "text.json")
-
-    def load() -> Vocabulary:
-        if "problem" in facts:
-            raise LoadError(facts["problem"])
-        tokenizer = require("tokenizers", "llm").Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-        return Vocabulary(tokenizer, facts["chat_template"], facts["special"], tuple(facts["frame"]))
-
-    return Text(load, Endings.of(Settings(facts, origin)), "problem" not in facts)

@@ -6,16 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shortrt.errors import LoadError, require
+from shortrt.errors import ArgumentError, LoadError, require
 
-_FILES = ["config.json", "model*.safetensors*", "*token*.json", "generation_config.json", "chat_template.jinja"]
+_FILES = ["config.json", "model*.safetensors*", "*token*.json", "generation_config.json", "*chat_template*.jinja"]
 _ADAPTER = "adapter_config.json"
 
 
-def find_folder(name: str | Path, admit: Callable[[dict[str, Any]], object]) -> Path:
+def find_folder(name: str | Path, admit: Callable[[dict[str, Any]], object], revision: str | None = None) -> Path:
     """`admit` sees config.json first, so that a model which cannot run costs no more than that file."""
-    local = Path(name).expanduser().is_dir()
-    folder = Path(name).expanduser() if local else _download(str(name), ["config.json", _ADAPTER])
+    if local := Path(name).expanduser().is_dir():
+        _require_no_revision(name, revision)
+    folder = Path(name).expanduser() if local else _download(str(name), revision, ["config.json", _ADAPTER])
     if (folder / _ADAPTER).exists():
         raise LoadError(
             f"{name} has an {_ADAPTER}, and adapters are not supported.\n"
@@ -23,23 +24,41 @@ def find_folder(name: str | Path, admit: Callable[[dict[str, Any]], object]) -> 
         )
     admit(config := read_json(folder / "config.json"))
     patterns = [*_FILES, "*.safetensors*"] if config.get("transformers_weights") else _FILES
-    return folder if local else _download(str(name), patterns, progress=not any(folder.glob("*.safetensors")))
+    return folder if local else _download(str(name), revision, patterns, progress=not any(folder.glob("*.safetensors")))
 
 
-def find_gguf(name: str | Path) -> Path | None:
+def find_gguf(name: str | Path, revision: str | None = None) -> Path | None:
     """A file, or `owner/model/file.gguf` on the Hub."""
     if (path := Path(name).expanduser()).is_file():
+        _require_no_revision(name, revision)
         return path
     if path.suffix.lower() != ".gguf" or path.is_dir():
         return None
     if (found := re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/([^*?[]+)", str(name))) and not Path(path.parts[0]).exists():
-        path = _download(found[1], [found[2]], progress=True) / found[2]
+        path = (
+            _download(found[1], revision, [part.as_posix() for part in gguf_parts(Path(found[2]))], progress=True)
+            / found[2]
+        )
     if not path.is_file():
         raise LoadError(f"There is no file {name}.\nCheck the path.")
     return path
 
 
-def _download(name: str, patterns: list[str], progress: bool = False) -> Path:
+def gguf_parts(path: Path) -> list[Path]:
+    """All files of a model that may be split, given any of them."""
+    if not (found := re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.gguf)", path.name, re.IGNORECASE)):
+        return [path]
+    return [path.with_name(f"{found[1]}{at + 1:05}{found[2]}") for at in range(max(int(found[3]), 1))]
+
+
+def _require_no_revision(name: str | Path, revision: str | None) -> None:
+    if revision is not None:
+        raise ArgumentError(
+            f"{name} is on this machine, and only a model on the Hub has revisions.\nLeave out revision."
+        )
+
+
+def _download(name: str, revision: str | None, patterns: list[str], progress: bool = False) -> Path:
     from tqdm import tqdm
 
     class NoProgress(tqdm):  # type: ignore[type-arg]
@@ -51,7 +70,10 @@ def _download(name: str, patterns: list[str], progress: bool = False) -> Path:
 
     hub = require("huggingface_hub", "llm")
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=None if progress else NoProgress))
+        bars = None if progress else NoProgress
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bars))
+    except hub.errors.RevisionNotFoundError:
+        raise LoadError(f"{name!r} has no revision {revision!r}.\nGive a commit, a tag or a branch.") from None
     except hub.errors.GatedRepoError:
         raise LoadError(
             f"{name!r} is a gated model, to which you have no access.\n"

@@ -1,180 +1,143 @@
-"""The layers that every family is made of, as calls of kernels."""
+"""The layers that know of a token's place in its sequence. Each declares the state that it needs."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from shortrt.kernels.language.host import Host
-from shortrt.kernels.language.kernel import Tensor
-from shortrt.kernels.language.values import Value
-from shortrt.kernels.layers.attention import Causal, Transposed, attention, merge
-from shortrt.kernels.layers.epilogue import Epilogue, Step
-from shortrt.kernels.layers.lookup import lookup
-from shortrt.kernels.layers.product import Part
-from shortrt.kernels.layers.projection import Norm, embed, project
-from shortrt.kernels.layers.rotary import rotate, rotations
-from shortrt.kernels.weights.packed import Packed
-from shortrt.kernels.weights.types import Weight
-from shortrt.llm.architecture import ATTENTION, EMBEDDING, HEAD, MLP, POSITIONS, Architecture
+import numpy as np
 
-Weights = Mapping[str, Weight | Packed]
-MOST_GPU_BYTES = 2**32 - 1  # of a cache, since Vulkan's offsets have 32 bits
-_LARGEST_RUN_HEAD = 128  # for which the blocks of attention for many queries fit the stack
-_LONGEST_GPU_LOOP = 16384  # Mesa's lavapipe silently leaves a thread's loops after 65,535 iterations in all
+from shortrt.compiler.frontends.sources import Source
+from shortrt.kernels.layers.paged.keys import page_shape
+from shortrt.kernels.layers.paged.pages import COLUMNS, IS_LONG, PAGE, POSITION
+from shortrt.llm.frequencies import Rotary
+from shortrt.llm.tensors import Recording, Shape, Tensor
+
+RECURRENT = 0  # in place of a window: a state that each token overwrites
 
 
-def home(weight: Weight | Packed) -> Tensor:
-    assert isinstance(weight.home, Tensor)
-    return weight.home
+class Step:
+    """One call of a model, with some tokens of each of several sequences."""
 
+    def __init__(self, recording: Recording) -> None:
+        self.recording, self._turns = recording, dict[tuple[Rotary, int], list[Tensor]]()
+        self.lifetimes: dict[int | None, list[State]] = {}  # by their window. Those of one share a table of pages.
+        self.long_from: int | None = None
+        self.ids, self.positions, self._is_long = self._inputs()
 
-class Decoder:
-    """Writes a model's steps into the open function. A cache has an axis of slots before those of one sequence."""
+    def _inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Columns of int32."""
+        tokens = self.recording.given("tokens", "int32", (-1, len(COLUMNS)))
+        return tokens, tokens.part(POSITION, POSITION + 1), tokens.part(IS_LONG, IS_LONG + 1)
 
-    def __init__(self, host: Host, model: Architecture, weights: Weights) -> None:
-        self._host, self._model, self._weights = host, model, weights
-        self._functions: dict[object, str] = {}
-        self._definitions: list[str] = []
+    def wanted(self, x: Tensor) -> Tensor:
+        """The rows of the tokens whose scores the caller asks for."""
+        return x.take(self.recording.given("wanted", "int32", (-1,)))
 
-    def text(self) -> str:
-        parameters = [
-            f'util.global private @{key} = #flow.parameter.named<"{key}"> : {home(w).type}'
-            for key, w in self._weights.items()
-        ]
-        return "\n".join([*parameters, *self._definitions, self._host.text()])
+    def places(self, offset: int = 0) -> Tensor:
+        """The positions as floats [token, 1]."""
+        return self.positions.apply("Cast", to=1) + offset
 
-    def load_weights(self) -> None:
-        self._host.lines += [
-            f"{home(w).name} = util.global.load immutable @{key} : {home(w).type}" for key, w in self._weights.items()
-        ]
+    def rotate(self, x: Tensor, rotary: Rotary | None, offset: int = 0) -> Tensor:
+        """Turn x[token, head, feature] by each token's position, plus an offset."""
+        if rotary is None:
+            return x
+        if (key := (rotary, offset)) not in self._turns:
+            sets, self.long_from = np.array(rotary.frequencies, np.float32), rotary.long_from or self.long_from
+            shape = -1, sets.shape[1]
+            speeds: Any = sets[0]
+            if len(sets) > 1:
+                (speeds,) = self.recording.add("Take", [sets, self._is_long.reshape(-1)], shape)
+            angles = self.places(offset).apply("Mul", speeds, shape=shape)
+            self._turns[key] = [angles.apply(name) * rotary.gain for name in ("Cos", "Sin")]
+        return x.apply("Rotate", *self._turns[key])
 
-    def hidden(self, ids: Tensor, places: Tensor, cache: Tensor, is_run: bool = False) -> list[Tensor]:
-        """What the last layer gives for each token, and the cache with their keys and values in it.
+    def state(self, window: int | None, shape: Shape, element: str = "float32") -> "State":
+        """`shape` is that of a page."""
+        alike = self.lifetimes.setdefault(window, [])
+        table = self.recording.given(f"table {window}", "int32", (-1, -1))
+        pool = self.recording.given(f"pool {window}.{len(alike)}", element, (-1, *shape))
+        alike.append(State(pool, self.ids, table))
+        return alike[-1]
 
-        `is_run` promises that the tokens follow one another in one slot.
+    def past(self, heads: int, depth: int, window: int | None) -> "Past":
+        return Past(self.state(window, page_shape(heads, depth), "narrow"), window)
+
+    def short_convolution(self, x: Tensor, taps: Tensor) -> Tensor:
+        """Of each channel of x[token, channel] with its last few values, by taps[tap, channel]."""
+        if taps.shape[0] == 1:
+            return x * taps
+        return self.state(RECURRENT, (taps.shape[0] - 1, x.shape[1])).write("ShortConv", [x, taps], x.shape)
+
+    def delta_rule(self, queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor, rates: Tensor) -> Tensor:
+        """Linear attention. The first three are [token, head, feature], and the others [token, head of the values]."""
+        state = self.state(RECURRENT, (values.shape[1], keys.shape[2], values.shape[2]))
+        return state.write("DeltaRule", [queries, keys, values, decays, rates], values.shape)
+
+    def index(self, queries: Tensor, keys: Tensor, group: int, count: int) -> Tensor:
+        """A bias for attention, by which a token sees the `count` most relevant groups of positions, and its own.
+
+        A group's key is that of its last token in keys[token, feature]. Its size must divide that of a page.
         """
-        is_run = is_run and not self._host.machine.gpu and self._model.head_dim <= _LARGEST_RUN_HEAD
-        host, model, machine = self._host, self._model, self._host.machine
-        table, positions = self._weights[EMBEDDING], self._weights.get(POSITIONS)
-        learned = host.call(embed(machine, places, positions))[0] if isinstance(positions, Packed) else None
-        (x,) = host.call(
-            embed(machine, ids, table, model.embedding_scale, learned)
-            if isinstance(table, Packed)
-            else lookup(machine, ids, table)
-        )
-        kinds = dict.fromkeys(layer.rotary for layer in model.layers)
-        tables = {
-            each: host.call(rotations(machine, each.frequencies, places, each.gain)) if each else [] for each in kinds
-        }
-        for at, layer in enumerate(model.layers):
-            own = {key.removeprefix(f"model.layers.{at}."): self._weights[key] for key in model.layer_weights(at)}
-            given: list[Tensor | Value] = [
-                host.lift(at, "index"),
-                x,
-                cache,
-                places,
-                *tables[layer.rotary],
-                *map(home, own.values()),
-            ]
-            # Layers that are alike share one function, and so their kernels.
-            key = is_run, layer.window, *(each.type for each in given), *(weight.type for weight in own.values())
-            if key not in self._functions:
-                self._functions[key] = f"layer{len(self._functions)}"
-                outer, host.lines = host.lines, self._definitions
-                host.begin(f"private @{self._functions[key]}", given, [x, cache])
-                host.end(
-                    *self._layer(
-                        Causal(places, layer.window, is_run), own, given[0].name, x, cache, *tables[layer.rotary]
-                    )
-                )
-                host.lines = outer
-            x, cache = host.invoke(self._functions[key], [v.name for v in given], [v.type for v in given], [x, cache])
-        return [x, cache]
+        return self.state(None, (keys.shape[1], PAGE // group)).write("Index", [queries, keys], (-1, -1), groups=count)
 
-    def scores(self, x: Tensor) -> Tensor:
-        weight = self._weights.get(HEAD) or self._weights[EMBEDDING]
-        return project(
-            self._host, x, [Part(weight, _capped(self._model.logit_cap))], self._norm(self._weights, "model.norm")
-        )[0]
+    def source(self, name: str, scores: Tensor, is_rounded: bool) -> Source:
+        """If the model's products round their rows, a CPU keeps keys and values in 16 bits."""
+        declared, inputs = self.recording.declared, ["tokens", "wanted"]
+        for states in self.lifetimes.values():
+            inputs += [states[0].table.name, *(state.name for state in states)]
+        if not is_rounded:
+            declared |= {key: ("float32", shape) for key, (element, shape) in declared.items() if element == "narrow"}
+        changes = {state.name: state.pool for states in self.lifetimes.values() for state in states}
+        return self.recording.source(name, inputs, {"scores": scores}, changes)
 
-    def _norm(self, weights: Weights, name: str) -> Norm:
-        gain, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
-        assert isinstance(gain, Weight) and not isinstance(bias, Packed)
-        return Norm(gain, bias, self._model.epsilon, self._model.layer_norms)
 
-    def _layer(
+class State:
+    def __init__(self, pool: Tensor, tokens: Tensor, table: Tensor) -> None:
+        self.name, self.pool, self._tokens, self.table = pool.name, pool, tokens, table
+
+    def read(self, layer: str, inputs: list[Tensor | None], shape: Shape, **attributes: Any) -> Tensor:
+        return self.pool.apply(layer, self._tokens, self.table, *inputs, shape=shape, **attributes)
+
+    def write(self, layer: str, inputs: list[Tensor | None], shape: Shape, **attributes: Any) -> Tensor:
+        given = [self.pool, self._tokens, self.table, *inputs]
+        result, self.pool = self.pool.recording.add(layer, given, shape, self.pool.shape, **attributes)
+        return result
+
+
+class Past(NamedTuple):
+    """The keys and values of a layer of attention."""
+
+    state: State
+    window: int | None
+
+    def attend(
         self,
-        causal: Causal,
-        weights: Weights,
-        number: str,
-        x: Tensor,
-        cache: Tensor,
-        turns: Tensor | None = None,
-    ) -> list[Tensor]:
-        host, model, machine = self._host, self._model, self._host.machine
-
-        def add_to(x: Tensor, source: Tensor, name: str, norm: str) -> Tensor:
-            (y,) = project(host, source, [_linear(weights, name, None if model.output_norms else x)])
-            return host.call(self._norm(weights, norm).kernel(machine, y, x))[0] if model.output_norms else y
-
-        projected = project(
-            host, x, [_linear(weights, name) for name in ATTENTION[:3]], self._norm(weights, "input_layernorm")
-        )
-        gains = [self._norm(weights, f"self_attn.{each}_norm").gain for each in "qk" * model.head_norms]
-        cache, queries = host.call(
-            rotate(machine, projected, turns, cache, number, causal.places, gains, model.epsilon)
-        )
-        x = add_to(
-            x,
-            self._attend(queries, cache, number, causal),
-            ATTENTION[3],
-            "attention_output_layernorm",
-        )
-        (inner,) = project(host, x, [self._activated(weights)], self._norm(weights, "post_attention_layernorm"))
-        return [add_to(x, inner, MLP[2], "mlp_output_layernorm"), cache]
-
-    def _attend(self, queries: Tensor, cache: Tensor, layer: str, causal: Causal) -> Tensor:
-        host, model, machine, count = self._host, self._model, self._host.machine, queries.shape[0]
-        # One token alone has too few heads to keep a device busy, so its past is cut into splits.
-        splits = 1 if count is None else 32 if machine.gpu else 4
-        longest = min(model.context, MOST_GPU_BYTES // (4 * math.prod(model.cache_shape(1))))
-        splits = max(splits, math.ceil(longest / _LONGEST_GPU_LOOP) * machine.gpu)
-        keys, values = (
-            Transposed(cache, axes, (0, layer, at)) for at, axes in enumerate([(3, None, 5, 4), (3, None, 4, 5)])
-        )
-        order, back = ((1, 2, 0, 3), (2, 0, 1, 3)) if causal.is_run else ((1, 0, 2, 3), (1, 0, 2, 3))
-        operands, capped = [Transposed(queries, order), keys, values], _capped(model.attention_cap)
-        mixed = host.call(
-            attention(machine, operands, model.attention_scale, capped, back, causal=causal, splits=splits)
-        )
-        (attended,) = mixed if splits == 1 else host.call(merge(machine, *mixed))
-        return host.reshape(attended, (count, model.heads * model.head_dim))
-
-    def _activated(self, weights: Weights) -> Part:
-        first = _linear(weights, MLP[0] if self._model.gated else MLP[1])
-        epilogue, level = first.epilogue, first.epilogue.result
-        if self._model.activation == "silu":
-            epilogue.steps += [Step("Sigmoid", (level,), "open"), Step("Mul", ("open", level), "active")]
-        else:
-            epilogue.steps.append(
-                Step("Gelu", (level,), "active", {"approximate": self._model.activation[5:] or "none"})
-            )
-        if not self._model.gated:
-            return first
-        up = _linear(weights, MLP[1])
-        epilogue.channels |= up.epilogue.channels
-        epilogue.steps += [*up.epilogue.steps, Step("Mul", ("active", up.epilogue.result), "gated")]
-        return Part(first.weight, epilogue, {up.epilogue.source: up.weight})
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        scale: float,
+        cap: float | None = None,
+        bias: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """For tensors [token, head, feature]. A layer without keys and values reads those of an earlier one."""
+        options = {name: value for name, value in {"scale": scale, "cap": cap, "window": self.window}.items() if value}
+        apply = self.state.write if keys else self.state.read
+        mixed = apply("Attention", [queries, keys, values, bias, sinks], queries.shape, **options)
+        return mixed.reshape(-1, queries.shape[1] * queries.shape[2])
 
 
-def _linear(weights: Weights, name: str, residual: Tensor | None = None) -> Part:
-    epilogue = Epilogue(name, tensors={"residual": residual} if residual else {})
-    if isinstance(bias := weights.get(f"{name}.bias"), Weight):
-        epilogue.channels[f"{name}.bias"] = bias
-    for added in (*epilogue.channels, *epilogue.tensors):
-        epilogue.steps.append(Step("Add", (epilogue.result, added), f"{added} added"))
-    return Part(weights[f"{name}.weight"], epilogue)
+class Routes(NamedTuple):
+    """Of the rows that experts get. Each is one choice of one token."""
+
+    table: Tensor
+
+    def own(self, x: Tensor) -> Tensor:
+        """For each row, its expert's part of x[expert, ...]."""
+        return x.take(self.table.part(0, 1).reshape(-1))
 
 
-def _capped(cap: float | None) -> Epilogue:
-    steps = [Step("Div", ("x", "cap"), "share"), Step("Tanh", ("share",), "bent"), Step("Mul", ("bent", "cap"), "y")]
-    return Epilogue("x", steps, {"cap": cap}) if cap else Epilogue("x")
+def mixture(x: Tensor, shares: Tensor, chosen: Tensor, expert: Callable[[Tensor, Routes], Tensor]) -> Tensor:
+    """The sum of what each token's experts make of it. `shares` and `chosen` are [token, choice]."""
+    table, rows = x.recording.add("Route", [chosen], (-1, 4), chosen.shape)
+    results = expert(x.take(table.part(1, 2).reshape(-1)), Routes(table))
+    return (results.take(rows) * shares.reshape(*shares.shape, 1)).sum(1)

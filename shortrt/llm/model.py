@@ -2,80 +2,43 @@
 
 import operator
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from shortrt.compiler import build
 from shortrt.compiler.driver.cache import hold
-from shortrt.compiler.driver.recipes import STACK
+from shortrt.compiler.driver.flags import BF16
+from shortrt.compiler.driver.recipes import default_recipes
 from shortrt.compiler.driver.targets import resolve_target
+from shortrt.compiler.frontends.sources import Source
 from shortrt.dtypes import Array
-from shortrt.errors import ArgumentError, DeviceError
+from shortrt.errors import ArgumentError
 from shortrt.hal.device import Device, as_device
-from shortrt.kernels.layers.packed import integers
-from shortrt.kernels.targets.table import machine_for
+from shortrt.llm import saving
 from shortrt.llm.chat import Message
 from shortrt.llm.preparing import prepare
-from shortrt.llm.program import packed_source
+from shortrt.llm.requests import Generation, Request, Scoring, Stream
 from shortrt.llm.sampling import Sampling
-from shortrt.llm.sequences import Cache
-from shortrt.llm.stops import Stops
-from shortrt.llm.text import Text, check_prompt
-from shortrt.loading import loads
+from shortrt.llm.scheduling import Scheduler
+from shortrt.llm.schemas import Schemas
+from shortrt.llm.sequences import Sequences
+from shortrt.llm.text import check_prompt
+from shortrt.loading import load
 
 Prompt = str | Sequence[int] | Sequence[Message] | Array
-SLOTS = 8  # sequences that are decoded together
-_SCORED_AT_ONCE = 64  # rows
-
-
-@dataclass
-class Generation:
-    """What a prompt was continued with.
-
-    `finish_reason` is "stop" after a stop string or the model's end-of-text token, which `token_ids` includes. It is
-    "length" after `max_tokens` or at the end of the context.
-    """
-
-    text: str
-    token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
-
-
-class Request:
-    """One prompt on its way to a `Generation`."""
-
-    def __init__(self, prompt: list[int], limit: int, sampling: Sampling, stop: Sequence[str], text: Text) -> None:
-        self.ids, self.result, self.done = prompt, Generation("", [], "length"), limit == 0
-        self._limit, self._sampling, self._text = limit, sampling, text
-        self._random, self._text_of = np.random.default_rng(sampling.seed), text.stream(prompt)
-        self._stops = Stops([*stop, *text.endings.strings])
-        if self._stops.strings:
-            text.require_tokenizer()
-
-    def advance(self, scores: Array) -> str:
-        """Take the next token. Gives the text that is now certain: what may be the start of a stop string waits."""
-        endings, stops = self._text.endings, self._stops
-        self.ids.append(token := self._sampling.choose(scores, self.ids, self._random, endings.suppressed))
-        self.result.token_ids.append(token)
-        is_last = token in endings.tokens or len(self.result.token_ids) == self._limit
-        stops.add(self._text_of(token) + (self._text_of(None) if is_last else ""))
-        stops.add(self._text.unseen.get(token, ""), is_shown=False)
-        piece, is_found = stops.release(is_last)
-        self.done = is_last or is_found
-        self.result.finish_reason = "stop" if is_found or token in endings.tokens else "length"
-        self.result.text += piece
-        return piece
 
 
 class LanguageModel:
     """A language model on a device. `model` is a Hugging Face name, a folder or a .gguf file.
 
-    `quantize`, which is "q8_0" or "q4_0", rounds float weights once, into the cache. `context` is the most tokens in a
-    sequence, by default the model's own limit.
+    `quantize`, which is "q8_0" or "q4_0", rounds float weights once, into the cache. `precision="bf16"` lets products
+    with float weights round both factors. `context` is the most tokens in a sequence, by default the model's own limit.
+    `revision` is a commit, a tag or a branch on the Hub. Calls from several threads or tasks join one running batch.
 
     >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> model.generate("The capital of France is", max_tokens=2).text
@@ -89,6 +52,8 @@ class LanguageModel:
         *,
         quantize: Literal["q8_0", "q4_0"] | None = None,
         context: int | None = None,
+        precision: Literal["bf16"] | None = None,
+        revision: str | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ArgumentError(f"model must be a Hugging Face name, a folder or a .gguf file, but got {model!r:.60}.")
@@ -96,18 +61,40 @@ class LanguageModel:
             raise ArgumentError(
                 f'quantize must be "q8_0", "q4_0" or None, but got {quantize!r}.\nFor other types, load a .gguf file.'
             )
-        self._name, device = os.fspath(model), as_device(device)
-        machine = machine_for(resolve_target(device))
-        self._model, types, weights, self._text, fits_float16 = prepare(self._name, kind, machine.lanes)
+        if precision not in (None, "bf16"):
+            raise ArgumentError(f'precision must be "bf16" or None, but got {precision!r}.\nLeave it out for float32.')
+        self._name, self._flags, device = os.fspath(model), [BF16] * bool(precision), as_device(device)
+        self._source: Source | None = None
+        if not saving.is_saved(folder := Path(self._name).expanduser()):
+            self._compiled = self._compile(device, kind or precision, revision)
+        elif quantize or precision or revision:
+            raise ArgumentError(
+                f"{folder} is a saved model.\nChoose quantize, precision and revision before you save it."
+            )
+        else:
+            self._compiled = saving.open_saved(folder)
+        self._facts, program, weights, self._text = self._compiled
+        for path in (program, weights):
+            hold(path, self)
+        self._context = self._facts.context if context is None else _count(context, "context")
+        if not 0 < self._context <= self._facts.context:
+            raise ArgumentError(f"context must be from 1 to the model's own {self._facts.context}, but got {context}.")
+        self._program = load(program, device, parameters=weights)
+        self._scheduler = Scheduler(Sequences(self._program, self._facts, weights.stat().st_size))
+        self._schemas = Schemas(self._text, self._facts.vocabulary)
+
+    def _compile(self, device: Device, rounding: str | None, revision: str | None) -> saving.Compiled:
+        """The weights are packed while the compiler runs."""
+        early, compile_ = list[Future[Path]](), partial(build_recorded, target=device, flags=self._flags)
+        pool = ThreadPoolExecutor(1)
+        try:
+            facts, self._source, weights, text = prepare(
+                self._name, rounding, revision, lambda source: early.append(pool.submit(compile_, source))
+            )
+        finally:
+            pool.shutdown(wait=False)
         hold(weights, self)
-        self._context = self._model.context if context is None else _count(context, "context")
-        if not 0 < self._context <= self._model.context:
-            raise ArgumentError(f"context must be from 1 to the model's own {self._model.context}, but got {context}.")
-        # Beside products whose rows are rounded to 8 bits, a cache of 16 loses nothing.
-        halves = integers.is_possible(machine) and fits_float16
-        source = packed_source(self._model, types, machine, "f16" if halves else "f32")
-        self._program = loads(source, device, parameters=weights, flags=[] if machine.gpu else [STACK])
-        self._dtype, self._idle = np.dtype(np.float16 if halves else np.float32), deque[Cache](maxlen=1)
+        return saving.Compiled(facts, early[-1].result() if early else compile_(self._source), weights, text)
 
     def generate(
         self,
@@ -121,33 +108,35 @@ class LanguageModel:
         repetition_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] = (),
+        tools: Sequence[Any] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        schema: Mapping[str, Any] | None = None,
+        logprobs: int | None = None,
     ) -> Generation:
-        """Continue text, token ids or a list of chat messages. What it shares with the last prompt is reused.
+        """Continue text, token ids or a list of chat messages. What it shares with an earlier prompt is reused.
 
         A `temperature` of 0 takes the likeliest token. The text ends before the first of the strings in `stop`.
+        `tools` and `template_args` go to the chat template. With a `schema`, the text is JSON that fits it. With a
+        count as `logprobs`, the result has the log-probabilities of each token and of that many of the likeliest.
 
         >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> model.generate([{"role": "user", "content": "Hello!"}], temperature=0.7, seed=1).finish_reason
         'stop'
         """
-        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
-        request = request_for(
-            self, prompt, max_tokens=max_tokens, stop=stop, repetition_penalty=repetition_penalty, **sampling
-        )
-        deque(advance(self, [request]), maxlen=0)
-        return request.result
+        options = {name: value for name, value in locals().items() if name not in ("self", "prompt")}
+        return self.generate_batch([prompt], **options)[0]
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
-        """`generate`, as pieces of text that never split a character. It takes the same options.
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """`generate`, as pieces of text that never split a character. It serves `async for` too, and has `close()`.
 
         >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> list(model.stream("One, two, three,", max_tokens=2))
         [' four', ',']
         """
-        return filter(None, advance(self, [request_for(self, prompt, **options)]))
+        return stream_of(self, request_for(self, prompt, **options))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
-        """`generate` for each prompt, with the same options. Eight go together, and the next starts when one ends.
+        """`generate` for each prompt, with the same options. Sixteen go together, and the next starts when one ends.
 
         >>> model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> [each.text for each in model.generate_batch(["1, 2, 3,", "a, b, c,"], max_tokens=2)]
@@ -155,8 +144,10 @@ class LanguageModel:
         """
         if isinstance(prompts, str):
             raise ArgumentError("generate_batch() takes a list of prompts, but got one text.\nUse generate().")
+        if isinstance(stop := options.get("stop"), Iterable) and not isinstance(stop, str):
+            options["stop"] = list(stop)
         requests = [request_for(self, prompt, **options) for prompt in prompts]
-        deque(advance(self, requests), maxlen=0)
+        self._scheduler.finish(*requests)
         return [request.result for request in requests]
 
     def logits(self, token_ids: Prompt) -> Array:
@@ -166,52 +157,76 @@ class LanguageModel:
         >>> model.logits([1, 2, 3]).shape
         (3, 49152)
         """
-        ids, at = self._encode(token_ids), 0
-        scores = np.empty((len(ids), self._model.vocabulary), np.float32)
-        with self._cache(1) as cache:
-            for rows in cache.hidden(0, ids, reuse=False):
-                for start in range(0, len(rows), _SCORED_AT_ONCE):
-                    with self._program.scores(rows[start : start + _SCORED_AT_ONCE]).map() as part:
-                        scores[at : (at := at + len(part))] = part
-        return scores
+        ids = check_prompt(self._encode(token_ids), self._facts.vocabulary, self._context)
+        self._scheduler.finish(job := Scoring(ids, self._facts.vocabulary))
+        return job.scores
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
+        """The ids that `generate` makes of text, or of messages in the model's chat format.
+
+        >>> LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct").tokenize("Hello world")
+        [19556, 905]
+        """
+        return self._encode(prompt)
+
+    def detokenize(self, ids: Sequence[int] | Array) -> str:
+        """The text of some ids. As in a result, special tokens are left out.
+
+        >>> LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct").detokenize([19556, 905])
+        'Hello world'
+        """
+        if (numbers := _as_ids(ids)) is None:
+            raise ArgumentError(f"detokenize() takes a list of token ids, but got {ids!r:.60}.")
+        self._text.require_tokenizer()
+        return self._text.decode(numbers and check_prompt(numbers, self._facts.vocabulary, len(numbers)))
+
+    def save(self, folder: str | os.PathLike[str], target: Device | str | None = None) -> None:
+        """Write a folder that `LanguageModel` opens with no compiler, network or original weights.
+
+        `target` is a device or a chip, as for `compile()`. By default it is this model's device.
+
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct").save(folder)
+        ...     LanguageModel(folder).generate("The capital of France is", max_tokens=1).text
+        ' Paris'
+        """
+        compiled, path = self._compiled, Path(folder).expanduser()
+        if target is not None:
+            if self._source is None:
+                raise ArgumentError(f"{self._name} is compiled already.\nFor another target, save the original model.")
+            compiled = compiled._replace(program=build_recorded(self._source, target, self._flags))
+        if not (path.exists() and path.samefile(compiled.weights.parent)):
+            saving.save(compiled, path)
+
+    def _encode(self, prompt: Any, tools: Any = None, template_args: Any = None) -> list[int]:
         items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if isinstance(items, str):
-            ids = self._text.encode(items)
-        elif isinstance(items, Sequence) and all(isinstance(each, int | np.integer) for each in items):
-            ids = list(map(int, items))
-        elif isinstance(items, Sequence) and all(map(_is_message, items)):
-            ids = self._text.encode(items)
-        else:
+        if isinstance(items, Sequence) and items and all(isinstance(x, Mapping) and "role" in x for x in items):
+            return self._text.encode(items, tools, template_args)
+        if (ids := self._text.encode(items) if isinstance(items, str) else _as_ids(items)) is None:
             raise ArgumentError(
                 f"A prompt must be text, a list of token ids or a list of messages, but got {prompt!r:.60}.\n"
                 'A message is written {"role": "user", "content": "Hello"}. For several prompts, use generate_batch().'
             )
-        return check_prompt(ids, self._model.vocabulary, self._context)
-
-    @contextmanager
-    def _cache(self, slots: int) -> Iterator[Cache]:
-        """A cache of one slot is kept for the next call. While a stream or a thread has it, others get their own."""
-        try:
-            cache = self._idle.pop() if slots == 1 else None
-        except IndexError:
-            cache = None
-        cache = cache or Cache(self._program, self._model, self._dtype, slots)
-        try:
-            yield cache
-        except DeviceError:  # which leaves it undefined
-            slots = 0
-            raise
-        finally:
-            self._idle.extend([cache] * (slots == 1))
+        if tools or template_args:
+            raise ArgumentError(
+                "tools and template_args go to the chat template.\nGive a list of messages as the prompt."
+            )
+        return ids
 
     def __repr__(self) -> str:
         return f"<LanguageModel {self._name} on {self._program.device}>"
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
+def build_recorded(source: Source, target: Device | str, flags: Sequence[str] = ()) -> Path:
+    resolved = resolve_target(target)
+    return build(source, resolved, flags=flags, recipe=default_recipes(resolved, "onnx", flags)[0])
+
+
+def _as_ids(given: Any) -> list[int] | None:
+    items = given.tolist() if hasattr(given, "tolist") else given
+    are_ids = isinstance(items, Sequence) and all(isinstance(each, int | np.integer) for each in items)
+    return list(map(int, items)) if are_ids else None
 
 
 def _count(value: Any, name: str) -> int:
@@ -221,29 +236,30 @@ def _count(value: Any, name: str) -> int:
 
 
 def request_for(
-    model: LanguageModel, prompt: Prompt, *, max_tokens: int = 64, stop: Any = (), **options: Any
+    model: LanguageModel,
+    prompt: Prompt,
+    *,
+    max_tokens: int = 64,
+    stop: Any = (),
+    tools: Any = None,
+    template_args: Any = None,
+    schema: Any = None,
+    logprobs: Any = None,
+    **options: Any,
 ) -> Request:
     if unknown := options.keys() - Sampling.__dataclass_fields__.keys():
         raise TypeError(f"There is no option {unknown.pop()!r}.")
     stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [] if stop is None else [stop]
     if not all(each and isinstance(each, str) for each in stops):
         raise ArgumentError(f"stop must be strings that are not empty, but got {stop!r:.60}.")
-    ids = model._encode(prompt)
+    if stops and schema is not None:
+        raise ArgumentError("A stop string could cut the JSON of a schema short.\nLeave out stop.")
+    ids = check_prompt(model._encode(prompt, tools, template_args), model._facts.vocabulary, model._context)
     limit = min(_count(max_tokens, "max_tokens"), model._context + 1 - len(ids))  # the last token needs no place
-    return Request(ids, limit, Sampling(**options), stops, model._text)
+    constraint = None if schema is None else model._schemas.constraint(schema)
+    count = None if logprobs is None else _count(logprobs, "logprobs")
+    return Request(ids, limit, Sampling(**options), stops, model._text, constraint, count)
 
 
-def advance(model: LanguageModel, requests: Sequence[Request]) -> Iterator[str]:
-    """Run requests to their ends. Gives the text of each token as it comes, which may be none."""
-    waiting, running = deque(each for each in requests if not each.done), dict[int, Request]()
-    with model._cache(slots := min(len(waiting), SLOTS)) as cache:
-        while waiting or running:
-            running |= {slot: waiting.popleft() for slot in range(slots) if waiting and slot not in running}
-            scores = cache.scores({slot: request.ids for slot, request in running.items()})
-            for request, row in zip(running.values(), scores, strict=True):
-                yield request.advance(row)
-            running = {slot: request for slot, request in running.items() if not request.done}
-
-
-def text_of(model: LanguageModel) -> Text:
-    return model._text
+def stream_of(model: LanguageModel, request: Request) -> Stream:
+    return Stream(model._scheduler, request)

@@ -38,12 +38,19 @@ class Sampling:
                 raise ArgumentError(f"{name} must be {wanted}, but got {value!r:.60}.")
 
     def choose(
-        self, scores: Array, earlier: Sequence[int], random: np.random.Generator, suppressed: Sequence[int] = ()
+        self,
+        scores: Array,
+        earlier: Sequence[int],
+        random: np.random.Generator,
+        suppressed: Sequence[int] = (),
+        allowed: Array | None = None,
     ) -> int:
         if not np.isfinite(scores).all():
             raise Error("The model's scores are not finite.\nCheck its weights for NaN and infinity.")
         if suppressed:
             scores = np.where(np.isin(np.arange(len(scores)), suppressed), -np.inf, scores)
+        if allowed is not None and (scores := np.where(allowed, scores, -np.inf)).max() == -np.inf:
+            raise Error("The model has no token with which the schema could go on.")
         if penalty := self.repetition_penalty:
             scores, seen = scores.copy(), np.unique(earlier)
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
@@ -60,3 +67,11 @@ class Sampling:
             least = max(least, falling[min(np.searchsorted(falling.cumsum(), self.top_p * total), len(falling) - 1)])
         totals = np.where(weights >= least, weights, 0).cumsum()
         return int(tokens[np.searchsorted(totals, random.random() * totals[-1], "right")])
+
+
+def log_probabilities(scores: Array, chosen: int, count: int) -> dict[int, float]:
+    """Of the model itself, before any option of sampling: the chosen token, and then the likeliest in their order."""
+    shifted = scores.astype(np.float64) - scores.max()
+    count, total = min(count, len(scores)), np.log(np.exp(shifted).sum())
+    best = np.flatnonzero(shifted >= np.partition(shifted, -count)[-count]).tolist() if count else []
+    return {at: float(shifted[at] - total) for at in (chosen, *sorted(best, key=lambda at: -shifted[at])[:count])}

@@ -1,87 +1,160 @@
-"""Sequences in the slots of one cache, and the steps that continue them together."""
+"""Sequences and the pages of their state. A new one takes over what it shares with any other that is still there."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.creation import empty
-from shortrt.dtypes import Array, DType
-from shortrt.errors import ArgumentError
+from shortrt.dtypes import Array
 from shortrt.execution.program import Program
-from shortrt.hal.device import backend_of
-from shortrt.llm.architecture import Architecture
-from shortrt.llm.layers import MOST_GPU_BYTES
+from shortrt.kernels.layers.paged.pages import PAGE
+from shortrt.llm.layers import RECURRENT
+from shortrt.llm.preparing import Facts
 
-CHUNK = 256  # prompt tokens to a call, which bounds the memory for activations
-_SPARE = 256  # positions of room beyond those needed
+KEPT_BYTES, KEPT_SEQUENCES = 512 << 20, 64
+_TEMPLATE_TAIL = 16  # tokens at the end of a prompt that a chat template may spell otherwise in the next turn
 
 
-class Cache:
-    """The keys and values of several sequences. It grows as they do, and remembers whose they are."""
+class Pools:
+    """The states that have one window, and so one table. A page has the same number in each."""
 
-    def __init__(self, program: Program, model: Architecture, dtype: DType, slots: int) -> None:
-        self._program, self._model = program, model
-        self._array = empty((slots, *model.cache_shape(0)), dtype, device=program.device)
-        self._held: list[list[int]] = [[] for _ in range(slots)]
-        self._long_from = getattr(model.layers[0].rotary, "long_from", None) or math.inf
-        self._long = [False] * slots  # whether a slot's keys were turned as those of a long sequence
+    def __init__(self, program: Program, window: int | None, first: int, count: int) -> None:
+        self.window, self._device = window, program.device
+        inputs = program.main.signature.inputs[first : first + count]
+        self.arrays = [empty((0, *each.shape[1:]), each.dtype, device=self._device) for each in inputs]
+        self.page_bytes = sum(int(np.prod(each.shape[1:])) * each.dtype.itemsize for each in self.arrays)
 
-    def hidden(self, slot: int, ids: Sequence[int], reuse: bool = True) -> Iterator[DeviceArray]:
-        """Bring a slot to these tokens. Gives the last layer's rows for those that were not there yet, in parts."""
-        start = self._rewind(slot, ids if reuse else ids[:1], len(ids))
-        for first in range(start, len(ids), CHUNK):
-            part = ids[first : first + CHUNK]
-            places = [(position, slot, self._long[slot]) for position in range(first, first + len(part))]
-            rows: DeviceArray = self._program.prefill(np.int32(part), np.int32(places), self._array)[0]  # type: ignore[arg-type]
-            self._held[slot] += part
-            yield rows
+    def needed(self, length: int) -> range:
+        """The pages of a sequence that are read when it goes on from this length."""
+        reach = length if self.window is None else 1 if self.window == RECURRENT else self.window - 1
+        return range(max(length - reach, 0) // PAGE, -(-length // PAGE))
 
-    def scores(self, sequences: dict[int, list[int]]) -> Array:
-        """For the token after each slot's sequence."""
-        for slot, ids in sequences.items():
-            if self._rewind(slot, ids, len(ids)) < len(ids) - 1:
-                if len(sequences) == 1:
-                    *_, rows = (rows.wait() for rows in self.hidden(slot, ids))
-                    return np.asarray(self._program.scores(rows[-1:]).numpy())
-                for rows in self.hidden(slot, ids):
-                    rows.wait()
-                self._rewind(slot, ids, len(ids))
-        tokens = np.array([ids[-1] for ids in sequences.values()], np.int32)
-        places = np.array([(len(ids) - 1, slot, self._long[slot]) for slot, ids in sequences.items()], np.int32)
-        if len(sequences) == 1:
-            scores = self._program.decode(tokens, places, self._array)[0]
-        else:
-            scores = self._program.scores(self._program.forward(tokens, places, self._array)[0])
-        for slot, ids in sequences.items():
-            self._held[slot].append(ids[-1])
-        return np.asarray(scores.numpy())
+    def grow(self, count: int) -> None:
+        if count > (old := len(self.arrays[0])):
+            for at, array in enumerate(self.arrays):  # one at a time, so that few are there twice
+                self.arrays[at] = empty((max(count, old * 3 // 2), *array.shape[1:]), array.dtype, device=self._device)
+                self.arrays[at][:old] = array
 
-    def _rewind(self, slot: int, ids: Sequence[int], length: int) -> int:
-        """Keep what the slot shares with all but the last of `ids`, make room for `length`, and give what is kept."""
-        held = self._held[slot]
-        if self._long[slot] != (length > self._long_from):
-            held.clear()
-            self._long[slot] = not self._long[slot]
-        del held[len(ids) - 1 :]
-        if held != ids[: len(held)]:
-            del held[next(at for at, token in enumerate(held) if token != ids[at]) :]
-        if length > self._array.shape[-2]:
-            self._grow(length)
-        return len(held)
 
-    def _grow(self, needed: int) -> None:
-        old, device = self._array, self._program.device
-        room = min(max(needed + _SPARE, old.shape[-2] * 3 // 2), self._model.context)
-        if not backend_of(device).is_cpu:
-            most = MOST_GPU_BYTES // (len(old) * math.prod(self._model.cache_shape(1)) * old.dtype.itemsize)
-            if (room := min(room, most)) < needed:
-                raise ArgumentError(
-                    f"On a GPU the cache must stay under 4 GiB, or {most} positions.\nUse fewer tokens."
-                )
-        new = empty((len(old), *self._model.cache_shape(room)), old.dtype, device=device)
-        for slot, held in enumerate(self._held):
-            if held:
-                new[slot, ..., : len(held), :] = old[slot, ..., : len(held), :]
-        self._array = new
+@dataclass(eq=False)
+class Tokens:
+    """A sequence as far as it has been computed."""
+
+    tables: list[dict[int, int]]  # for each `Pools`, its pages by their place in the sequence
+    is_long: bool
+    ids: list[int] = field(default_factory=list)
+    mark: int = 0  # an earlier length from which it can go on, whatever its windows have left behind
+
+
+class Work(NamedTuple):
+    sequence: Tokens
+    ids: Sequence[int]  # that it goes on with
+    scored: int  # how many of the last get scores
+
+
+class Sequences:
+    def __init__(self, program: Program, facts: Facts, weight_bytes: int) -> None:
+        self._program, self._facts, self._limit = program, facts, max(KEPT_BYTES, weight_bytes // 4)
+        self.clear()
+
+    def clear(self) -> None:
+        self._open, self._kept, self._pools, first = list[Tokens](), list[Tokens](), list[Pools](), 3
+        for window, count in self._facts.lifetimes:
+            self._pools.append(Pools(self._program, window, first, count))
+            first += count + 1
+
+    def is_long(self, ids: Sequence[int]) -> bool:
+        return self._facts.long_from is not None and len(ids) > self._facts.long_from
+
+    def open(self, ids: Sequence[int], prompt_length: int, reuses: bool) -> Tokens:
+        """A sequence that has as many of these tokens as can be had without computing, except for the last."""
+        new = Tokens([{} for _ in self._pools], self.is_long(ids))
+        others = [each for each in (*self._open, *self._kept) if reuses and each.is_long == new.is_long]
+        length, old = max(((self._shared(each, ids), each) for each in others), key=lambda x: x[0], default=(0, new))
+        if old in self._kept and length == len(old.ids):
+            self._kept.remove(new := old)
+        self._open.append(new)
+        if length and new is not old:
+            self._fork(new, old, length)
+        new.mark = max(prompt_length - _TEMPLATE_TAIL, 0) // PAGE * PAGE
+        for at, pools in enumerate(self._pools):
+            if pools.window is None:  # once for a whole prompt
+                self._make_room(at, len(ids) // PAGE + 1 - len(new.tables[at]))
+        return new
+
+    def close(self, sequence: Tokens) -> None:
+        self._open.remove(sequence)
+        others = [each for each in self._kept if each.ids != sequence.ids[: len(each.ids)]]
+        self._kept = [*others, sequence][-KEPT_SEQUENCES:]
+
+    def _shared(self, old: Tokens, ids: Sequence[int]) -> int:
+        """The greatest length from which both can go on."""
+        count = min(len(old.ids), len(ids) - 1)
+        if old.ids[:count] != ids[:count]:
+            count = next(at for at in range(count) if old.ids[at] != ids[at])
+
+        def is_there(length: int) -> bool:
+            if length % PAGE and length < len(old.ids) and any(pools.window == RECURRENT for pools in self._pools):
+                return False
+            pairs = zip(self._pools, old.tables, strict=True)
+            return all(page in table for pools, table in pairs for page in pools.needed(length))
+
+        return next(filter(is_there, (count, *range(count // PAGE * PAGE, 0, -PAGE))), 0)
+
+    def _fork(self, new: Tokens, old: Tokens, length: int) -> None:
+        """Full pages are shared, since nothing writes them again."""
+        new.ids = old.ids[:length]
+        new.tables = [
+            {page: own[page] for page in pools.needed(length)}
+            for pools, own in zip(self._pools, old.tables, strict=True)
+        ]
+        for at, (pools, table) in enumerate(zip(self._pools, new.tables, strict=True)) if length % PAGE else ():
+            source, target = table[length // PAGE], self._make_room(at, 1)[0]
+            table[length // PAGE] = target
+            for array in pools.arrays:
+                array[target] = array[source]
+
+    def _used(self, at: int, sequences: Iterable[Tokens]) -> set[int]:
+        return {page for each in sequences for page in each.tables[at].values()}
+
+    def _make_room(self, at: int, count: int) -> list[int]:
+        """Gives at least so many free pages of one `Pools`. The sequences that ended first make way for them."""
+        while True:
+            used = [self._used(each, (*self._open, *self._kept)) for each in range(len(self._pools))]
+            taken = sum(len(pages) * pools.page_bytes for pages, pools in zip(used, self._pools, strict=True))
+            if not self._kept or taken + count * self._pools[at].page_bytes <= self._limit:
+                break
+            del self._kept[0]
+        self._pools[at].grow(len(used[at]) + count)
+        return [page for page in range(len(self._pools[at].arrays[0])) if page not in used[at]]
+
+    def run(self, batch: Sequence[Work]) -> Array:
+        """Continue some sequences in one call. Gives the scores that were asked for."""
+        tokens, wanted = list[tuple[int, ...]](), list[int]()
+        for number, (sequence, ids, scored) in enumerate(batch):
+            start, count = len(sequence.ids), len(ids)
+            tokens += [(token, start + at, number, at, count - at, sequence.is_long) for at, token in enumerate(ids)]
+            wanted += range(len(tokens) - scored, len(tokens))
+        tables = [self._table(at, batch) for at in range(len(self._pools))]
+        states = [x for table, pools in zip(tables, self._pools, strict=True) for x in (table, *pools.arrays)]
+        scores = self._program.main(np.array(tokens, np.int32), np.array(wanted, np.int32), *states).wait().numpy()
+        for sequence, ids, _ in batch:
+            sequence.ids += ids
+            for pools, table in zip(self._pools, sequence.tables, strict=True):
+                if pools.window is not None:
+                    for page in table.keys() - {*pools.needed(len(sequence.ids)), *pools.needed(sequence.mark)}:
+                        del table[page]
+        return np.asarray(scores)
+
+    def _table(self, at: int, batch: Sequence[Work]) -> Array:
+        """With new pages for the tokens to come."""
+        stops = [-(-(len(work.sequence.ids) + len(work.ids)) // PAGE) for work in batch]
+        table = np.zeros((len(batch), max(stops)), np.int32)
+        for row, (sequence, _, _), stop in zip(table, batch, stops, strict=True):
+            own = sequence.tables[at]
+            if new := [page for page in range(len(sequence.ids) // PAGE, stop) if page not in own]:
+                own.update(zip(new, self._make_room(at, len(new)), strict=False))
+            row[list(own)] = list(own.values())
+        return table

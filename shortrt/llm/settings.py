@@ -6,6 +6,7 @@ from typing import Any
 from shortrt.errors import LoadError
 
 _LARGEST_FLOAT32 = 3.4e38
+MOST_LAYERS = 1000  # Far beyond any trained model. Tables of this length are made before a weight is looked at.
 
 
 class Settings(dict[str, Any]):
@@ -48,6 +49,13 @@ class Settings(dict[str, Any]):
         if not isinstance(values := self.get(key), list) or len(values) != count:
             raise self.refusal(key, f"a list of {count} numbers", values)
         return [Settings({key: each}, self.origin).number(key) for each in values]
+
+    def choices(self, key: str, default: list[Any], *known: Any) -> list[Any]:
+        """One for each layer, like the default."""
+        listed = self.get(key, default)
+        if not isinstance(listed, list) or len(listed) != len(default) or any(each not in known for each in listed):
+            raise self.refusal(key, f"{' or '.join(map(str, known))} for each layer", listed)
+        return listed
 
     def only(self, *keys: str) -> "Settings":
         return Settings({key: self[key] for key in keys if key in self}, self.origin)

@@ -1,14 +1,18 @@
 """From text to a model's token ids and back."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from shortrt.errors import ArgumentError
+from shortrt.errors import ArgumentError, LoadError, require
 from shortrt.llm.chat import Message, render
+from shortrt.llm.hub import read_json
 from shortrt.llm.settings import Settings
 
 _BROKEN = "\ufffd"  # what part of a character decodes to
+_ENDINGS = ("eos_token_id", "stop_strings", "suppress_tokens")  # as generation_config.json calls them
 _CONTEXT = 8  # tokens before a piece, which decide whether it begins with a space
 
 
@@ -35,7 +39,7 @@ class Endings(NamedTuple):
                 raise generation.refusal(key, f"a list of {'token ids' if kind is int else 'strings'}", given)
             return values
 
-        return cls(listed("eos_token_id", int), listed("stop_strings", str), listed("suppress_tokens", int))
+        return cls(*map(listed, _ENDINGS, (int, str, int)))
 
 
 class Text:
@@ -45,7 +49,7 @@ class Text:
         self._load, self.endings, self.is_known = load, endings, is_known
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> Vocabulary:
         vocabulary = self._load()
         vocabulary.tokenizer.no_truncation()
         vocabulary.tokenizer.no_padding()
@@ -54,10 +58,10 @@ class Text:
     def require_tokenizer(self) -> None:
         self.encode("")
 
-    def encode(self, prompt: str | Sequence[Message]) -> list[int]:
+    def encode(self, prompt: str | Sequence[Message], tools: Any = None, template_args: Any = None) -> list[int]:
         """Text as typed, or messages in the chat format, which has its own special tokens."""
-        tokenizer, template, special, frame = self._vocabulary
-        text = prompt if isinstance(prompt, str) else render(template, prompt, special)
+        tokenizer, template, special, frame = self.vocabulary
+        text = prompt if isinstance(prompt, str) else render(template, prompt, special, tools, template_args)
         if frame and not isinstance(prompt, str):
             text = text.removeprefix(frame[0]).removesuffix(frame[1])
         try:
@@ -67,12 +71,12 @@ class Text:
         return list(tokenizer.encode(text, add_special_tokens=isinstance(prompt, str) or bool(frame)).ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._vocabulary.tokenizer.decode(tokens)) if self.is_known else ""
+        return str(self.vocabulary.tokenizer.decode(tokens)) if self.is_known else ""
 
     @cached_property
     def unseen(self) -> dict[int, str]:
         """The special tokens, which `decode` leaves out."""
-        added = self._vocabulary.tokenizer.get_added_tokens_decoder() if self.is_known else {}
+        added = self.vocabulary.tokenizer.get_added_tokens_decoder() if self.is_known else {}
         return {at: token.content for at, token in added.items() if token.special}
 
     def stream(self, prompt: Sequence[int]) -> Callable[[int | None], str]:
@@ -95,6 +99,37 @@ class Text:
             return piece.rstrip(_BROKEN)
 
         return step
+
+    def store(self, folder: Path) -> None:
+        facts: dict[str, Any] = dict(zip(_ENDINGS, self.endings, strict=True))
+        if self.is_known:
+            tokenizer, template, special, frame = self.vocabulary
+            (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
+            facts |= {"chat_template": template, "special": special, "frame": frame}
+            facts["split_special_tokens"] = tokenizer.encode_special_tokens
+        else:
+            facts["problem"] = "The model was saved without a tokenizer.\nGive the prompt as token ids."
+        (folder / "text.json").write_text(json.dumps(facts))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def stored_text(folder: Path, origin: str) -> Text:
+    facts = read_json(folder / "text.json")
+
+    def load() -> Vocabulary:
+        if "problem" in facts:
+            raise LoadError(facts["problem"])
+        tokenizer = require("tokenizers", "llm").Tokenizer.from_str(_read(folder / "tokenizer.json"))
+        tokenizer.encode_special_tokens = facts.get("split_special_tokens", False)
+        return Vocabulary(tokenizer, facts["chat_template"], facts["special"], facts["frame"] and tuple(facts["frame"]))
+
+    return Text(load, Endings.of(Settings(facts, origin)), "problem" not in facts)
 
 
 def check_prompt(ids: Sequence[int], vocabulary: int, context: int) -> list[int]:

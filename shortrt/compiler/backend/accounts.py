@@ -14,7 +14,15 @@ from shortrt.compiler.graph.core import OWN, Graph, dims, dtype, kind, label
 from shortrt.compiler.graph.sizes import Dims, Size
 from shortrt.kernels.primitives.expressions import Expr, parts
 
-_MULTIPLYING = ("attention", "conv", "dense", "depthwise", "matrices", "winograd")  # how such kernels' names begin
+_MULTIPLYING = (
+    "attention",
+    "conv",
+    "dense",
+    "depthwise",
+    "matrices",
+    "projection",
+    "winograd",
+)  # how such kernels' names begin
 
 
 class Account(NamedTuple):
@@ -45,7 +53,7 @@ def of_layer(graph: Graph, node: Node, kernel_name: str) -> Account:
     choice = graph.choices.get(label(node))
     names = [label(node), *(choice.fused if choice else ())]
     products = names if kernel_name.startswith(_MULTIPLYING) else []
-    return Account(names, products, _total(map(byte_count, [*nodes.data(node), node.outputs[0]])))
+    return Account(names, products, _total(map(byte_count, [*nodes.data(node), *node.outputs])))
 
 
 def _total(terms: Iterable[Size]) -> Size:

@@ -57,7 +57,9 @@ class Commands:
         f.call("hal.command_buffer.update_buffer", commands, (data, "!vm.buffer"), 0, *where, 0)
         f.call("barrier")
 
-    def dispatch(self, function: int, grid: Number, words: Sequence[str], bindings: Sequence[Storage]) -> None:
+    def dispatch(
+        self, function: int, grid: Number, words: Sequence[str], bindings: Sequence[Storage], may_idle: bool
+    ) -> None:
         """A GPU refuses an empty grid. One workgroup of ours then finds nothing to do."""
         f = self.f
         grid = f.apply("maxsi", grid, 1) if self._is_gpu else grid
@@ -71,8 +73,9 @@ class Commands:
             f"[{', '.join(map(self._binding, bindings))}]",
         ]
         types = f"{COMMANDS}, {EXECUTABLE}, i64, i32, i32, i32, i64, i32 ..., tuple<i32, i32, {BUFFER}, i64, i64> ..."
-        f.lines.append(f"vm.call.variadic @hal.command_buffer.dispatch({', '.join(given)}) : ({types})")
-        f.call("barrier")
+        with f.only_if(grid if may_idle else 1):
+            f.lines.append(f"vm.call.variadic @hal.command_buffer.dispatch({', '.join(given)}) : ({types})")
+            f.call("barrier")
 
     def _binding(self, storage: Storage) -> str:
         f, buffer, length = self.f, storage.buffer, storage.nbytes

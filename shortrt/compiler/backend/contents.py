@@ -40,6 +40,7 @@ class Segment:
 class Contents:
     functions: dict[str, Function] = field(default_factory=dict)  # by name
     segments: list[Segment] = field(default_factory=list)
+    parameters: dict[str, int] = field(default_factory=dict)  # the bytes of each, by its key
     faults: list[str] = field(default_factory=list)
     dispatches: list[dict[str, Any]] = field(default_factory=list)  # each one's `name` and account
     layers: list[str] = field(default_factory=list)  # the kernel of each dispatch that is a layer's

@@ -117,6 +117,8 @@ class Dispatcher:
         bindings = [storages[buffer] for buffer in kernel.buffers()]
         account = accounts.of_layer(self._graph, node, kernel.name)
         self._compute(node, Launch(kernel, numbers), account, given, bindings, storages[kernel.outputs[0]])
+        for value, buffer in zip(node.outputs[1:], kernel.outputs[1:], strict=False):
+            memory.define(value, storages[buffer])
 
     def _given(self, launch: Launch) -> dict[str, Number]:
         given = {name: self._memory.size(size) for name, size in launch.numbers.items()}
@@ -169,7 +171,7 @@ class Dispatcher:
             table, written = memory.new(4 * len(words), 4 * len(words)), words
             memory.later(lambda: self._commands.write(written, table))
             bindings, words = [*bindings, table], []
-        memory.later(lambda: self._commands.dispatch(number, grid, words, bindings))
+        memory.later(lambda: self._commands.dispatch(number, grid, words, bindings, kernel.may_idle))
         return function.name
 
     def _staged(self, value: Value, shape: Dims, storage: Storage) -> str:

@@ -1,6 +1,6 @@
 """The function that a caller sees: its arguments, its results, and what it writes that outlives it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnx_ir import Value
@@ -37,7 +37,8 @@ class Entry(NamedTuple):
 def write_entry(graph: Graph, interface: Interface, machine: Machine, traces: bool) -> Entry:
     f, contents, inputs = Function(), Contents(), list(graph.model.graph.inputs)
     count = len(interface.input_names)
-    counters = inputs[count + len(interface.state) :]
+    parameters = inputs[count + len(interface.state) :][: len(interface.parameters)]
+    counters = inputs[count + len(interface.state) + len(parameters) :]
     lasting = [*(inputs[at] for at in interface.written), *inputs[count : count + len(interface.state)]]
     for counter in counters:
         known_to_host(graph, counter)
@@ -59,6 +60,8 @@ def write_entry(graph: Graph, interface: Interface, machine: Machine, traces: bo
     commands = Commands(f, machine.gpu)
     memory = Memory(graph, commands, contents)
     memory.body = body
+    for key, value in zip(interface.parameters, parameters, strict=True):
+        memory.take_parameter(key, value)
     f.call("begin", ("%wait", FENCE))
     f.call("reset_status")
     for at, (value, name) in enumerate(zip(inputs, interface.input_names, strict=False)):
@@ -74,9 +77,10 @@ def write_entry(graph: Graph, interface: Interface, machine: Machine, traces: bo
         memory.size.known[graph.elements(counter)[0]] = advanced
     memory.writable = {node: memory.storages[old] for node, old in updates.items()}
 
+    aliases = {result: inputs[at] for result, at in interface.aliases.items()}
     dispatcher = Dispatcher(graph, machine, commands, contents, memory, traces)
     Control(f, graph, memory, dispatcher).run(body)
-    _finish(commands, memory, dispatcher, results, list(zip(lasting, news, strict=True)))
+    _finish(commands, memory, dispatcher, results, list(zip(lasting, news, strict=True)), aliases)
     return Entry(f.lines, contents, dispatcher.launches, memory.waits)
 
 
@@ -113,13 +117,16 @@ def _finish(
     dispatcher: Dispatcher,
     results: Sequence[Value],
     changes: Sequence[tuple[Value, Value]],
+    aliases: Mapping[int, Value],
 ) -> None:
     """The lasting memory changes last, since a result or another new value may be what it held."""
     f = commands.f
     shapes = [list(map(memory.size, dims(value))) for value in results]
-    storages = memory.take(results, set())
+    storages = memory.take([value for at, value in enumerate(results) if at not in aliases], set())
     for storage in storages:
         storage.last = LASTING
+    for at, argument in sorted(aliases.items()):
+        storages.insert(at, memory.of(argument))
     targets = [memory.of(old) for old, _ in changes]
     sources = [memory.of(new) for _, new in changes]
     for at, (_, new) in enumerate(changes):

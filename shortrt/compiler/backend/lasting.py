@@ -8,7 +8,7 @@ from onnx_ir import Node, Value
 from shortrt.compiler.backend import elements, nodes, positions
 from shortrt.compiler.backend.memory import byte_count
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import dtype, kind, operands
+from shortrt.compiler.graph.core import dtype, kind
 from shortrt.kernels.primitives.expressions import TARGET, Nest, Span, make
 
 SOURCE = "source"
@@ -19,12 +19,21 @@ def updates_in_place(olds: Sequence[Value], news: Sequence[Value]) -> dict[Node,
     found: dict[Node, Value] = {}
     for old, new in zip(olds, news, strict=True):
         chain, value = [], nodes.home(new)
-        while (node := value.producer()) is not None and kind(node) in nodes.IN_PLACE:
+        while (node := value.producer()) is not None and (earlier := _overwritten(node, value)) is not None:
             chain.append(node)
-            value = nodes.home(operands(node)[0])
+            value = nodes.home(earlier)
         if value is old:
             found |= dict.fromkeys(chain, old)
     return found
+
+
+def _overwritten(node: Node, result: Value) -> Value | None:
+    """The operand in whose memory a node writes one of its results."""
+    if kind(node) != nodes.KERNEL:
+        return nodes.data(node)[0] if kind(node) in nodes.IN_PLACE else None
+    kernel = node.meta["details"]["kernel"]
+    written = kernel.outputs[node.outputs.index(result)]
+    return next((x for x, buffer in zip(nodes.data(node), kernel.arguments, strict=True) if buffer is written), None)
 
 
 def guarded_copy(value: Value) -> Nest:

@@ -42,7 +42,7 @@ class Memory:
         self._held: list[Callable[[], None]] = []
         self._unplaced: list[Storage] = []
         self._unread: list[tuple[Value, Storage]] = []  # copies for the host that it has not waited for
-        self._weights: dict[Value, tuple[int, int, int]] = {}
+        self._weights: dict[Value, tuple[str, int, int]] = {}  # each one's global buffer, offset and size
         self._elements: dict[Value, list[tuple[Size, int]]] = {}  # the symbols that each holds, and where
         for symbol in {each[0] for node in graph.nodes() for each in node.meta.get("symbols", ()) if each[2]}:
             origin = graph.origins[symbol]
@@ -55,10 +55,14 @@ class Memory:
             array = constant(home)
             assert array is not None, f"{home.producer()} is not stored"
             data = as_stored(array)
-            self._weights[home] = *self._contents.weight(data), data.nbytes
-        segment, offset, nbytes = self._weights[home]
-        buffer = self._f.pure(f"global.load.ref @weights{segment} : {BUFFER}")
-        return Storage(nbytes, owner=PROGRAM, buffer=buffer, offset=offset)
+            segment, offset = self._contents.weight(data)
+            self._weights[home] = f"weights{segment}", offset, data.nbytes
+        name, offset, nbytes = self._weights[home]
+        return Storage(nbytes, owner=PROGRAM, buffer=self._f.pure(f"global.load.ref @{name} : {BUFFER}"), offset=offset)
+
+    def take_parameter(self, key: str, value: Value) -> None:
+        self._weights[value] = f"parameter{len(self._contents.parameters)}", 0, byte_count(value)
+        self._contents.parameters[key] = byte_count(value)
 
     def new(self, nbytes: Number, likely: int) -> Storage:
         """Memory for this step, which `define` may keep for longer."""

@@ -2,7 +2,9 @@
 
 import json
 import re
+import struct
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ from shortrt.formats.vmfb.module import (
 )
 
 _DEVICE = "!vm.ref<!hal.device>"
+_DEVICE_MEMORY, _CONSTANT_USAGE = 0x30, 0x80C03  # for transfers and dispatches, and it never changes
 _WORDS = {
     **{
         name.upper(): f"!vm.ref<!hal.{name}>"
@@ -40,9 +43,9 @@ _WORDS = {
     "PREPARE": PREPARE,
     "FOOTPRINT": FOOTPRINT,
     "QUEUE_REPLAY": QUEUE_REPLAY,
-    "DEVICE_MEMORY": 0x30,
+    "DEVICE_MEMORY": _DEVICE_MEMORY,
     "DEVICE_USAGE": 0xC03,  # transfers and dispatches
-    "CONSTANT_USAGE": 0x80C03,  # and it never changes
+    "CONSTANT_USAGE": _CONSTANT_USAGE,
     "HOST_MEMORY": 0x56,  # which the device sees too
     "HOST_USAGE": 0x9000C03,  # and it can be mapped
 }
@@ -68,6 +71,7 @@ def write_program(
     start.open_device(batches, _workgroups(entry) * is_gpu)
     start.load_kernels(batches, list(entry.contents.functions))
     start.load_data(entry.contents.segments, interface)
+    start.load_parameters(entry.contents.parameters)
     functions = [start.text(), *_faults(entry.contents.faults), *_main(entry, interface, reflection)]
     if any(TRACE in line for line in entry.lines):  # Only then, since the import tells that a program can be traced.
         functions.append(f"vm.import private {TRACE}(%key: !vm.buffer, %views: {VIEW} ...)")
@@ -158,6 +162,27 @@ class _Start:
             self._set(f"executable{number}", homes[name], EXECUTABLE)
             self._set(f"function{number}", found, "i64")
 
+    def load_parameters(self, sizes: Mapping[str, int]) -> None:
+        if not sizes:
+            return
+        f, keys = self._f, [key.encode() for key in sizes]
+        starts = accumulate(map(len, keys), initial=0)
+        table = b"".join(struct.pack("<II", start, len(key)) for start, key in zip(starts, keys, strict=False))
+        spans = b"".join(struct.pack("<QQQ", 0, 0, nbytes) for nbytes in sizes.values())
+        done, buffers = f.call("fence", gives=FENCE), f"!vm.list<{BUFFER}>"
+        queue = (self._device, _DEVICE), (f.i64(-1), "i64"), (f.pure(f"const.ref.zero : {FENCE}"), FENCE), (done, FENCE)
+        scope = f.pure("const.ref.zero : !vm.buffer"), "!vm.buffer"
+        memory = (f.i64(-1), "i64"), (f.i32(_DEVICE_MEMORY), "i32"), (f.i32(_CONSTANT_USAGE), "i32")
+        given = [*queue, scope, *memory, *(self._data(Segment.of(each)) for each in (table, b"".join(keys), spans))]
+        declared = ", ".join(f"%argument{at}: {kind}" for at, (_, kind) in enumerate(given))
+        self._globals.append(f"vm.import private @io_parameters.load({declared}) -> {buffers}")
+        loaded = f.call("io_parameters.load", *given, gives=buffers)
+        f.call("await", (done, FENCE))
+        for at in range(len(keys)):
+            self._set(
+                f"parameter{at}", f.op(f"list.get.ref {loaded}, {f.i32(at)} : ({buffers}, i32) -> {BUFFER}"), BUFFER
+            )
+
     def load_data(self, weights: Sequence[Segment], interface: Interface) -> None:
         f = self._f
         for at, segment in enumerate(weights):
@@ -235,17 +260,26 @@ def _main(entry: Entry, interface: Interface, reflection: Mapping[str, object]) 
             vm.func @{name}({parameters}) -> ({gives}) attributes {{noinline, iree.reflection = {{{attributes}}}}} {{"""
 
     fenced = [*inputs, "%wait", "%signal"], [*takes, FENCE, FENCE]
-    call = f"vm.call @main$async({', '.join(fenced[0])}) : ({', '.join(fenced[1])}) -> ({gives})"
-    return [
-        head("main$async", *fenced, texts | {"iree.abi.model": "coarse-fences"}),
-        *entry.lines,
-        "}",
-        head("main", inputs, takes, {key: text for key, text in texts.items() if key != "shortrt.origins"}),
-        f"%wait = vm.const.ref.zero : {FENCE}",
-        f"%signal = vm.call @fence() : () -> {FENCE}",
-        f"{', '.join(results)} = {call}" if results else call,
-        f"vm.call @await(%signal) : ({FENCE}) -> ()",
-        "vm.call @raise_fault() : () -> ()",
-        f"vm.return {', '.join(results)} : {gives}" if results else "vm.return",
-        "}",
-    ]
+    first, *others = interface.names
+    call = f"vm.call @{first}$async({', '.join(fenced[0])}) : ({', '.join(fenced[1])}) -> ({gives})"
+    call = f"{', '.join(results)} = {call}" if results else call
+    ending = f"vm.return {', '.join(results)} : {gives}" if results else "vm.return"
+    queued, brief = (
+        {"iree.abi.model": "coarse-fences"},
+        {k: text for k, text in texts.items() if k != "shortrt.origins"},
+    )
+    lines = [head(f"{first}$async", *fenced, texts | queued), *entry.lines, "}"]
+    for name in others:
+        lines += [head(f"{name}$async", *fenced, brief | queued), call, ending, "}"]
+    for name in interface.names:
+        lines += [
+            head(name, inputs, takes, brief),
+            f"%wait = vm.const.ref.zero : {FENCE}",
+            f"%signal = vm.call @fence() : () -> {FENCE}",
+            call,
+            f"vm.call @await(%signal) : ({FENCE}) -> ()",
+            "vm.call @raise_fault() : () -> ()",
+            ending,
+            "}",
+        ]
+    return lines

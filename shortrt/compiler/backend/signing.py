@@ -31,7 +31,7 @@ def reflection(graph: Graph, interface: contracts.Interface, entry: Entry, is_gp
     outputs = operands(ending(graph.model.graph))
     is_static = all(sizes.is_fixed(dims(value)) for value in inputs)
     stateful = bool(interface.state) or interface.is_random
-    may_be_small = not stateful and not is_gpu
+    may_be_small = not stateful and not is_gpu and not interface.parameters
     bounds = takewhile(lambda bound: may_be_small and _is_small_up_to(entry, inputs, bound), _BOUNDS)
     signature = {
         "version": SIGNATURE_VERSION,
@@ -40,14 +40,17 @@ def reflection(graph: Graph, interface: contracts.Interface, entry: Entry, is_gp
             for at, (name, value) in enumerate(zip(interface.input_names, inputs, strict=True))
         ],
         "outputs": [
-            {"name": name, "type": _type(value), "aliases": None}
-            for name, value in zip(interface.output_names, outputs, strict=False)
+            {"name": name, "type": _type(value), "aliases": interface.aliases.get(at)}
+            for at, (name, value) in enumerate(zip(interface.output_names, outputs, strict=False))
         ],
         **_axes(graph, inputs),
         "stateful": stateful,
         "small": is_static and may_be_small and _is_small(entry, {}),
         "small_up_to": 0 if is_static else max(bounds, default=0),
-        "parameters": [],
+        "parameters": [
+            {"scope": "", "key": key, "type": None, "nbytes": nbytes}
+            for key, nbytes in entry.contents.parameters.items()
+        ],
         "unaligned": not is_gpu,
         "faults": entry.contents.faults,
     }

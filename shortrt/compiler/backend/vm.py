@@ -72,6 +72,18 @@ class Function:
         yield
         self._known = known
 
+    @contextmanager
+    def only_if(self, condition: Number) -> Iterator[None]:
+        if isinstance(condition, int) and condition:
+            yield
+            return
+        self.branch(condition, then := self.label(), after := self.label())
+        with self.block():
+            self.start(then)
+            yield
+            self.jump(after, (), ())
+        self.start(after)
+
     def i64(self, x: Number) -> str:
         return self.pure(f"const.i64 {wrapped(x)}") if isinstance(x, int) else x
 

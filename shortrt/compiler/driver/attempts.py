@@ -12,7 +12,7 @@ from shortrt.compiler.driver.process import run
 from shortrt.compiler.driver.recipes import Recipe
 from shortrt.compiler.driver.targets import Target, with_host_features
 from shortrt.compiler.failures import RecipeFailed
-from shortrt.compiler.frontends.sources import Source
+from shortrt.compiler.frontends.sources import MODELS, Source
 from shortrt.compiler.verdicts import Check, Place, Verdict
 from shortrt.errors import CompileError
 
@@ -78,7 +78,7 @@ def first_sound_build(
 def _own_flags(source: Source, target: Target | None) -> tuple[str, ...]:
     if target is None:
         return ()
-    if source.form == "onnx":
+    if source.form in MODELS:
         return target.flags
     return (*target.flags, *_EXACT, *[_FENCED] * target.fenced)
 

@@ -15,7 +15,7 @@ from shortrt.compiler.driver.linked_files import linked_files
 from shortrt.compiler.driver.model_flags import check_model_flags
 from shortrt.compiler.driver.recipes import Kind, Recipe, default_recipes
 from shortrt.compiler.driver.targets import Target, host_cpu
-from shortrt.compiler.frontends.sources import Exported, Source, open_source
+from shortrt.compiler.frontends.sources import MODELS, Exported, Source, open_source
 from shortrt.compiler.verdicts import CHECKED, ELSEWHERE, NO_REFERENCE, OFF, Check
 from shortrt.errors import ArgumentError, CompileError
 
@@ -38,7 +38,7 @@ class CompilerMissing(CompileError):
 
 
 def build(
-    source: os.PathLike[str] | str | bytes | Exported,
+    source: os.PathLike[str] | str | bytes | Exported | Source,
     target: Target,
     *,
     flags: Iterable[str] = (),
@@ -52,8 +52,8 @@ def build(
     Without a `recipe`, the target's default ones are tried in order until one compiles and passes `check`. With
     `cached_only`, behave as if there were no compiler.
     """
-    opened, flags = source if isinstance(source, Exported) else open_source(source), checked_flags(flags)
-    if opened.form == "onnx":
+    opened, flags = source if isinstance(source, Exported | Source) else open_source(source), checked_flags(flags)
+    if opened.form in MODELS:
         check_model_flags(flags, target, opened.name)
     recipes = [recipe] if recipe else default_recipes(target, _kind(opened), flags)
     check = check if opened.form == "onnx" else NO_REFERENCE
@@ -150,7 +150,7 @@ def _cached(
 
 
 def _kind(source: Source | Exported) -> Kind:
-    return "onnx" if source.form == "onnx" else "mlir"
+    return "onnx" if source.form in MODELS else "mlir"
 
 
 def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shortrt.compiler.driver.flags import flag_name
-from shortrt.compiler.frontends.sources import Source, plain_text
+from shortrt.compiler.frontends.sources import MODELS, Source, plain_text
 
 # Bytecode holds this attribute as text too.
 _OBJECT = re.compile(rb'#hal\.executable\.object\s*<[^"]*"((?:[^"\\]|\\.)*)"')
@@ -29,7 +29,7 @@ def linked_files(source: Source, flags: Sequence[str]) -> Iterator[Path]:
 
 
 def _object_names(source: Source) -> list[str]:
-    if source.form == "onnx":
+    if source.form in MODELS:
         return []
     data = source.content if isinstance(source.content, bytes) else source.content.read_bytes()
     literals = _OBJECT.findall(plain_text(data) if source.form == "text" else data)

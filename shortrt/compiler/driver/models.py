@@ -1,4 +1,4 @@
-"""From an ONNX model to a .vmfb, in the child process."""
+"""From a model to a .vmfb, in the child process."""
 
 import io
 from collections import Counter
@@ -20,6 +20,7 @@ from shortrt.compiler.driver.model_flags import asks_for_traces, kernel_target
 from shortrt.compiler.driver.toolchain import Toolchain
 from shortrt.compiler.failures import RecipeFailed
 from shortrt.compiler.frontends.onnx.importing import import_onnx
+from shortrt.compiler.frontends.recorded import import_recorded
 from shortrt.compiler.graph.core import Options
 from shortrt.kernels.targets.table import machine_for
 
@@ -30,7 +31,10 @@ def compile_model(job: Job, announce: Callable[[str], None]) -> Built:
     machine = recipe.machine or machine_for(kernel_target(job.target, job.flags))
     announce("importing")
     options = Options(recipe.simplify and not traces, None if machine.gpu else recipe.machine, machine, by_node=traces)
-    graph, interface = import_onnx(job.source.content, job.shapes or None, options)
+    if job.source.form == "recorded":
+        graph, interface = import_recorded(job.source.content, options)
+    else:
+        graph, interface = import_onnx(job.source.content, job.shapes or None, options)
     announce("planning")
     entry = write_entry(graph, interface, machine, traces)
     flags = tuple(flag for flag in job.flags if flag != BF16 and flag_name(flag) != flag_name(TRACE))

@@ -20,6 +20,7 @@ from shortrt.compiler.driver.diagnostics import UNKNOWN_CHIP, condense, unknown_
 from shortrt.compiler.driver.endings import cause, was_killed
 from shortrt.compiler.driver.jobs import STAGE, Built, Job, Killed
 from shortrt.compiler.failures import RecipeFailed, foreign_call
+from shortrt.compiler.frontends.sources import MODELS
 from shortrt.errors import ArgumentError, CompileError, Error
 
 DEFAULT_SECONDS = 1800
@@ -62,7 +63,7 @@ def time_limit() -> float:
 def run(job: Job, started: float | None = None) -> Built:
     """The .vmfb for a job. Its time counts from the `time.monotonic()` at which the work on its source `started`."""
     started, limit = started or time.monotonic(), time_limit()
-    command = python_command(_START if job.source.form == "onnx" else _WITHOUT_NUMPY + _START)
+    command = python_command(_START if job.source.form in MODELS else _WITHOUT_NUMPY + _START)
     pipe = subprocess.PIPE
     try:
         child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | _ENVIRONMENT)

@@ -7,6 +7,7 @@ import sys
 
 from shortrt.compiler.driver.jobs import STAGE, Built, Failed, Job
 from shortrt.compiler.driver.process import follow_parent
+from shortrt.compiler.frontends.sources import MODELS
 from shortrt.errors import Error, require
 
 _OBJECTS = 1_000_000  # between two searches for garbage, which would else take a quarter of the time
@@ -37,8 +38,8 @@ def _announce(stage: str) -> None:
 
 def _compile(job: Job) -> Built:
     """Each kind of source has heavy imports of its own."""
-    if job.source.form == "onnx":
-        require("onnxscript", "onnx")
+    if job.source.form in MODELS:
+        require(*(("onnxscript", "onnx") if job.source.form == "onnx" else ("onnx_ir", "llm")))
         from shortrt.compiler.driver.models import compile_model
 
         return compile_model(job, _announce)

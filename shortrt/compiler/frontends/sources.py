@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from shortrt.errors import ArgumentError, CompileError
 
-Form = Literal["text", "bytecode", "onnx"]
+Form = Literal["text", "bytecode", "onnx", "recorded"]
+MODELS = ("onnx", "recorded")  # the forms that become a graph
 
 _HEAD = 512
 _MARKS = (

@@ -218,7 +218,7 @@ class Graph:
     def own(
         self,
         operator: str,
-        inputs: Sequence[Value],
+        inputs: Sequence[Value | None],
         formulas: Sequence[Size],
         element: DType,
         shape: Sequence[Size],
@@ -226,15 +226,25 @@ class Graph:
         **details: Any,
     ) -> Value:
         """The result of one of shortrt's own operators, which docs/architecture.md lists."""
+        return self.own_many(operator, inputs, formulas, [(element, shape)], **details)[0]
+
+    def own_many(
+        self,
+        operator: str,
+        inputs: Sequence[Value | None],
+        formulas: Sequence[Size],
+        results: Sequence[tuple[DType, Sequence[Size]]],
+        /,
+        **details: Any,
+    ) -> list[Value]:
         formulas = tuple(map(sizes.normal, formulas))
         read = [(each, self.origins[each]) for each in sizes.symbols_in(formulas) if each in self.origins]
-        node = Node(OWN, operator, [*inputs, *(origin.value for _, origin in read)])
+        node = Node(OWN, operator, [*inputs, *(origin.value for _, origin in read)], num_outputs=len(results))
         symbols = tuple((each, origin.position, origin.is_element) for each, origin in read)
         node.meta.update(formulas=formulas, symbols=symbols, details=details)
-        declare(node.outputs[0], element, shape)
-        (result,) = self._insert(node)
-        assert result is not None
-        return result
+        for value, (element, shape) in zip(node.outputs, results, strict=True):
+            declare(value, element, shape)
+        return [value for value in self._insert(node) if value is not None]
 
     def variable(self, element: DType | type, shape: Sequence[Size]) -> Value:
         """An input for a new body."""

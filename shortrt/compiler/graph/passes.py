@@ -31,6 +31,7 @@ from shortrt.compiler.graph.costs import costs
 from shortrt.compiler.graph.folding import fold
 from shortrt.compiler.graph.inference import ELEMENTWISE, as_stated, infer
 from shortrt.compiler.graph.operators.bodies import BODIES, settle
+from shortrt.compiler.graph.operators.decoders import LAYERS, RECORDED
 from shortrt.compiler.graph.operators.functions import expand_function
 from shortrt.compiler.graph.operators.quantization import pool_levels
 from shortrt.compiler.graph.operators.randomness import BITS, draw_bits
@@ -38,7 +39,7 @@ from shortrt.compiler.graph.operators.reductions import ACCUMULATING, REDUCTIONS
 from shortrt.compiler.graph.operators.refusals import refuse_leftovers
 from shortrt.compiler.graph.operators.shaping import reshape
 from shortrt.compiler.graph.operators.table import AFTER_SELECTION, REPAIRS, REPLACEMENTS, Rewrite, is_handled
-from shortrt.compiler.graph.patterns import simplify
+from shortrt.compiler.graph.selection.decoders import select_decoder_layers
 from shortrt.compiler.graph.selection.gpus import select_layers
 from shortrt.compiler.graph.selection.selector import select_kernels
 from shortrt.errors import CompileError
@@ -68,6 +69,7 @@ def prepare(model: ir.Model, options: Options, trusts_stated: bool) -> Graph:
     graph.prune()
     draw_bits(graph)
     graph.costs = costs(graph)
+    select_decoder_layers(graph)
     if options.machine:
         select_kernels(graph, options.machine)
     elif graph.workgroups and not options.by_node:
@@ -131,6 +133,8 @@ def _visit(graph: Graph, node: Node) -> Sequence[Value | None]:
 def _rewritten(graph: Graph, node: Node) -> Result:
     if (name := kind(node)) in BODIES:
         return BODIES[name](graph, node)
+    if node.domain == RECORDED:
+        return LAYERS[node.op_type](graph, node)
     while node.inputs and node.inputs[-1] is None:
         node.resize_inputs(len(node.inputs) - 1)
     while len(node.outputs) > 1 and not node.outputs[-1].name:
@@ -147,6 +151,8 @@ def _rewritten(graph: Graph, node: Node) -> Result:
             if result is None and (names is None or name in names):
                 result = _once(graph, node, repair)
     if result is None and graph.options.simplifies:
+        from shortrt.compiler.graph.patterns import simplify  # whose library is slow to import
+
         result = simplify(graph, node)
     return _twin(graph, node) if result is None else result
 

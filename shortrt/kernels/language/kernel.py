@@ -73,7 +73,8 @@ class Kernel(Code):
         self.outputs: list[Buffer] = []
         self.checks: list[tuple[Value, str]] = []
         self._stack: list[str] = []
-        self._shared: dict[int, Pointer] = {}
+        self._shared: dict[tuple[int, int], Pointer] = {}
+        self.may_idle = False  # It often has no items, so the host looks before it dispatches.
         self.workers = Value(self, "%workers", "index")  # the threads of a CPU device
         self.threads, self.shared_bytes = THREADS, 0  # of a GPU's workgroup
 
@@ -131,10 +132,10 @@ class Kernel(Code):
             if a != b:
                 self.require(self.compare("eq", a, b), "the sizes of the inputs do not fit one another")
 
-    def stack(self, floats: int, shared: bool = False) -> Pointer:
-        """Uninitialised memory of an item's own, on a CPU. All who ask for as much that is `shared` get the same."""
+    def stack(self, floats: int, shared: int = 0) -> Pointer:
+        """Uninitialised memory of an item's own, on a CPU. All who ask for as much under one number share it."""
         if shared:
-            return self._shared.get(floats) or self._shared.setdefault(floats, self.stack(floats))
+            return self._shared.get(key := (floats, shared)) or self._shared.setdefault(key, self.stack(floats))
         base = self.fresh(ADDRESS)
         self._stack.append(f"""{base}_size = arith.constant {floats} : i64
             {base} = "llvm.alloca"({base}_size) <{{elem_type = f32, alignment = 64}}> : (i64) -> {ADDRESS}""")

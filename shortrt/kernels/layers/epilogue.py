@@ -11,7 +11,6 @@ from shortrt.kernels.language.kernel import Buffer, Kernel, Tensor
 from shortrt.kernels.language.pointers import WIDTHS
 from shortrt.kernels.language.values import Code, Index, Value, unravel
 from shortrt.kernels.layers import levels
-from shortrt.kernels.weights.types import Weight
 
 _LINE = 64  # bytes in a cache line
 _BRIEF = 6  # instructions
@@ -52,7 +51,7 @@ class Epilogue:
     source: str
     steps: list[Step] = field(default_factory=list)
     scalars: dict[str, float] = field(default_factory=dict)
-    channels: dict[str, Array | Weight] = field(default_factory=dict)  # along the last axis
+    channels: dict[str, Array] = field(default_factory=dict)  # along the last axis
     tensors: dict[str, Tensor] = field(default_factory=dict)
     element: str = "f32"  # of the result
     tables: dict[str, Array] = field(default_factory=dict)  # of bytes, whose addresses the steps get
@@ -82,8 +81,7 @@ class Output:
 
     def __init__(self, k: Kernel, shape: Sequence[Index], epilogue: Epilogue) -> None:
         self._k, self._epilogue, self._width = k, epilogue, shape[-1]
-        weights = {name: each if isinstance(each, Weight) else Weight(each) for name, each in epilogue.channels.items()}
-        self._channels = {name: (weight, weight.bind(k)) for name, weight in weights.items()}
+        self._channels = {name: k.constant(row) for name, row in epilogue.channels.items()}
         self._tensors = {name: k.input(tensor) for name, tensor in epilogue.tensors.items()}
         self._tables = {name: k.constant(table, "u8").base for name, table in epilogue.tables.items()}
         for buffer in self._tensors.values():
@@ -119,6 +117,6 @@ class Output:
         offset = row * self._width + column
         if not x.is_float and x.element != self._epilogue.element:  # whole sums, unless they are the result as they are
             x, others = x.cast("sitofp", "f32"), {name: y.cast("sitofp", "f32") for name, y in others.items()}
-        loaded = {name: weight.vector(pointer, column, count) for name, (weight, pointer) in self._channels.items()}
+        loaded = {name: (pointer + column).load(count) for name, pointer in self._channels.items()}
         loaded |= {name: self._load(buffer, row, column, count) for name, buffer in self._tensors.items()}
         (self._pointer + offset).store(self._epilogue.evaluate(self._k, x, {**loaded, **self._tables, **others}), count)

@@ -19,7 +19,6 @@ from shortrt.kernels.layers.product import dot_for
 from shortrt.kernels.layers.window import slide, tap_offsets
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packing import into_panels
-from shortrt.kernels.weights.types import Weight
 
 _FEW_BYTES, _SHARERS = 64 << 10, 12  # Of more weights, this many lines each fetch a part of the next panel.
 _LINES_IN_A_RUN = 48  # of a worker, for which it pays to compute the first window's lines once more
@@ -48,8 +47,7 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
     likely = width if isinstance(width, int) else 4 if columns >= 3 * k.lanes else 8
     factor = Panels(k, patches.grouped(first.weights), "f32", likely, dot_for(x.element, first.weights))
     sharers = _SHARERS if factor.nbytes > _FEW_BYTES else 0
-    rows = {name: Weight(array) for name, array in first.epilogue.channels.items() if not isinstance(array, Weight)}
-    channels = {name: weight.bind(k) for name, weight in rows.items()}
+    channels = {name: k.constant(row) for name, row in first.epilogue.channels.items()}
     span, taps, panels = factor.width, math.prod(window.sizes), math.ceil(columns / factor.width)
     filters = k.constant(into_panels(second.weights.reshape(taps, columns), span))
     output = Output(k, [batch, down, across, columns], second.epilogue)
@@ -80,7 +78,7 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
         start, row = lines + number % reach * line, number - window.before[0]
         inside = k.select(k.compare("ult", row, height), width, 0)
         loaded = [
-            {name: rows[name].vector(channels[name], left + at, count) for name in rows} for at, count in vectors()
+            {name: (row + (left + at)).load(count) for name, row in channels.items()} for at, count in vectors()
         ]
         for top in k.range(0, inside, factor.rows):
             found = patches.along([image, row], [k.at_most(top + r, width - 1) for r in range(factor.rows)])

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import Pointer
@@ -11,6 +12,34 @@ from shortrt.kernels.layers.sums import summing
 from shortrt.kernels.targets.machine import Machine
 
 RUN = 128  # pixels that stay in the cache for a second pass
+
+
+class Norm(NamedTuple):
+    """One that another kernel applies as it reads a row."""
+
+    gain: Tensor | None
+    bias: Tensor | None
+    epsilon: float
+    centered: bool
+
+
+def normalized(k: Kernel, norm: Norm | None, width: int) -> Callable[[Pointer], Callable[..., Value]]:
+    """`reader(row)(column, count)` gives a vector of the normalised row."""
+    if norm is None:
+        return lambda row: lambda column, count=None: (row + column).load(count)
+    gain, bias = (k.input(each).pointer if each else None for each in (norm.gain, norm.bias))
+
+    def read(row: Pointer) -> Callable[..., Value]:
+        center, factor = statistics(k, row, width, norm.epsilon, norm.centered)
+
+        def load(column: Index, count: "Index | None" = None) -> Value:
+            x = ((row + column).load(count) - center) * factor
+            x = x * (gain + column).load(count) if gain else x
+            return x + (bias + column).load(count) if bias else x
+
+        return load
+
+    return read
 
 
 def statistics(k: Kernel, row: Pointer, width: Index, epsilon: float, centered: bool) -> tuple[Value, Value]:

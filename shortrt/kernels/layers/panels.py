@@ -43,6 +43,8 @@ class Place(NamedTuple):
     down: Value
     sharers: int
     top: Value  # the number of its first row
+    stop: Index = 0  # the number after the last row that has these weights
+    matrix: Index = 0  # if there are several
 
 
 class Factor(Protocol):
@@ -81,11 +83,12 @@ def accumulate(
     stride: Index = 1,
     ahead: tuple[Pointer, int] | None = None,
     dot: Dot | None = None,
+    pitch: int = 0,
 ) -> None:
     """The inner loop of a product: sums[row, vector] += rows[row][i * stride] * panel[i, vector], for each i.
 
     With `ahead` = (pointer, n), n * depth elements are meanwhile fetched from there into the cache. With a `dot`, each
-    of the `depth` steps takes a word's terms.
+    of the `depth` steps takes a word's terms. `pitch` is the length of the panel's rows, if that is more than is read.
     """
     vectors = len(sums) // len(rows)
     if dot and dot.has_squares(k.machine) and len(rows) > 1:
@@ -102,7 +105,7 @@ def accumulate(
                 for at, weight in enumerate(words, r * vectors):
                     sums[at] = dot.add(word, weight, sums[at])
             return
-        weights = [(panel + (i * vectors + v) * k.lanes).load() for v in range(vectors)]
+        weights = [(panel + (i * (pitch or vectors * k.lanes) + v * k.lanes)).load() for v in range(vectors)]
         for r, row in enumerate(rows):
             factor = (row + i * stride).read()
             for v, weight in enumerate(weights):

@@ -3,9 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from shortrt.dtypes import Array
 from shortrt.kernels.language.kernel import Kernel, Tensor
@@ -15,10 +12,7 @@ from shortrt.kernels.layers.dots import Dot
 from shortrt.kernels.layers.epilogue import Epilogue, Output
 from shortrt.kernels.layers.pairs import Pairs, suits_pairs
 from shortrt.kernels.layers.panels import Factor, Panels, Place, Repacked, Row
-from shortrt.kernels.layers.rows import Rows
 from shortrt.kernels.targets.machine import Machine
-from shortrt.kernels.weights.packed import Packed
-from shortrt.kernels.weights.types import Weight
 
 # `locate(rows)[r](piece)` points at `groups * depth` elements. Each of the rows equals the last or follows it.
 Locate = Callable[[Sequence[Value]], Sequence[Row]]
@@ -31,14 +25,6 @@ _MANY_TILES = 32  # of rows, enough to share out by themselves
 
 def in_rows(pointer: Pointer, length: Index) -> Locate:
     return lambda rows: [lambda _, row=row: pointer + row * length for row in rows]
-
-
-class Part(NamedTuple):
-    """One result of a product. Its epilogue starts from the product with `weight`, and may name those with `others`."""
-
-    weight: Weight | Packed
-    epilogue: Epilogue
-    others: Mapping[str, Weight | Packed] = {}
 
 
 class Tiles:
@@ -95,7 +81,7 @@ class Tiles:
             top = item * tile
             found = staged(pairs, top, k.stack(pairs.room), k.lift(1, "i1")) if pairs else located(top)
             for panel in k.range(0, panels):
-                self._tile(Place(found, panel // self._per_group, panel, panel, item, 0, top))
+                self._tile(Place(found, panel // self._per_group, panel, panel, item, 0, top, rows))
             return
         block, panel, down = unravel(item, self._grid)
         sharers = height if isinstance(height, int) else self._per_block
@@ -108,7 +94,7 @@ class Tiles:
                 found = staged(pairs, top, room + down * pairs.room, is_new)
             else:
                 found = located(top)
-            self._tile(Place(found, panel // self._per_group, panel, next_panel, down, sharers, top))
+            self._tile(Place(found, panel // self._per_group, panel, next_panel, down, sharers, top, rows))
 
     def _is_low(self, top: Value) -> Value:
         return self._k.compare("sle", self._rows - top, _FEWEST_ROWS)
@@ -126,7 +112,7 @@ class Tiles:
         k, width, columns = self._k, self._first.width, self._first.columns
         left = place.panel % self._per_group * width
         most = len(place.rows)  # A tall tile is often far from full.
-        for row in range(most) if most <= _MOST_UNROLLED else k.up_to(self._rows - place.top, most):
+        for row in range(most) if most <= _MOST_UNROLLED else k.up_to(place.stop - place.top, most):
             for line in range(0, width, self._output.line):
                 self._output.prefetch(place.top + row, place.group * columns + left + line)
         finished = {name: factor.multiply(place) for name, factor in self._factors.items()}
@@ -141,7 +127,7 @@ class Tiles:
                 is_ragged = 0 < columns % width < column + k.lanes
                 store(r, k.at_most(place.top + r, self._rows - 1), column, is_ragged)
             return
-        for row in k.up_to(self._rows - place.top, most):
+        for row in k.up_to(place.stop - place.top, most):
             for start in k.range(0, k.at_most(width, columns - left) if columns % width else width, k.lanes):
                 store(row, place.top + row, start, is_ragged=columns % k.lanes != 0)
 
@@ -155,26 +141,18 @@ def multiply(k: Kernel, results: Sequence[Tiles], locate: Locate, first: Callabl
     return k
 
 
-def dense(machine: Machine, x: Tensor, *parts: Part) -> Kernel:
-    """x[..., depth] times the transpose of each part's weight[columns, depth].
+def dense(machine: Machine, x: Tensor, weights: Array, epilogue: Epilogue) -> Kernel:
+    """x[..., depth] times the transpose of weights[columns, depth]. Both may be the integers of a `Dot`.
 
-    On a CPU, a weight of the program may be [groups, columns, depth] for x[..., groups * depth], each group on its own.
-    There `x` and such a weight may also be the integers of a `Dot`.
+    The weights may also be [groups, columns, depth] for x[..., groups * depth], each group on its own.
     """
     k = Kernel("dense", machine)
     pointer, (*positions, length) = k.input(x)
-    rows, results = product(positions), []
-    for weight, epilogue, others in parts:
-        weights = {name: each for name, each in {epilogue.source: weight, **others}.items() if isinstance(each, Weight)}
-        packs = not machine.gpu and all(isinstance(each.home, np.ndarray) for each in weights.values())
-        is_alone = len(parts) == len(weights) == 1  # `Pairs` scale the rows for their own weights
-        factors = {
-            name: _panels(k, each, rows, x, is_alone) if packs else Rows(k, each, rows)
-            for name, each in weights.items()
-        }
-        k.require_equal([length], [factors[epilogue.source].groups * weight.length])
-        results.append(Tiles(k, positions, factors, epilogue, may_be_few=True))
-    return multiply(k, results, in_rows(pointer, length))
+    grouped = weights.reshape(-1, 1, *weights.shape[-2:]).swapaxes(-1, -2)
+    factor = packed_factor(k, grouped, "f32", product(positions), x.element, may_pair=True)
+    k.require_equal([length], [factor.groups * weights.shape[-1]])
+    tiles = Tiles(k, positions, {epilogue.source: factor}, epilogue, may_be_few=True)
+    return multiply(k, [tiles], in_rows(pointer, length))
 
 
 def repacked_dense(machine: Machine, x: Tensor, weights: Repacked, epilogue: Epilogue) -> Kernel:
@@ -197,9 +175,3 @@ def packed_factor(k: Kernel, weights: Array, element: str, rows: Index, given: s
     if is_plain and suits_pairs(k.machine, rows, pieces * depth, columns):
         return Pairs(k, weights[0], rows)
     return Panels(k, weights, element, rows, dot_for(given, weights))
-
-
-def _panels(k: Kernel, weight: Weight, rows: Index, x: Tensor, is_alone: bool) -> Factor:
-    array = np.asarray(weight.home)
-    grouped = array.reshape(-1, 1, *array.shape[-2:]).swapaxes(-1, -2)
-    return packed_factor(k, grouped, weight.type.element, rows, x.element, is_alone)

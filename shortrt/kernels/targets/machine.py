@@ -20,6 +20,7 @@ class Instructions(NamedTuple):
     short_pairs: str = ""  # sums of two i16 times i16, as i32
     byte_pairs: str = ""  # sums of two u8 times i8, as i16 that saturate
     byte_signs: str = ""  # each i8 with the sign of another
+    pick_bytes: str = ""  # for each byte, the one that it names among the 16 around it in another vector
     pick_words: str = ""  # for each of 16 lanes, the i32 that it names in two such vectors
     square_root: str = ""  # correctly rounded, where LLVM would choose an estimate
     pause: str = ""  # for a thread that spins

@@ -22,13 +22,20 @@ def _x86(lanes: int, registers: int, **names: str) -> Machine:
 
 
 def _arm(**names: str) -> Machine:
+    names["pick_bytes"] = "tbl1"
     return Machine(4, 32, instructions=Instructions(**{key: f"llvm.aarch64.neon.{x}" for key, x in names.items()}))
 
 
-_AVX2 = {"short_pairs": "avx2.pmadd.wd", "byte_pairs": "avx2.pmadd.ub.sw", "byte_signs": "avx2.psign.b"}
+_AVX2 = {
+    "short_pairs": "avx2.pmadd.wd",
+    "byte_pairs": "avx2.pmadd.ub.sw",
+    "byte_signs": "avx2.psign.b",
+    "pick_bytes": "avx2.pshuf.b",
+}
 _AVX512 = {
     "short_pairs": "avx512.pmaddw.d.512",
     "byte_pairs": "avx512.pmaddubs.w.512",
+    "pick_bytes": "avx512.pshuf.b.512",
     "pick_words": "avx512.vpermi2var.d.512",
 }
 _AVX512_VNNI = {**_AVX512, "dot_bytes": "avx512.vpdpbusd.512"}

@@ -9,7 +9,7 @@ import numpy as np
 from shortrt.dtypes import TO_MLIR, Array
 from shortrt.kernels.weights.blocks import Fields, narrow_numbers
 from shortrt.kernels.weights.packing import pack_fields
-from shortrt.kernels.weights.types import GROUP, LONGEST_BLOCK, WeightType, affine_type
+from shortrt.kernels.weights.types import GROUP, LONGEST_BLOCK, PANEL, WeightType, affine_type
 
 SHORTEST_BLOCK = GROUP // 2
 
@@ -47,14 +47,14 @@ class Affine(NamedTuple):
         """The length of a packed row, which is whole groups."""
         return self.length + -self.length % GROUP
 
-    def packed(self, lanes: int) -> tuple[WeightType, Array]:
+    def packed(self) -> tuple[WeightType, Array]:
         """For a matrix whose block is a multiple of the shortest: the smallest type that holds it, and its words."""
         bits, block = max(self.bits, 4), math.gcd(self.block, self.depth, LONGEST_BLOCK)
-        panels = math.ceil(len(self.data) / lanes)
+        panels = math.ceil(len(self.data) / PANEL)
 
         def fitted(field: Array, repeats: int, count: int) -> Array:
             field = (field.repeat(repeats, 1) if repeats > 1 else field)[:, :count]
-            return np.pad(field, [(0, panels * lanes - len(field)), (0, count - field.shape[1])])
+            return np.pad(field, [(0, panels * PANEL - len(field)), (0, count - field.shape[1])])
 
         scales, zeros = (fitted(x, self.block // block, self.depth // block) for x in (self.scales, self.zeros))
         scales, has_zeros = _narrowest(scales), not (self.zeros == 2 ** (bits - 1)).all()
@@ -63,7 +63,7 @@ class Affine(NamedTuple):
         fields = Fields(
             scales, fitted(unpacked(self.data, self.bits), 1, self.depth), None, zeros if has_zeros else None
         )
-        data = pack_fields(kind, fields, panels, lanes)
+        data = pack_fields(kind, fields, panels)
         return kind, np.pad(data, (0, -len(data) % 4)).view(np.int32)
 
 

@@ -44,6 +44,16 @@ def q5_1(blocks: Array) -> Fields:
     return Fields(blocks[:, :4] ^ _NEGATED_SECOND, _five_bits(blocks[:, 4:]))
 
 
+def q2_k(blocks: Array) -> Fields:
+    return Fields(blocks[:, 80:], narrow_numbers(blocks[:, 16:80], 2, 32), blocks[:, :16].reshape(-1, 8, 2))
+
+
+def q3_k(blocks: Array) -> Fields:
+    levels = narrow_numbers(blocks[:, 32:96], 2, 32) | narrow_numbers(blocks[:, :32], 1, 32) << 2
+    factors = narrow_numbers(blocks[:, 96:104], 4, 8) | narrow_numbers(blocks[:, 104:108], 2, 4) << 4
+    return Fields(blocks[:, 108:], levels, (factors - 32).reshape(-1, 8, 2))
+
+
 def q4_k(blocks: Array) -> Fields:
     return Fields(blocks[:, :4], narrow_numbers(blocks[:, 16:], 4, 32), _six_bit_factors(blocks[:, 4:16]))
 
@@ -56,6 +66,15 @@ def q5_k(blocks: Array) -> Fields:
 def q6_k(blocks: Array) -> Fields:
     levels = narrow_numbers(blocks[:, :128], 4, 64) | narrow_numbers(blocks[:, 128:192], 2, 32) << 4
     return Fields(blocks[:, 208:], levels, blocks[:, 192:208].reshape(-1, 8, 2))
+
+
+def iq4_xs(blocks: Array) -> Fields:
+    factors = narrow_numbers(blocks[:, 4:8], 4, 1) | narrow_numbers(blocks[:, 2:4], 2, 1) << 4
+    return Fields(blocks[:, :2], narrow_numbers(blocks[:, 8:], 4, 16), (factors - 32).reshape(-1, 8, 1))
+
+
+def mxfp4(blocks: Array) -> Fields:
+    return Fields(blocks[:, :1], narrow_numbers(blocks[:, 1:], 4, 16))
 
 
 def _five_bits(data: Array) -> Array:

@@ -1,6 +1,6 @@
 """Weights that were laid out ahead of time, and how a kernel reads them. Every number keeps its value.
 
-A panel is as many columns as a vector has lanes. It is a run of blocks, and in a block each field is stored for all the
+A panel is 16 columns, for every device. It is a run of blocks, and in a block each field is stored for all the
 columns in turn. A quantised block has its scales, perhaps a minimum or zeros, and then groups of 32 levels. Each may
 begin with whole numbers that multiply the scale and the minimum. A word has a byte for each of four levels.
 """
@@ -12,90 +12,135 @@ from typing import NamedTuple
 from shortrt.kernels.language.kernel import Kernel, Tensor
 from shortrt.kernels.language.pointers import WIDTHS, Pointer
 from shortrt.kernels.language.values import Index, Value
-from shortrt.kernels.weights.types import GROUP, WeightType
+from shortrt.kernels.weights.packing import EACH_BYTE
+from shortrt.kernels.weights.types import GROUP, PANEL, WeightType
 
 _AHEAD = 64  # bytes of a column that weights are prefetched by; the hardware's own prefetcher stops at each page's end
-STREAMS = 4  # panels that one row meets together, since a core reads several places faster than one
-_EACH_BYTE = 0x01010101
 
 
 class Packed(NamedTuple):
-    """A matrix [columns, length] in a tensor of words."""
+    """A matrix [columns, length] in a tensor of words, or several such in turn."""
 
     home: Tensor
     type: WeightType
     columns: int
     length: int
 
-    def bind(self, k: Kernel) -> Callable[..., "Panel"]:
-        """A function from a panel's number, and perhaps one of its lanes, to that panel."""
-        start, size = k.input(self.home).pointer.view("u8"), -(-self.length // self.type.block) * self.type.stride
-        last = (self.columns - 1) // k.lanes
-        return lambda number, lane=None: Panel(start + k.at_most(number, last) * (size * k.lanes), self.type, lane)
+
+class Columns:
+    """A kernel's way to them. Columns beyond the last panel repeat that."""
+
+    def __init__(self, k: Kernel, weight: Packed) -> None:
+        self._k, self._weight, self._start = k, weight, k.input(weight.home).pointer.view("u8")
+
+    def vectors(self, first: Value, count: int, matrix: Index = 0) -> list["Panel"]:
+        """Some vectors of columns, of which the first begins at a multiple of all their lanes."""
+        lanes = self._k.lanes
+        return [self._panel(first + at, matrix, lanes, at % PANEL == 0) for at in range(0, count * lanes, lanes)]
+
+    def single(self, column: Value) -> "Panel":
+        return self._panel(column, 0, 1, True)
+
+    def _panel(self, column: Value, matrix: Index, lanes: int, leads: bool) -> "Panel":
+        _, kind, columns, length = self._weight
+        number = self._k.at_most(column // PANEL, (columns - 1) // PANEL)
+        start = self._start + (matrix * kind.matrix_bytes(columns, length) + number * kind.matrix_bytes(PANEL, length))
+        return Panel(start, kind, 0 if lanes == PANEL else column % PANEL, lanes, leads)
 
 
 class Group(NamedTuple):
     scales: list[Value]
-    minimum: Value | None
+    minimums: list[Value]  # none, one, or one for each scale
     zeros: list[Value]  # one for each scale, if they are stored
-    levels: Callable[[int, Index], Value]  # of one of its two halves, one of the four words
+    levels: Callable[[Index], Value]  # one of its eight words
 
 
 @dataclass(frozen=True)
 class Panel:
+    """Some columns of one, as the lanes of a vector."""
+
     start: Pointer
     type: WeightType
-    lane: Value | None = None  # to read one column alone
+    column: Index
+    lanes: int
+    leads: bool  # It prefetches for the other vectors of its panel.
 
     def _field(self, offset: Index, element: str) -> Value:
-        place = (self.start + offset * self.start.code.lanes).view(element)
-        return place.load() if self.lane is None else (place + self.lane).read()
+        return ((self.start + offset * PANEL).view(element) + self.column).load(lanes=self.lanes)
 
     def after(self, count: Index) -> "Panel":
         """Without its first numbers, which are whole blocks."""
-        return replace(self, start=self.start + count // self.type.block * (self.type.stride * self.start.code.lanes))
+        return replace(self, start=self.start + count // self.type.block * (self.type.stride * PANEL))
 
     def prefetch(self, block: Index, group: Index = 0) -> None:
-        size, ahead = (count * self.start.code.lanes for count in (self.type.stride, _AHEAD))
-        for line in range(0, size // self.type.groups, 64):
-            (self.start + (block * size + group * (size // self.type.groups) + (ahead + line))).prefetch()
+        size = self.type.stride * PANEL
+        for line in range(0, size // self.type.groups * self.leads, 64):
+            (self.start + (block * size + group * (size // self.type.groups) + (_AHEAD * PANEL + line))).prefetch()
+
+    def pair(self, block: Index, at: int) -> Value:
+        """Two of bf16 share a word, from which one instruction widens either."""
+        return self._field(block * self.type.stride + at * 4, "i32")
 
     def float(self, block: Index, at: int) -> Value:
-        """Two of bf16 share a word, from which one instruction widens either."""
-        kind, start = self.type, block * self.type.stride
+        kind = self.type
         if kind.element != "bf16":
-            return self._field(start + at * kind.bits // 8, kind.element)
-        word = self._field(start + at // 2 * 4, "i32")
+            return self._field(block * kind.stride + at * kind.bits // 8, kind.element)
+        word = self.pair(block, at // 2)
         return (word & -(1 << 16) if at % 2 else word << 16).cast("bitcast", "f32")
 
     def group(self, block: Index, number: Index) -> Group:
-        k, kind, start = self.start.code, self.type, block * self.type.stride
+        kind, start = self.type, block * self.type.stride
         width, count = WIDTHS[kind.scale_type], kind.own_scales + kind.has_minimum
-        scales = [self._field(start + at * width, kind.scale_type) for at in range(count)]
-        minimum, first_zero = scales.pop() if kind.has_minimum else None, start + count * width
+        floats = [self._scale(start + at * width) for at in range(count)]
+        scales, minimums = floats[: kind.own_scales], floats[kind.own_scales :]
         places = [at * WIDTHS[kind.zero_type] for at in range(kind.own_scales)] if kind.zero_type else []
-        zeros = [self._field(first_zero + at, kind.zero_type) for at in places]
+        zeros = [self._field(start + count * width + at, kind.zero_type) for at in places]
         start = start + kind.head + number * (kind.factors + 4 * kind.bits)
         if kind.factors:
-            factors = [self._field(start + at, "i8").cast("sitofp", "f32") for at in range(kind.factors)]
-            scales, minimum = [scales[0] * x for x in factors[: kind.scales]], minimum and minimum * factors[-1]
+            whole = [self._field(start + at, "u8" if kind.joins_factors else "i8") for at in range(kind.factors)]
+            if kind.joins_factors:
+                whole = [*(x & 15 for x in whole), *(x >> 4 for x in whole)]
+            factors = list(map(as_float, whole))
+            scales = [scales[0] * x for x in factors[: kind.scales]]
+            minimums = [minimums[0] * x for x in factors[kind.scales :]]
+        return Group(scales, minimums, zeros, lambda at: self._levels(start + kind.factors, at))
 
-        def word(at: Index) -> Value:
-            return self._field(start + kind.factors + at * 4, "i32")
+    def _scale(self, offset: Index) -> Value:
+        k, x = self.start.code, self._field(offset, self.type.scale_type)
+        if x.is_float:
+            return x
+        return k.select(k.compare("ult", x, 2), (x + 1) << 21, (x - 1) << 23).cast("bitcast", "f32")
 
-        def levels(half: int, at: Index) -> Value:
-            j = at + 4 * half
-            if kind.bits == 8:
-                return word(j)
-            low, extra = word(at) >> 4 * half & 15 * _EACH_BYTE, kind.bits - 4
-            if not extra:
-                return low
-            high, place, mask = word(4 + j * extra // 8), j * extra % 8, ((1 << extra) - 1 << 4) * _EACH_BYTE
-            if isinstance(place, int):
-                return low | (high >> place - 4 if place > 4 else high << 4 - place) & mask
-            return low | high >> k.integer(place) << 4 & mask
+    def _levels(self, start: Index, at: Index) -> Value:
+        kind, low = self.type, self.type.low_bits
+        word = self._bits(start, at, low, 0)
+        if kind.bits > low:
+            word |= self._bits(start + 4 * low, at, kind.bits - low, low)
+        return _looked_up(word, kind.table) if kind.table else word
 
-        return Group(scales, minimum, zeros, levels)
+    def _bits(self, start: Index, at: Index, bits: int, place: int) -> Value:
+        """Of one word of levels, the bits that the packer has narrowed together, from the bit `place` of each byte."""
+        word, shift = self._field(start + at % bits * 4, "i32"), at - at % bits
+        if bits == 8:
+            return word
+        if isinstance(shift, int):
+            moved = word >> shift - place if shift > place else word << place - shift
+        else:
+            moved = word >> word.code.integer(shift) << place
+        return moved & (2**bits - 1 << place) * EACH_BYTE
+
+
+def _looked_up(word: Value, table: tuple[int, ...]) -> Value:
+    """For each byte, which is below 16, that entry of the table."""
+    k, count = word.code, 4 * word.lanes
+    if (name := k.machine.instructions.pick_bytes) and word.lanes == k.lanes:
+        entries = k.op(f"arith.constant dense<{list(table) * (count // 16)}> : vector<{count}xi8>", "i8", count)
+        return k.instruction(name, "i8", count, entries, word.reinterpret("i8", count)).reinterpret("i32", k.lanes)
+    choices = [k.lift(entry * EACH_BYTE, "i32", word.lanes) for entry in table]
+    for bit in range(4):
+        is_set = (word >> bit & EACH_BYTE) * 255
+        choices = [(even ^ odd) & is_set ^ even for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0]
 
 
 def numbers(k: Kernel, panels: list[Panel], length: int, carry: list[Value]) -> Iterator[tuple[Index, list[Value]]]:
@@ -124,15 +169,16 @@ def numbers(k: Kernel, panels: list[Panel], length: int, carry: list[Value]) -> 
 def _widened(k: Kernel, kind: WeightType, group: Group, half: int, j: Index) -> list[Value]:
     """The four numbers of a word."""
     own = half % kind.scales
-    word, scale, zero = group.levels(half, j), group.scales[own], group.zeros[own] if group.zeros else kind.zero
+    word, scale, zero = group.levels(j + 4 * half), group.scales[own], group.zeros[own] if group.zeros else kind.zero
     if isinstance(zero, Value) and not zero.is_float and kind.bits == 4:  # one addition moves all four levels
-        word, zero = word + (16 - zero) * _EACH_BYTE, 16
+        word, zero = word + (16 - zero) * EACH_BYTE, 16
     levels = [(word >> 8 * at & 255).cast("sitofp", "f32") for at in range(4)]
     if isinstance(zero, Value):
         return [(level - as_float(zero)) * scale for level in levels]
     offset = scale * -zero  # exact, since that is a power of two
-    if group.minimum:
-        offset = offset - group.minimum if zero else -group.minimum
+    if group.minimums:
+        minimum = group.minimums[half % len(group.minimums)]
+        offset = offset - minimum if zero else -minimum
     return [k.fma(level, scale, offset) for level in levels]
 
 

@@ -1,25 +1,23 @@
-"""The table of weight types, and weights of floats that are read as they lie."""
+"""The table of weight types."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shortrt.dtypes import Array
-from shortrt.kernels.language.kernel import Kernel, Tensor
-from shortrt.kernels.language.pointers import WIDTHS, Pointer
-from shortrt.kernels.language.values import Index, Value, static
+from shortrt.kernels.language.pointers import WIDTHS
 from shortrt.kernels.weights import blocks
 
 GROUP = 32  # levels
+PANEL = 16  # columns that lie side by side, for vectors of any width
 FLOAT_BLOCK = 8
 LONGEST_BLOCK = 256
-_LINE = 64  # bytes
 
 
 class WeightType(NamedTuple):
     """A number is `scale * (level - zero) - minimum`, or else a float of the type `element`."""
 
-    bits: int  # of a level 4, 5, 6 or 8, or those of a float
+    bits: int  # of a level 2 to 6 or 8, or those of a float
     stored: int = 0  # the bytes of a block in a file
     split: Callable[[Array], blocks.Fields] | None = None  # takes such blocks apart
     zero: int = 0
@@ -28,8 +26,19 @@ class WeightType(NamedTuple):
     scales: int = 1  # in a group
     element: str = ""
     has_factors: bool = True  # or else the groups of a block share its scale
-    scale_type: str = "f16"  # and that of the minimum
+    joins_factors: bool = False  # each scale has a minimum of its own, whose factor is the high half of the byte
+    scale_type: str = "f16"  # and that of the minimum. A u8 is an exponent, with a bias of 128.
     zero_type: str = ""  # if each scale comes with a zero, in place of `zero`
+    table: tuple[int, ...] = ()  # if four bits are not the level itself, the level that they stand for
+
+    @property
+    def level_bits(self) -> int:
+        return max(self.table).bit_length() if self.table else self.bits
+
+    @property
+    def low_bits(self) -> int:
+        """Those of a level that are stored together. The others follow in words of their own."""
+        return 1 << self.bits.bit_length() - 1
 
     @property
     def block(self) -> int:
@@ -38,7 +47,7 @@ class WeightType(NamedTuple):
     @property
     def factors(self) -> int:
         """In a panel, the bytes of one column before a group's levels."""
-        return (self.scales + self.has_minimum) * (self.groups > 1 and self.has_factors)
+        return (self.scales + self.has_minimum - self.joins_factors) * (self.groups > 1 and self.has_factors)
 
     @property
     def own_scales(self) -> int:
@@ -56,13 +65,16 @@ class WeightType(NamedTuple):
         """The same for a whole block."""
         return self.bits if self.element else self.head + self.groups * (self.factors + 4 * self.bits)
 
-    def words(self, columns: int, depth: int, lanes: int) -> int:
-        """The size of a packed matrix, in whole cache lines."""
-        panel_bytes = math.ceil(depth / self.block) * self.stride * lanes
-        lines = math.ceil(math.ceil(columns / lanes) * panel_bytes / _LINE)
-        return lines * _LINE // 4
+    def matrix_bytes(self, columns: int, depth: int) -> int:
+        return math.ceil(columns / PANEL) * PANEL * math.ceil(depth / self.block) * self.stride
 
 
+def _looked_up(values: tuple[int, ...], zero: int, **fields: Any) -> WeightType:
+    return WeightType(4, zero=zero, table=tuple(value + zero for value in values), **fields)
+
+
+_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_TWICE_FLOAT4 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 # By GGUF's names.
 WEIGHT_TYPES = {
     "f32": WeightType(32, element="f32"),
@@ -73,9 +85,14 @@ WEIGHT_TYPES = {
     "q4_1": WeightType(4, 20, blocks.q4_1, has_minimum=True),
     "q5_0": WeightType(5, 22, blocks.q5_0, zero=16),
     "q5_1": WeightType(5, 24, blocks.q5_1, has_minimum=True),
+    "q2_k": WeightType(2, 84, blocks.q2_k, has_minimum=True, groups=8, scales=2, joins_factors=True),
+    "q3_k": WeightType(3, 110, blocks.q3_k, zero=4, groups=8, scales=2),
     "q4_k": WeightType(4, 144, blocks.q4_k, has_minimum=True, groups=8),
     "q5_k": WeightType(5, 176, blocks.q5_k, has_minimum=True, groups=8),
     "q6_k": WeightType(6, 210, blocks.q6_k, zero=32, groups=8, scales=2),
+    "iq4_nl": _looked_up(_NONLINEAR, 128, stored=18, split=blocks.q4_0),
+    "iq4_xs": _looked_up(_NONLINEAR, 128, stored=136, split=blocks.iq4_xs, groups=8),
+    "mxfp4": _looked_up(_TWICE_FLOAT4, 16, stored=17, split=blocks.mxfp4, scale_type="u8"),
 }
 
 
@@ -85,25 +102,3 @@ def affine_type(bits: int, block: int, scale_type: str, zero_type: str) -> Weigh
     if block < GROUP:
         return plain._replace(scales=2)
     return plain._replace(groups=block // GROUP, has_factors=False)
-
-
-class Weight(NamedTuple):
-    """Rows of floats. `home` is an array in the program, or a parameter. A quantised type is always `Packed`."""
-
-    home: Array | Tensor
-    type: WeightType = WEIGHT_TYPES["f32"]
-
-    @property
-    def length(self) -> int:
-        """The numbers in a row."""
-        return static(self.home.shape[-1])
-
-    def bind(self, k: Kernel) -> Pointer:
-        assert self.type.element, "quantised weights must be packed"
-        if isinstance(self.home, Tensor):
-            return k.input(self.home).pointer.view(self.type.element)
-        return k.constant(self.home, self.type.element)
-
-    def vector(self, row: Pointer, column: Index, count: "Index | None" = None) -> Value:
-        """The numbers from a column on, as float32."""
-        return (row + column).load(count)

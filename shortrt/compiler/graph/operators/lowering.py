@@ -14,7 +14,7 @@ from shortrt.compiler.graph.operators.pools import padding, per_axis
 from shortrt.compiler.graph.operators.primitives import combined
 from shortrt.compiler.graph.operators.reductions import AROUND, REDUCTIONS, is_narrow, reduced_axes
 from shortrt.compiler.graph.operators.shaping import SHAPING, reshape
-from shortrt.compiler.graph.operators.tensors import indexed, new_axis, number, run_kernel
+from shortrt.compiler.graph.operators.tensors import empty, indexed, new_axis, number, run_kernel
 from shortrt.compiler.graph.sizes import Size
 from shortrt.dtypes import BITS, TO_MLIR
 from shortrt.kernels.gpu.products import SHORTEST
@@ -123,7 +123,7 @@ def _concatenation(graph: Graph, node: Node) -> Result:
         start = graph.again(node, *operands(node)[:_MOST_PARTS])[0]
         return graph.again(node, start, *operands(node)[_MOST_PARTS:])
     shape, element = dims(node.outputs[0]), dtype(node.outputs[0])
-    axis, whole = attributes(node)["axis"] % len(shape), graph.own("Empty", [], shape, element, shape)
+    axis, whole = attributes(node)["axis"] % len(shape), empty(graph, shape, element)
     starts = itertools.accumulate((dims(x)[axis] for x in operands(node)), initial=0)
     for part, start in zip(operands(node), starts, strict=False):
         corner = [start if each == axis else 0 for each in range(len(shape))]

@@ -18,8 +18,7 @@ from shortrt.dtypes import DType
 from shortrt.kernels.layers.dots import level_type
 from shortrt.kernels.layers.elements import quantization_range
 from shortrt.kernels.layers.epilogue import Epilogue
-from shortrt.kernels.layers.product import Part, dense
-from shortrt.kernels.weights.types import Weight
+from shortrt.kernels.layers.product import dense
 
 _BYTES = (np.int8, np.uint8)
 _STORED = {"u8": np.uint8, "i8": np.int8, "i16": np.int16}
@@ -185,8 +184,8 @@ def integer_product(graph: Graph, node: Node) -> Result:
     rows, a_zero, b_zero = graph.cast(a, np.int32) + a_shift, a_zero + a_shift, b_zero - b_shift
     weights = np.pad(weights.astype(np.int16) - b_shift, [(0, -depth % 4), (0, 0)]).astype(np.int8)
     x = graph.add("Pad", graph.cast(rows if a_shift else a, stored), [0] * (2 * rank(a) - 1) + [-depth % 4])
-    part = Part(Weight(weights.T), Epilogue("", element="i32"))
-    sums: Value = run_kernel(graph, dense, dims(node.outputs[0]), x, part, why="both factors are integers")
+    whole = Epilogue("", element="i32")
+    sums: Value = run_kernel(graph, dense, dims(node.outputs[0]), x, weights.T, whole, why="both factors are integers")
     sums -= a_zero * weights.sum(0, np.int32)
     if (known := constant(b_zero)) is not None and not known.any():
         return sums

@@ -12,9 +12,9 @@ from shortrt.compiler.graph.core import Choice, Graph, Result, constant, dims, d
 from shortrt.compiler.graph.operators.bodies import loop
 from shortrt.compiler.graph.operators.primitives import looked_up, scattered
 from shortrt.compiler.graph.operators.shaping import expand, reshape, take_runs
-from shortrt.compiler.graph.operators.tensors import move_axis
+from shortrt.compiler.graph.operators.tensors import empty, move_axis
 from shortrt.compiler.graph.sizes import Size
-from shortrt.dtypes import BITS, DType
+from shortrt.dtypes import BITS
 from shortrt.kernels.cpu.sorts import insertion, listing, sort
 from shortrt.kernels.gpu.sorts import MERGED_BITS, STRETCH, accumulate, last_of_equals, merge
 from shortrt.kernels.language.kernel import Kernel, Tensor
@@ -41,14 +41,14 @@ def sort_places(graph: Graph, x: Value, count: Size, descending: bool, axis: int
     x = reshape(graph, x, [outer, length, inner])
     is_few = graph.machine is not None and isinstance(count, int) and count <= _MOST_INSERTED
     if is_few and sizes.likely(inner) >= graph.device.lanes // 2:
-        places = _write(graph, insertion, _empty(graph, [outer, count, inner]), x, order)
+        places = _write(graph, insertion, empty(graph, [outer, count, inner]), x, order)
     else:
         rows = reshape(graph, move_axis(graph, x, 1, 2), [outer * inner, length])
         is_short = is_few and isinstance(length, int) and length * count <= _SHORT_INSERTION
         if is_short and sizes.likely(outer * inner) >= graph.device.lanes:
             places = graph.add("Transpose", sort_places(graph, graph.add("Transpose", rows), count, descending, 0))
         elif graph.machine:
-            places = _write(graph, sort, _empty(graph, [outer * inner, count]), rows, order)
+            places = _write(graph, sort, empty(graph, [outer * inner, count]), rows, order)
         else:
             places = graph.cast(_merged(graph, rows, count, order), np.int64)
         places = move_axis(graph, reshape(graph, places, [outer, inner, count]), 2, 1)
@@ -57,7 +57,7 @@ def sort_places(graph: Graph, x: Value, count: Size, descending: bool, axis: int
 
 def listed_places(graph: Graph, mask: Value) -> Value:
     """On a CPU, the places at which a flat mask holds. One more element than the mask has is their number."""
-    return _write(graph, listing, _empty(graph, [dims(mask)[0] + 1]), mask)
+    return _write(graph, listing, empty(graph, [dims(mask)[0] + 1]), mask)
 
 
 def _merged(graph: Graph, x: Value, count: Size, order: Order) -> Value:
@@ -66,7 +66,7 @@ def _merged(graph: Graph, x: Value, count: Size, order: Order) -> Value:
 
     def one_round(number: Value, places: Value) -> Value:
         step = graph.integers([*graph.elements(number), count], np.int32)
-        return _write(graph, merge, _empty(graph, dims(x), np.int32), x, places, step, order)
+        return _write(graph, merge, empty(graph, dims(x), np.int32), x, places, step, order)
 
     rounds = sum(sizes.less(1 << bits, length) for bits in range(0, _LONGEST.bit_length(), MERGED_BITS))
     unsorted = expand(graph, graph.cast(_numbered(graph, [length]), np.int32), [rows, length])
@@ -114,7 +114,7 @@ def parallel_scatter(graph: Graph, node: Node) -> Result:
             return _write(graph, accumulate, totals, terms, targets, order, step, operator, dtype(x))
 
         finals = _repeated(graph, sizes.steps(length, STRETCH), held, one_round)
-    lasts = _write(graph, last_of_equals, _empty(graph, dims(targets), np.int32), targets, order)
+    lasts = _write(graph, last_of_equals, empty(graph, dims(targets), np.int32), targets, order)
     finals = looked_up(graph, finals, dims(finals), [0, reshape(graph, lasts, [*dims(lasts), 1]), 2])
     finals = reshape(graph, finals, [dims(updates)[axis] for axis in layout])
     finals = graph.add("Transpose", finals, perm=np.argsort(layout).tolist())
@@ -146,10 +146,6 @@ def _numbered(graph: Graph, shape: Sequence[Size]) -> Value:
     """Each element's place in row-major order, which takes no memory."""
     count = sizes.product(shape)
     return reshape(graph, graph.own("Iota", [], [count], np.dtype(np.int64), [count]), shape)
-
-
-def _empty(graph: Graph, shape: Sequence[Size], element: DType | type = np.int64) -> Value:
-    return graph.own("Empty", [], shape, np.dtype(element), shape)
 
 
 def _write(graph: Graph, kernel: Callable[..., Kernel], target: Value, *given: Any) -> Value:

@@ -16,6 +16,7 @@ from shortrt.compiler.graph.operators.assorted import (
 )
 from shortrt.compiler.graph.operators.blocks import BLOCKS, as_floats
 from shortrt.compiler.graph.operators.boxes import BOXES
+from shortrt.compiler.graph.operators.decoders import norm_as_primitives, rotation_as_primitives
 from shortrt.compiler.graph.operators.elementary import ELEMENTARY
 from shortrt.compiler.graph.operators.fourier import FOURIER
 from shortrt.compiler.graph.operators.indices import INDEXING, from_start
@@ -107,7 +108,9 @@ AFTER_SELECTION: dict[str, Rewrite] = {
     "LayerNormalization": layer_normalization,
     "MatMulInteger": integer_product,
     "shortrt.GroupNorm": normalize_groups,
+    "shortrt.Norm": norm_as_primitives,
     "shortrt.Resize": resize,
+    "shortrt.Rotate": rotation_as_primitives,
     "shortrt.Scatter": parallel_scatter,
     "shortrt.Widen": widen_levels,
     **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), global_pool),

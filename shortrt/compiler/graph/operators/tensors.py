@@ -23,6 +23,10 @@ def full(graph: Graph, shape: Sequence[Size], filler: float, element: DType | ty
     return expand(graph, graph.constant(filler, element), shape)
 
 
+def empty(graph: Graph, shape: Sequence[Size], element: DType | type = np.int64) -> Value:
+    return graph.own("Empty", [], shape, np.dtype(element), shape)
+
+
 def arange(graph: Graph, count: Size, element: DType | type = np.int64, ones: int = 0) -> Value:
     """The numbers below `count` along the first axis, which `ones` axes of one element follow."""
     numbers = graph.add("Range", graph.integers(0), graph.integers(count), 1)
@@ -101,10 +105,20 @@ def result_of(
     graph: Graph, kernel: Kernel, given: Sequence[str | Array], values: dict[str, Value], shape: Sequence[Size]
 ) -> Value:
     """The first result of a kernel, which knows its operands by their names in `values`."""
+    return results_of(graph, kernel, given, values, [shape])[0]
+
+
+def results_of(
+    graph: Graph,
+    kernel: Kernel,
+    given: Sequence[str | Array],
+    values: dict[str, Value],
+    shapes: Sequence[Sequence[Size]],
+) -> list[Value]:
+    """As many as there are shapes. Any others are its working memory."""
     inputs = [values[x] if isinstance(x, str) else graph.constant(x) for x in given]
-    return graph.own(
-        "Kernel", inputs, (), FROM_MLIR[kernel.results[0].element.replace("u", "ui")], shape, kernel=kernel
-    )
+    elements = [FROM_MLIR[result.element.replace("u", "ui")] for result in kernel.results]
+    return graph.own_many("Kernel", inputs, (), list(zip(elements, shapes, strict=False)), kernel=kernel)
 
 
 def run_kernel(

@@ -1,7 +1,7 @@
 """Putting kernels into a graph, each with the element-wise operators that follow it as its epilogue."""
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 
 import numpy as np
@@ -23,7 +23,7 @@ from shortrt.compiler.graph.core import (
 )
 from shortrt.compiler.graph.operators.levels import activation_levels
 from shortrt.compiler.graph.operators.shaping import expand, reshape
-from shortrt.compiler.graph.operators.tensors import as_operand, result_of
+from shortrt.compiler.graph.operators.tensors import as_operand, results_of
 from shortrt.compiler.graph.recognition.layers import Unsuited
 from shortrt.compiler.graph.selection.requantizing import shorten_roundings
 from shortrt.compiler.graph.selection.reuse import Call, Writer
@@ -63,6 +63,11 @@ class Fuser:
     def free_nodes(self) -> Iterator[Node]:
         return (node for node in self.graph.nodes() if node not in self._taken)
 
+    def free_users(self, value: Value) -> list[Node]:
+        """In their order."""
+        known = (self._nodes[at] for at in self._users(value) if at < len(self._nodes))
+        return [node for node in known if node not in self._taken]
+
     def take(self, *nodes: Node) -> None:
         self._taken.update(nodes)
         self.fused += nodes
@@ -90,26 +95,39 @@ class Fuser:
 
     def add(self, call: Call, shape: Dims) -> Value:
         """The result of a kernel."""
+        return self.add_many(call, [shape])[0]
+
+    def add_many(self, call: Call, shapes: Sequence[Dims]) -> list[Value]:
         self.kernels.append(call.kernel.name)
-        return result_of(self.graph, *call, self.values, shape)
+        return results_of(self.graph, *call, self.values, shapes)
 
     def define(self, name: str, call: Call) -> None:
         """Have a kernel compute a value."""
         self.graph.replace(self.values[name], self.add(call, dims(self.values[name])))
 
-    def grow(self, epilogue: Epilogue, channel_axis: int, stored: Callable[[Value], Value] = lambda x: x) -> Epilogue:
+    def grow(
+        self,
+        epilogue: Epilogue,
+        channel_axis: int,
+        stored: Callable[[Value], Value] = lambda x: x,
+        beside: Sequence[Value] = (),
+        before: Node | None = None,
+    ) -> Epilogue:
         """Extend an epilogue by the longest run of operators of which only the last result is used elsewhere.
 
-        `stored(value)` is the tensor that holds a value in the kernel's own order of axes.
+        `stored(value)` is the tensor that holds a value in the kernel's own order of axes. The kernel may compute
+        other values `beside` the source. If it has other results too, it takes only tensors from `before` a node.
         """
         start = self.values[epilogue.result]
-        shape, inside, nodes, usable = dims(start), {start}, list[Node](), 0
-        waiting, others = self._users(start), set[Value]()
+        shape, inside, nodes, usable = dims(start), {start, *beside}, list[Node](), 0
+        waiting, others = sorted({at for value in inside for at in self._users(value)}), set[Value]()
         while waiting and len(nodes) < _MOST_STEPS and (at := heapq.heappop(waiting)) < len(self._nodes):
             node = self._nodes[at]
             outside = [value for value in operands(node) if value not in inside]
             others.update(value for value in outside if value and constant(value) is None and rank(value))
             if not self._fits(node, outside, shape) or len(others) > _MOST_TENSORS:
+                break
+            if before and not all(self._precedes(value, before) for value in outside):
                 break
             nodes.append(node)
             inside.add(node.outputs[0])
@@ -154,6 +172,10 @@ class Fuser:
     def _users(self, value: Value) -> list[int]:
         """The places of a value's users in the graph's order. A node that is newer than that order comes last."""
         return sorted({self._order.get(user, len(self._nodes)) for user in value.consumers()})
+
+    def _precedes(self, value: Value, node: Node) -> bool:
+        source = value.producer()
+        return source is None or self._order.get(source, len(self._nodes)) < self._order[node]
 
     def _fits(self, node: Node, outside: list[Value], shape: Dims) -> bool:
         if not is_elementwise(node) or node in self._taken or node.graph is not self.graph.cursor.graph:

@@ -29,12 +29,11 @@ from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.expansion import Stage, expansion
 from shortrt.kernels.layers.image import WORTH_SKIPPING, Window
 from shortrt.kernels.layers.moving import Taps, resample
-from shortrt.kernels.layers.product import Part, dense
+from shortrt.kernels.layers.product import dense
 from shortrt.kernels.layers.window import per_channel
 from shortrt.kernels.layers.winograd.choosing import WHOLE, choose_tiling, suits_blocks, suits_integers
 from shortrt.kernels.layers.winograd.transforms import tile_weights
 from shortrt.kernels.targets.machine import Machine
-from shortrt.kernels.weights.types import Weight
 
 _MOST_TAPS = 81  # of a pool or a depthwise convolution, whose loop over them is unrolled
 _FEW_CHANNELS = 8
@@ -167,7 +166,7 @@ class Images:
             return fuser.operand(fuser.add(call, (batch, *counts, call.kernel.results[0].shape[-1])))
 
         tiles = run(fuser.write(winograd.to_tiles, machine, source, window, tiling))
-        products = run(fuser.write(dense, machine, tiles, Part(Weight(tile_weights(weights, tiling)), Epilogue(""))))
+        products = run(fuser.write(dense, machine, tiles, tile_weights(weights, tiling), Epilogue("")))
         self._define(
             epilogue, fuser.write(winograd.from_tiles, machine, products, source, window, weights, tiling, epilogue)
         )

@@ -32,9 +32,8 @@ from shortrt.kernels.layers import attention as attention_kernel
 from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.matrices import matrices
 from shortrt.kernels.layers.normalization import normalization as normalization_kernel
-from shortrt.kernels.layers.product import Part, dense, repacked_dense
+from shortrt.kernels.layers.product import dense, repacked_dense
 from shortrt.kernels.targets.machine import Machine
-from shortrt.kernels.weights.types import Weight
 
 Recognisers = Mapping[str, Callable[[Node], Layer | None]]
 
@@ -110,9 +109,7 @@ class _Selector(Fuser):
             epilogue.source, epilogue.scalars["\0scale"] = "\0unscaled", layer.scale
         self.grow(epilogue, channel_axis=-1)
         chosen = rounded(self, self._machine, choose_operands(self, layer.source, layer.weights.T, epilogue))
-        self.define(
-            epilogue.result, self.write(dense, self._machine, chosen.x, Part(Weight(chosen.weights.T), epilogue))
-        )
+        self.define(epilogue.result, self.write(dense, self._machine, chosen.x, chosen.weights.T, epilogue))
         return "its weights are constants" + ", and both factors are integers" * chosen.are_integers
 
     def _matrices(self, layer: Matrices) -> str:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from shortrt.kernels.language.kernel import Kernel
-from shortrt.kernels.layers.attention.few import for_few_queries, merge
+from shortrt.kernels.layers.attention.few import for_few_queries
 from shortrt.kernels.layers.attention.many import LARGEST_HEAD, for_many_queries
-from shortrt.kernels.layers.attention.operands import Causal, Operands, Transposed, Zeros, bind, broadcast
+from shortrt.kernels.layers.attention.operands import Operands, Transposed, Zeros, bind, broadcast
 from shortrt.kernels.layers.epilogue import Epilogue
 from shortrt.kernels.targets.machine import Machine
 
-__all__ = ["FEWEST_QUERIES", "LARGEST_HEAD", "Causal", "Transposed", "Zeros", "attention", "merge"]
+__all__ = ["FEWEST_QUERIES", "LARGEST_HEAD", "Transposed", "Zeros", "attention"]
 
 FEWEST_QUERIES = 4  # for which it pays to give each a lane
 
@@ -23,14 +23,10 @@ def attention(
     epilogue: Epilogue,
     result_axes: Sequence[int],
     zeros: Zeros = Zeros.NEVER,
-    causal: Causal | None = None,
-    splits: int = 1,
 ) -> Kernel:
     """Attention over scale * Q[..., queries, depth], K^T[..., depth, keys] and V[..., keys, width].
 
     The result is transposed by `result_axes`. Its last axis must stay last, and so must that of Q.
-    With `splits`, that many parts of the keys are attended to in parallel, and the kernel's two results are for
-    `merge`.
     """
     k = Kernel("attention", machine)
     query, key, value = (bind(k, operand) for operand in operands)
@@ -42,15 +38,9 @@ def attention(
         masks[name] = broadcast(k, bind(k, Transposed(tensor, axes)), [*batches, queries, keys])
     stored = [[*batches, queries, width][axis] for axis in result_axes], np.argsort(result_axes).tolist()
     views = query, broadcast(k, key, batches), broadcast(k, value, batches), masks
-    past = (k.input(causal.places).pointer, causal.window) if causal else None
-    bound = Operands(*views, scale, epilogue, *stored, zeros, past)
-    if (
-        machine.gpu
-        or (causal and not causal.is_run)
-        or splits > 1
-        or (isinstance(queries, int) and queries < FEWEST_QUERIES)
-    ):
-        for_few_queries(k, bound, splits)
+    bound = Operands(*views, scale, epilogue, *stored, zeros)
+    if isinstance(queries, int) and queries < FEWEST_QUERIES:
+        for_few_queries(k, bound)
     else:
         for_many_queries(k, bound)
     return k

@@ -13,16 +13,14 @@ from shortrt.kernels.language.values import Index, Value, ceil_div, product, sta
 from shortrt.kernels.layers.attention.masks import Relevance, along_keys, can_rule_out, greatest
 from shortrt.kernels.layers.attention.operands import LOWEST, Operands, View, view
 from shortrt.kernels.layers.panels import accumulate
-from shortrt.kernels.layers.rotary import place_of
 
 LARGEST_HEAD = 192  # keeps the three blocks below within half of a worker's 128 KiB stack
 _KEYS = 128  # in a block
-_NARROW_KEYS = 32  # in a block of float16, whose features must be contiguous
 _VECTORS = 2  # of queries in a block
 
 
 def for_many_queries(k: Kernel, operands: Operands) -> None:
-    query, key, value, masks, scale, epilogue, stored_shape, axes, zeros, past = operands
+    query, key, value, masks, scale, epilogue, stored_shape, axes, zeros = operands
     *batches, queries, _ = query.shape
     keys, depth, width = value.shape[-2], static(query.shape[-1]), static(value.shape[-1])
     lanes, block = k.lanes, _VECTORS * k.lanes
@@ -31,31 +29,10 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
     item = k.distribute(product(grid), work=keys * (depth + width) * _VECTORS)
 
     # Each of these has one row of `block` queries for every feature or key, and room for a last, partial tile.
-    widens = key.pointer.element != "f32"
-    step = static(ceil_div(_NARROW_KEYS if widens else _KEYS, rows)) * rows
+    step = static(ceil_div(_KEYS, rows)) * rows
     query_block, weights, sums = (k.stack((n + max(lanes, rows)) * block) for n in (depth, step, width))
     *batch, top = unravel(item, grid)
-    oldest: Index = 0
     first_key, first_value = key.matrix(batch), value.matrix(batch)
-    if past:
-        start, home, _ = place_of(past[0], top * block)
-        first_key, first_value = first_key + home * key.slot, first_value + home * value.slot
-        keys, oldest = (
-            start + k.at_most(block, queries - top * block),
-            k.at_least(start + 1 - past[1], 0) if past[1] else 0,
-        )
-        positions = [k.at_most(k.iota() + k.integer(start + v * lanes), k.integer(keys - 1)) for v in range(_VECTORS)]
-    wide = k.stack(step * max(depth, width) + lanes) if widens else None
-
-    def as_floats(matrix: Pointer, count: Index, features: int, stride: Index) -> tuple[Pointer, Index]:
-        """A block of keys or values, and its stride. Widening a number at a time would cost more than its product."""
-        if wide is None:
-            return matrix, stride
-        for row in k.range(0, count):
-            for at in range(0, features, lanes):
-                x = (matrix + (row * stride + at)).load(features - at if features - at < lanes else None)
-                (wide + (row * features + at)).store(x)
-        return wide, features
 
     # A block that hangs over the last query repeats it, and so stores the same result more than once.
     block_rows = [
@@ -78,7 +55,7 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
 
     state = [k.lift(LOWEST)] * _VECTORS + [k.lift(0)] * _VECTORS
     relevance = None
-    if not past and can_rule_out(operands):
+    if can_rule_out(operands):
         for feature in k.range(0, depth, carry=(magnitudes := [k.lift(0)] * _VECTORS)):
             magnitudes[:] = [each + abs(slot(query_block, feature, v).load()) for v, each in enumerate(magnitudes)]
         relevance = Relevance(k, operands, batch, top * block, k.at_most(block, queries - top * block))
@@ -87,19 +64,18 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
     # The first mask that differs from query to query is transposed, a block at a time, into the place of the scores.
     staged = next((name for name, mask in masks.items() if mask.strides[-2] != 0), "")
 
-    for first, count in _blocks(k, oldest, keys, step, relevance, state):
+    for first, count in _blocks(k, keys, step, relevance, state):
         for j in k.range(0, count, lanes) if staged else ():
             for v in range(_VECTORS):
                 lines = [along_keys(k, masks[staged], batch, row, first + j, count - j) for row in block_rows[v]]
                 for i, column in enumerate(k.transpose(lines)):
                     slot(weights, j + i, v).store(column)
-        key_block, key_stride = as_floats(first_key + first * key.strides[-1], count, depth, key.strides[-1])
         before, totals = state[:_VECTORS], state[_VECTORS:]
         highest = list(before)
         for j in k.range(0, count, rows, carry=highest):
             tile_keys = [k.at_most(first + j + r, keys - 1) for r in range(rows)]
             scores = [k.lift(0)] * (rows * _VECTORS)
-            pointers = [key_block + (index - first) * key_stride for index in tile_keys]
+            pointers = [first_key + index * key.strides[-1] for index in tile_keys]
             accumulate(k, scores, pointers, query_block, depth, key.strides[-2])
             for i, score in enumerate(scores):
                 r, v = divmod(i, _VECTORS)
@@ -112,9 +88,6 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
                 score = epilogue.evaluate(k, score, loaded)
                 if staged and r:  # Past the block's end the mask is not there.
                     score = k.select(k.compare("slt", j + r, count), score, float("-inf"))
-                if past:
-                    age = positions[v] - k.integer(tile_keys[r])
-                    score = k.select(k.compare("ult", age, past[1] or 2**31 - 1), score, float("-inf"))
                 highest[v] = k.at_least(highest[v], score)
                 slot(weights, j + r, v).store(score)
 
@@ -126,7 +99,7 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
                 slot(weights, j, v).store(weight)
                 added[v] += weight
 
-        values, value_stride = as_floats(first_value + first * value.strides[-2], count, width, value.strides[-2])
+        values, value_stride = first_value + first * value.strides[-2], value.strides[-2]
         for feature in k.range(0, width, rows):
             slots = [slot(sums, feature + r, v) for r in range(rows) for v in range(_VECTORS)]
             tile = [k.lift(0)] * len(slots)
@@ -146,14 +119,14 @@ def for_many_queries(k: Kernel, operands: Operands) -> None:
 
 
 def _blocks(
-    k: Kernel, start: Index, stop: Index, step: int, relevance: Relevance | None, state: list[Value]
+    k: Kernel, stop: Index, step: int, relevance: Relevance | None, state: list[Value]
 ) -> Iterator[tuple[Value, Value]]:
     """A loop over the blocks of keys that matter, as their first and their count. It carries `state`."""
     if relevance is None:
-        for first in k.range(start, stop, step, carry=state):
+        for first in k.range(0, stop, step, carry=state):
             yield first, k.at_most(step, stop - first)
         return
-    for _ in k.repeat(carry := [k.lift(1, "i1"), k.lift(start, "index"), *state]):
+    for _ in k.repeat(carry := [k.lift(1, "i1"), k.lift(0, "index"), *state]):
         first, count = relevance.next_block(carry[1], step)
         state[:] = carry[2:]
         for _ in k.when(k.compare("sgt", count, 0), state):

@@ -31,37 +31,23 @@ class Zeros(Enum):
 
 
 class Transposed(NamedTuple):
-    """A tensor with its axes in another order, where None adds one that broadcasts.
-
-    The axes that are left out are the leading ones, and `at` has a place on each: a number, or the name of an index.
-    """
+    """A tensor with its axes in another order, where None adds one that broadcasts."""
 
     tensor: Tensor
     axes: Sequence[int | None]
-    at: Sequence[int | str] = ()
     repeats: int = 1  # of each matrix, as the last batch axis counts them
-
-
-class Causal(NamedTuple):
-    """The last batch axis counts tokens. Each reads its own slot, along the first axis, up to its own position."""
-
-    places: Tensor  # as for `rotary`
-    window: int | None = None  # the most keys that it reads
-    is_run: bool = False  # the tokens follow one another in one slot, and it is the queries' own axis that counts them
 
 
 class View(NamedTuple):
     pointer: Pointer
     shape: list[Index]
     strides: list[Index]
-    start: Index = 0
-    slot: Index = 0  # the stride of the tensor's first axis
     repeats: int = 1
 
     def matrix(self, batch: Sequence[Value]) -> Pointer:
         if self.repeats > 1:
             batch = [*batch[:-1], batch[-1] // self.repeats]
-        return self.pointer + sum((i * stride for i, stride in zip(batch, self.strides, strict=False)), self.start)
+        return self.pointer + sum(i * stride for i, stride in zip(batch, self.strides, strict=False))
 
 
 class Operands(NamedTuple):
@@ -74,19 +60,17 @@ class Operands(NamedTuple):
     stored_shape: list[Index]  # of the result
     axes: list[int]  # that turn the stored result into a stack of matrices
     zeros: Zeros
-    past: tuple[Pointer, int | None] | None  # of a `Causal`
 
 
-def view(pointer: Pointer, shape: Sequence[Index], axes: Sequence[int | None], at: Sequence[Index] = ()) -> View:
+def view(pointer: Pointer, shape: Sequence[Index], axes: Sequence[int | None]) -> View:
     strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
-    start = sum(place * stride for place, stride in zip(at, strides, strict=False))
     sizes, steps = [1 if a is None else shape[a] for a in axes], [0 if a is None else strides[a] for a in axes]
-    return View(pointer, sizes, steps, start, product(shape[1:]))
+    return View(pointer, sizes, steps)
 
 
 def bind(k: Kernel, operand: Transposed) -> View:
     pointer, shape = k.input(operand.tensor)
-    own = view(pointer, shape, operand.axes, [k.index(at) if isinstance(at, str) else at for at in operand.at])
+    own = view(pointer, shape, operand.axes)
     if operand.repeats > 1:
         own.shape[-3] *= operand.repeats
     return own._replace(repeats=operand.repeats)

@@ -11,9 +11,9 @@ from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value
 from shortrt.kernels.layers.dots import Dot, Squares, level_type, sums_of_four
-from shortrt.kernels.layers.panels import Place, Sums, on_stack
+from shortrt.kernels.layers.packed.streams import Streams
 from shortrt.kernels.targets.machine import Machine
-from shortrt.kernels.weights.packed import STREAMS, Group, Packed, as_float
+from shortrt.kernels.weights.packed import Group, Packed, Panel, as_float
 from shortrt.kernels.weights.types import GROUP, WeightType
 
 LINE = 16  # words
@@ -51,44 +51,13 @@ def round_row(k: Kernel, load: Callable[[Index], Value], length: int, lines: Poi
         (line + _FIRST_HALF).store(-sums[0])
 
 
-class Integers:
-    groups = 1
+class Integers(Streams):
+    def __init__(self, k: Kernel, weight: Packed, rows: Index, number: int) -> None:
+        super().__init__(k, weight, rows, number, TILE)
+        self._together = 2 if k.machine.registers > 16 else 1  # vectors whose unpacked groups fit the registers
 
-    def __init__(self, k: Kernel, weight: Packed, rows: Index, lines: Pointer) -> None:
-        self._k, self._weight, self._panel, self._total, self._lines = k, weight, weight.bind(k), rows, lines
-        self.columns, self.rows = weight.columns, 1 if rows == 1 else TILE
-        self._together = 2 if k.machine.registers > 16 else 1  # panels whose unpacked groups fit the registers
-        self._vectors = self._together if isinstance(rows, int) and rows > 1 else STREAMS
-        self.width, self.work = self._vectors * k.lanes, weight.length * self._vectors * (2 if rows == 1 else 8)
-
-    def multiply(self, place: Place) -> Sums:
-        k, first = self._k, place.panel * self._vectors
-        if self.rows == 1:
-            return on_stack(k, self._one_row(first, self._lines), self.width)
-        height, sums = k.at_most(self._total - place.top, TILE), k.stack(TILE * self.width)
-        lines = self._lines + place.top * (self._weight.length // GROUP * LINE)
-
-        def one_row() -> list[Value]:
-            for v, total in enumerate(self._one_row(first, lines)):
-                (sums + v * k.lanes).store(total)
-            return []
-
-        def many_rows() -> list[Value]:
-            for at in k.range(0, height * self.width, k.lanes):
-                (sums + at).store(k.lift(0))
-            for v in k.range(0, self._vectors, self._together):
-                self._many_rows(first + v, lines, height, sums + v * k.lanes)
-            return []
-
-        if isinstance(self._total, int):
-            many_rows()
-        else:  # A decoder's number of tokens is dynamic, and mostly one.
-            k.branch(k.compare("eq", height, 1), one_row, many_rows)
-        return lambda r, column: (sums + (r * self.width + column)).load()
-
-    def _one_row(self, first: Value, lines: Pointer) -> list[Value]:
-        k, kind = self._k, self._weight.type
-        panels, totals = [self._panel(first + v) for v in range(STREAMS)], [k.lift(0)] * STREAMS
+    def _one_row(self, lines: Pointer, panels: list[Panel]) -> list[Value]:
+        k, kind, totals = self._k, self._weight.type, [self._k.lift(0)] * len(panels)
         for block in k.range(0, self._weight.length // kind.block, carry=totals):
             for number in k.range(0, kind.groups, carry=totals):
                 for v, panel in enumerate(panels):
@@ -97,9 +66,9 @@ class Integers:
                     (totals[v],) = step.add([lines + (block * kind.groups + number) * LINE], [totals[v]])
         return totals
 
-    def _many_rows(self, first: Value, lines: Pointer, height: Value, sums: Pointer) -> None:
-        k, kind = self._k, self._weight.type
-        panels, at_once = [self._panel(first + v) for v in range(self._together)], 1 + _BYTES.has_squares(k.machine)
+    def _many_rows(self, lines: Pointer, height: Value, panels: list[Panel], sums: Pointer) -> None:
+        k, kind, at_once = self._k, self._weight.type, 1 + _BYTES.has_squares(self._k.machine)
+        self._clear(sums, height)
         for group in k.range(0, self._weight.length // GROUP):
             steps = [_Step(k, kind, panel.group(group // kind.groups, group % kind.groups)) for panel in panels]
             for panel in panels:
@@ -113,14 +82,20 @@ class Integers:
                     pointer.store(x)
 
 
+def _negated_sum(line: Pointer, part: int, parts: int) -> Value:
+    """Of the numbers in a whole group, or in one of its halves."""
+    first = (line + (_FIRST_HALF if parts == 2 else _SUMS[1])).read()
+    return (line + _SUMS[1]).read() - first if part else first
+
+
 class _Step:
     """One group of a panel, unpacked."""
 
     def __init__(self, k: Kernel, kind: WeightType, group: Group) -> None:
         self._k, self._kind, self._group, self._has = k, kind, group, k.machine.instructions
         # Only `dot_bytes` takes unsigned levels of 8 bits. With `byte_pairs`, their sums would not fit 16.
-        self._signed = kind.bits == 8 and not self._has.dot_bytes
-        words = [group.levels(half, at) for half in (0, 1) for at in range(4)]
+        self._signed = kind.level_bits == 8 and not self._has.dot_bytes
+        words = [group.levels(at) for at in range(8)]
         words = [word ^ -0x7F7F7F80 for word in words] if self._signed else words
         self._words = [x.reinterpret("i8", 4 * k.lanes) for x in words]
         self._zero = kind.zero - 128 * self._signed
@@ -128,15 +103,16 @@ class _Step:
 
     def add(self, lines: list[Pointer], totals: list[Value]) -> list[Value]:
         """For one row, or for two where the machine has squares."""
-        k, share, minimum = self._k, 8 // self._kind.scales, self._group.minimum
+        k, share, minimums = self._k, 8 // self._kind.scales, self._group.minimums
         for half, factor in enumerate(self._group.scales):
             words = range(half * share, (half + 1) * share)
             sums = [self._dot(lines[0], words)] if len(lines) == 1 else self._squares(lines, words)
             terms = [self._centered(whole, line, half) for whole, line in zip(sums, lines, strict=True)]
             totals = [k.fma(term, factor, total) for term, total in zip(terms, totals, strict=True)]
-        if minimum is None:
-            return totals
-        return [k.fma(minimum, (line + _SUMS[1]).read(), total) for line, total in zip(lines, totals, strict=True)]
+        for half, minimum in enumerate(minimums):
+            sums = [_negated_sum(line, half, len(minimums)) for line in lines]
+            totals = [k.fma(minimum, each, total) for each, total in zip(sums, totals, strict=True)]
+        return totals
 
     def _centered(self, whole: Value, line: Pointer, half: int) -> Value:
         """The row times the levels less their zero, from the product of both sets of levels."""
@@ -146,9 +122,7 @@ class _Step:
             return sums * scale
         if not self._zeros and self._zero in (places := _HALVES if is_halved else _SUMS):
             return k.fma(sums, scale, (line + (places[self._zero] + half)).read())
-        negated = (line + (_FIRST_HALF if is_halved else _SUMS[1])).read()
-        if half:
-            negated = (line + _SUMS[1]).read() - negated
+        negated = _negated_sum(line, half, self._kind.scales)
         return k.fma(sums, scale, negated * (self._zeros[half] if self._zeros else self._zero))
 
     def _squares(self, lines: list[Pointer], words: range) -> Sequence[Value]:
@@ -165,7 +139,7 @@ class _Step:
             for at, (weights, row) in enumerate(pairs):
                 totals[at % 2] = k.instruction(name, "i32", k.lanes, totals[at % 2], weights, row)
             return totals[0] + totals[1]
-        run = 2 ** max(8 - self._kind.bits - bool(has.byte_pairs), 0)  # as many as add up within 16 bits
+        run = 2 ** max(8 - self._kind.level_bits - bool(has.byte_pairs), 0)  # as many as add up within 16 bits
         add_up = self._sums_by_pairs if has.byte_pairs else sums_of_four
         first, *others = (add_up(pairs[start : start + run]) for start in range(0, len(pairs), run))
         return sum(others, first)
