@@ -126,7 +126,12 @@ def random_blocks(random, kind, rows, depth):
     code = gguf.GGMLQuantizationType[kind.upper()]
     count, size = gguf.GGML_QUANT_SIZES[code]
     blocks = random.integers(0, 256, (rows, depth // count, size), np.uint8)
-    scales = blocks[..., -2:] if kind == "q6_k" else blocks[..., : 2 if kind.endswith("_0") else 4]
-    typical = {"q8_0": 70, "q6_k": 1400, "q4_k": 300, "q5_k": 600}.get(kind, 10) * depth**0.5
-    scales[...] = (random.normal(size=(*blocks.shape[:2], scales.shape[2] // 2)) / typical).astype("f2").view(np.uint8)
+    typical = {"q8_0": 70, "q6_k": 1400, "q4_k": 300, "q5_k": 600, "q3_k": 40, "iq4_nl": 70, "iq4_xs": 1300}
+    size = typical.get(kind, 10) * depth**0.5
+    if kind == "mxfp4":
+        blocks[..., 0] = random.integers(-1, 2, blocks.shape[:2]) + 128 - int(np.log2(size))
+    else:
+        count = 4 if kind in ("q4_1", "q5_1", "q2_k", "q4_k", "q5_k") else 2
+        scales = blocks[..., -count:] if kind in ("q2_k", "q3_k", "q6_k") else blocks[..., :count]
+        scales[...] = (random.normal(size=(*blocks.shape[:2], count // 2)) / size).astype("f2").view(np.uint8)
     return blocks.reshape(rows, -1), gguf.dequantize(blocks.reshape(rows, -1), code)

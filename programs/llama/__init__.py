@@ -1,6 +1,5 @@
-"""Llama-family language models as IREE programs. See docs/llm.md."""
+"""A Llama as a plain program, whose caller holds the cache. See docs/llm.md."""
 
-from shortrt.llm.checkpoint import Checkpoint, Tokenizer
-from shortrt.llm.config import Config
+from programs.llama.checkpoint import Checkpoint, Config, Tokenizer
 
 __all__ = ["Checkpoint", "Config", "Tokenizer"]

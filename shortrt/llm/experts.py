@@ -42,7 +42,8 @@ class Experts:
         gated: Callable[[Tensor, Tensor], Tensor],
         is_biased: bool = False,
     ) -> Tensor:
-        w.split("gate_up_proj", gate_proj=self.width, up_proj=self.width)
+        if not (w / "gate_proj").find():
+            w.split("gate_up_proj", gate_proj=self.width, up_proj=self.width)
 
         def linear(rows: Tensor, routes: Routes, name: str, columns: int) -> Tensor:
             bias = routes.own((w / name).floats(self.count, columns, part="bias")) if is_biased else 0

@@ -237,6 +237,16 @@ def test_attention_in_float16(gpu, chip):
     assert kinds(gpu, net, [result], recipe=with_matrices(gpu, chip), tolerance=4e-3)["attention"] == 1
 
 
+@pytest.mark.parametrize("chip", [None, *LAYOUTS])
+def test_sums_within_a_float16_operator_may_exceed_its_range(gpu, chip):
+    net = Net()
+    q, k, v = (net.input(1, 40, 64, dtype=np.float16) for _ in range(3))
+    x = net.input(9, 64, dtype=np.float16)
+    outputs = [net.MultiHeadAttention(q, k, v, num_heads=1, domain=MS), net.Gemm(x, x, alpha=1 / 64, transB=1)]
+    given = {name: lambda: net.weights(1, 40, 64) + 40 for name in (q, k)} | {x: lambda: np.full((9, 64), 40)}
+    assert kinds(gpu, net, outputs, recipe=with_matrices(gpu, chip), tolerance=1e-2, **given)["attention"] == 1
+
+
 @pytest.mark.parametrize("chip", ["cuda:sm_70", "cuda:sm_75", "cuda:sm_120", "hip:gfx908", "hip:gfx90a", "hip:gfx1201"])
 def test_each_kind_of_chip_takes_its_schedules(chip):
     net, target = Net(), resolve_target(chip)

@@ -188,3 +188,17 @@ def test_a_stable_sort_keeps_ties_in_order(descending):
     x[::7, ::5], x[1::7, ::5] = torch.nan, -0.0
     for ours, theirs in zip(srt.load(Sorts().eval(), example=(x,))(x), Sorts()(x), strict=True):
         assert srt.compare(ours, theirs.numpy(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sums_within_a_16_bit_operator_keep_their_digits(device, dtype):
+    class Net(torch.nn.Module):
+        def forward(self, q, k, v, mask):
+            scaled = torch.baddbmm(mask, q[0], k[0].mT, alpha=1 / 80)
+            return F.scaled_dot_product_attention(q, k, v, mask).float(), scaled.float() / 1600
+
+    torch.manual_seed(0)
+    given = [(torch.randn(1, 2, 40, 80) + offset).to(dtype) for offset in (40, 40, 0)] + [torch.randn(40, 40).to(dtype)]
+    results = srt.load(Net().eval(), device, example=tuple(given), check=False)(*given)
+    for result, expected in zip(results, Net()(*(x.double() for x in given)), strict=True):
+        np.testing.assert_allclose(result.numpy(), expected, atol=0.03)

@@ -14,8 +14,6 @@ from safetensors.numpy import save_file
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT))
 
-from programs.llama import Config  # noqa: E402
-
 # Every option at once: grouped heads wider than the model, biases, its own output table, an odd vocabulary.
 SETTINGS = {
     "model_type": "llama",
@@ -34,6 +32,22 @@ SETTINGS = {
     "mlp_bias": True,
     "tie_word_embeddings": False,
 }
+
+
+def shapes_of(s):
+    width, inner, heads = s["hidden_size"], s["intermediate_size"], s["num_attention_heads"]
+    depth = s["head_dim"] or width // heads
+    queries, keys = heads * depth, (s["num_key_value_heads"] or heads) * depth
+    products = {"self_attn.q": (queries, width), "self_attn.k": (keys, width), "self_attn.v": (keys, width)}
+    products |= {"self_attn.o": (width, queries), "mlp.gate": (inner, width), "mlp.up": (inner, width)}
+    shapes = {"model.embed_tokens.weight": (s["vocab_size"], width), "model.norm.weight": (width,)}
+    for layer in (f"model.layers.{at}" for at in range(s["num_hidden_layers"])):
+        shapes |= {f"{layer}.{name}_layernorm.weight": (width,) for name in ("input", "post_attention")}
+        for name, shape in (products | {"mlp.down": (width, inner)}).items():
+            shapes[f"{layer}.{name}_proj.weight"] = shape
+            if s["mlp_bias" if "mlp" in name else "attention_bias"]:
+                shapes[f"{layer}.{name}_proj.bias"] = shape[:1]
+    return shapes if s["tie_word_embeddings"] else shapes | {"lm_head.weight": (s["vocab_size"], width)}
 
 
 def mixed_types(key):
@@ -89,7 +103,7 @@ def make_llama(tmp_path_factory):
     def make(types=mixed_types, shards=2, **changes):
         folder, settings, rng = tmp_path_factory.mktemp("llama"), SETTINGS | changes, np.random.default_rng(0)
         weights = {}
-        for key, shape in Config.parse(settings).weights().items():
+        for key, shape in shapes_of(settings).items():
             values = rng.normal(1, 0.2, shape) if "norm" in key else rng.normal(0, shape[-1] ** -0.5, shape)
             weights[key] = values.astype(types(key))
         (folder / "config.json").write_text(json.dumps(settings))

@@ -1,6 +1,5 @@
 """The same answers as Hugging Face transformers in float32."""
 
-import copy
 import json
 
 import numpy as np
@@ -97,70 +96,6 @@ def test_options_mean_what_they_do_in_transformers(make_llama, rope):
     logits, _ = program.prefill(ids, 0, srt.empty(model.config.cache_shape(640), np.float32))
     expected = float32_model(tiny.folder)(torch.tensor(ids)[None]).logits[0, -1]
     np.testing.assert_allclose(logits.numpy(), expected, rtol=0, atol=5e-5)
-
-
-FACTORS = {
-    "short_factor": [1, 1.1, 1.2, 1.5],
-    "long_factor": [1, 2, 5, 9.0],
-    "rope_theta": 1e4,
-    "partial_rotary_factor": 0.5,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e3}
-FAMILIES = {
-    "Llama": {"rope_parameters": YARN, "attention_bias": True},
-    "Mistral": {"sliding_window": 5},
-    "Qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "tie_word_embeddings": True},
-    "Qwen3": {"head_dim": 24},
-    "Gemma2": {
-        "head_dim": 8,
-        "sliding_window": 7,
-        "query_pre_attn_scalar": 3,
-        "attn_logit_softcapping": 2.0,
-        "final_logit_softcapping": 3.0,
-    },
-    "Gemma3Text": {
-        "head_dim": 8,
-        "sliding_window": 7,
-        "sliding_window_pattern": 2,
-        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-    },
-    "Phi3": {
-        "rope_parameters": {"rope_type": "longrope", **FACTORS},
-        "original_max_position_embeddings": 32,
-        "sliding_window": 20,
-    },
-    "GPT2": {},
-}
-
-
-def random_model(family, folder):
-    import torch
-    import transformers
-
-    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
-    sizes |= {"intermediate_size": 96, "num_key_value_heads": 2} if family != "GPT2" else {}
-    tokens = {"vocab_size": 131, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    config = getattr(transformers, f"{family}Config")(**sizes | tokens | copy.deepcopy(FAMILIES[family]))
-    torch.manual_seed(0)
-    model = (
-        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    )
-    for name, weight in model.named_parameters():
-        weight.normal_(0, 0.15) if weight.ndim > 1 or "bias" in name else weight.uniform_(0.5, 1.5)
-    model.save_pretrained(folder)
-    return lambda ids: model(torch.tensor([list(ids)])).logits[0].numpy()
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family(family, device, tmp_path):
-    if device.uri == "local-sync":
-        pytest.skip("it has the programs of local-task")
-    reference, ids = random_model(family, tmp_path), (np.arange(50) * 37 % 131).tolist()
-    model = srt.LanguageModel(tmp_path, device)
-    for count in (30, 50):
-        np.testing.assert_allclose(model.logits(ids[:count]), reference(ids[:count]), rtol=0, atol=2e-4)
-    added = model.generate(ids[:27], max_tokens=9).token_ids
-    assert added == [reference(ids[:27] + added[:at])[-1].argmax() for at in range(9)]
 
 
 def test_trained_gpt2_and_its_quantised_forms():

@@ -124,6 +124,10 @@ class _Start:
         self.data.append(segment)
         return self._f.op(f"const.ref.rodata @{name} : !vm.buffer"), "!vm.buffer"
 
+    def _table(self, data: bytes) -> tuple[str, str]:
+        """Unlike `_data`, it has no padding."""
+        return self._f.op(f'rodata.inline <alignment = 8> : !vm.buffer = dense<"0x{data.hex()}"> : vector<{len(data)}xi8>'), "!vm.buffer"
+
     def _query(self, category: str, key: str) -> tuple[str, str]:
         """Whether the device knows, and its answer."""
         f, given = self._f, ", ".join(self._commands.text(each)[0] for each in (category, key))
@@ -173,7 +177,7 @@ class _Start:
         queue = (self._device, _DEVICE), (f.i64(-1), "i64"), (f.pure(f"const.ref.zero : {FENCE}"), FENCE), (done, FENCE)
         scope = f.pure("const.ref.zero : !vm.buffer"), "!vm.buffer"
         memory = (f.i64(-1), "i64"), (f.i32(_DEVICE_MEMORY), "i32"), (f.i32(_CONSTANT_USAGE), "i32")
-        given = [*queue, scope, *memory, *(self._data(Segment.of(each)) for each in (table, b"".join(keys), spans))]
+        given = [*queue, scope, *memory, *(self._table(each) for each in (table, b"".join(keys), spans))]
         declared = ", ".join(f"%argument{at}: {kind}" for at, (_, kind) in enumerate(given))
         self._globals.append(f"vm.import private @io_parameters.load({declared}) -> {buffers}")
         loaded = f.call("io_parameters.load", *given, gives=buffers)

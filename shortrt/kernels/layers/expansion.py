@@ -77,9 +77,7 @@ def expansion(machine: Machine, x: Tensor | Joined, first: Stage, second: Stage)
         """Compute a line, which is counted from the top of the padding."""
         start, row = lines + number % reach * line, number - window.before[0]
         inside = k.select(k.compare("ult", row, height), width, 0)
-        loaded = [
-            {name: (row + (left + at)).load(count) for name, row in channels.items()} for at, count in vectors()
-        ]
+        loaded = [{name: (row + (left + at)).load(count) for name, row in channels.items()} for at, count in vectors()]
         for top in k.range(0, inside, factor.rows):
             found = patches.along([image, row], [k.at_most(top + r, width - 1) for r in range(factor.rows)])
             finished = factor.multiply(Place(found, k.lift(0, "index"), panel, panel + 1, number, sharers, top))

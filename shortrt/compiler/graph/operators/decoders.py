@@ -46,12 +46,18 @@ def _route(graph: Graph, node: Node) -> Result:
     return graph.own_many("Route", [chosen], (), [(whole, (tokens * choices, ROUTE)), (whole, dims(chosen))])
 
 
+def assertion(graph: Graph, node: Node) -> Result:
+    graph.require(*graph.elements(holds := operands(node)[0]), attributes(node)["message"])  # type: ignore[call-arg]
+    return [holds]
+
+
 def _insert(graph: Graph, node: Node) -> Result:
     whole, part, corner = operands(node)
     return graph.own("Insert", [whole, part], graph.elements(corner), dtype(whole), dims(whole))
 
 
 LAYERS: dict[str, Rewrite] = {
+    "Assert": assertion,
     "Attention": _like(3),
     "DeltaRule": _like(5),
     "Embed": _layer(lambda node: (dims(operands(node)[0])[0], attributes(node)["length"])),

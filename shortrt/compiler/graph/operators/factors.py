@@ -7,14 +7,21 @@ import numpy as np
 from onnx_ir import Value
 
 from shortrt.compiler.graph import sizes
-from shortrt.compiler.graph.core import Graph, dims, dtype, rank
+from shortrt.compiler.graph.core import OWN, Graph, dims, dtype, kind, operands, rank
 from shortrt.compiler.graph.operators.primitives import combined
-from shortrt.compiler.graph.operators.reductions import is_narrow
+from shortrt.compiler.graph.operators.reductions import is_narrow, wide
 from shortrt.kernels.gpu.products import SHORTEST, TYPES
 
 
 def rounded(graph: Graph, x: Value) -> Value:
-    """A factor of float32 as bf16, if the user allows that and a GPU has matrix instructions for it."""
+    """A factor of float32 as bf16, if the user allows that and a GPU has matrix instructions for it.
+
+    One that had 16 bits goes back to those on a GPU, whose matrix instructions take them as they are.
+    """
+    source = x.producer()
+    is_widened = kind(source) in ("Cast", f"{OWN}.Convert") and dtype(x) == np.float32 and is_narrow(source.inputs[0])
+    if graph.workgroups and is_widened:
+        return operands(source)[0]
     matrix = graph.workgroups and graph.workgroups.matrix
     gains = graph.device.rounds and matrix and matrix.bfloat16 and dtype(x) == np.float32
     return graph.cast(x, ml_dtypes.bfloat16) if gains else x
@@ -24,9 +31,12 @@ def widened(graph: Graph, x: Value) -> Value:
     """A factor of 16 bits as float32. Unlike a Cast, a Convert leaves a constant in 16 bits, for a GPU to read."""
     if not is_narrow(x):
         return x
-    return (
-        graph.own("Convert", [x], (), np.dtype(np.float32), dims(x)) if graph.workgroups else graph.cast(x, np.float32)
-    )
+    return graph.own("Convert", [x], (), np.dtype(np.float32), dims(x)) if graph.workgroups else wide(graph, x)
+
+
+def wide_product(graph: Graph, a: Value, b: Value) -> Value:
+    """A MatMul within an operator. Sums of 16-bit factors stay float32, in which what follows cannot overflow."""
+    return graph.add("MatMul", widened(graph, a), widened(graph, b))
 
 
 def sum_of_products(graph: Graph, a: Value, b: Value, axes: Sequence[int]) -> Value:

@@ -8,7 +8,8 @@ from onnx_ir import Node, Value
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, constant, dims, dtype, operands, rank
 from shortrt.compiler.graph.inference import broadcast
-from shortrt.compiler.graph.operators.reductions import reduce
+from shortrt.compiler.graph.operators.factors import wide_product, widened
+from shortrt.compiler.graph.operators.reductions import narrow, reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape
 from shortrt.compiler.graph.operators.tensors import indexed, move_axis, new_axis, pick
 from shortrt.compiler.graph.sizes import Size
@@ -27,7 +28,7 @@ def _gemm(graph: Graph, node: Node) -> Result:
 def general_product(graph: Graph, node: Node) -> Result:
     (a, b, c), options = operands(node, 3), attributes(node)
     a, b = (move_axis(graph, x, -1, -2) if options.get(name) else x for x, name in ((a, "transA"), (b, "transB")))
-    y = graph.add("MatMul", a, b)
+    y = wide_product(graph, a, b)
 
     def scaled(x: Value, factor: float) -> Value:
         if factor == 1 or "float" in dtype(x).name:
@@ -35,9 +36,9 @@ def general_product(graph: Graph, node: Node) -> Result:
         return graph.cast(graph.cast(x, np.float64) * factor, dtype(x))
 
     y, beta = scaled(y, options.get("alpha", 1)), options.get("beta", 1)
-    if c is None or beta == 0:
-        return y
-    return reshape(graph, y + scaled(c, beta), dims(y))
+    if c is not None and beta != 0:
+        y = reshape(graph, y + scaled(widened(graph, c), beta), dims(y))
+    return narrow(graph, y, dtype(a))
 
 
 def _product(graph: Graph, node: Node) -> Result:

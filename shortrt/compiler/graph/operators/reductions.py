@@ -42,14 +42,14 @@ def is_narrow(value: Value | None) -> bool:
     return value is not None and dtype(value).name in ("float16", "bfloat16")
 
 
-def _wide(graph: Graph, value: Value) -> Value:
+def wide(graph: Graph, value: Value) -> Value:
     """A value in float32. One that was computed in float32 is not rounded on the way, as in ONNX Runtime."""
     exact: Value | None = value.meta.get("unrounded")
     return exact or graph.cast(value, np.float32)
 
 
 def narrow(graph: Graph, value: Value, element: DType) -> Value:
-    """A cast that `_wide` can see through."""
+    """A cast that `wide` can see through."""
     result = graph.cast(value, element)
     if result is not value and constant(result) is None:  # constants of one value are shared
         result.meta["unrounded"] = value
@@ -64,16 +64,17 @@ def widen_halves(graph: Graph, node: Node) -> Result:
 def widen(graph: Graph, node: Node) -> Result:
     if not any(map(is_narrow, node.inputs)):
         return None
-    wide = graph.again(node, *(_wide(graph, value) if is_narrow(value) else value for value in operands(node)))
+    results = graph.again(node, *(wide(graph, value) if is_narrow(value) else value for value in operands(node)))
     return [
-        narrow(graph, new, dtype(old)) if is_tensor(old) else None for old, new in zip(node.outputs, wide, strict=True)
+        narrow(graph, new, dtype(old)) if is_tensor(old) else None
+        for old, new in zip(node.outputs, results, strict=True)
     ]
 
 
 def plan_safe_softmax(graph: Graph, node: Node) -> Result:
     """It stays one node until attention has been recognised."""
     (given,) = operands(node)
-    x = _wide(graph, given) if is_narrow(given) else given
+    x = wide(graph, given) if is_narrow(given) else given
     return narrow(graph, graph.own("SafeSoftmax", [x], (), dtype(x), dims(x)), dtype(given))
 
 
@@ -105,7 +106,7 @@ def fix_axes(graph: Graph, node: Node) -> Result:
         choices = {() if options.get("noop_with_empty_axes") else tuple(range(rank(x))): 1}
     result = None
     if is_narrow(x) and kind(node) not in ("ReduceMax", "ReduceMin"):
-        x = _wide(graph, x)
+        x = wide(graph, x)
     for chosen, condition in choices.items():
         value = _reduce_over(graph, node, x, chosen, keeps)
         value = reshape(graph, value, shape_for(chosen))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from onnx_ir import Node
 
 from shortrt.compiler import contracts
-from shortrt.compiler.graph.core import Graph, Result, attributes, operands
+from shortrt.compiler.graph.core import Graph, Result
 from shortrt.compiler.graph.folding import fold_constant_node
 from shortrt.compiler.graph.operators.assorted import (
     OPERATORS,
@@ -16,7 +16,7 @@ from shortrt.compiler.graph.operators.assorted import (
 )
 from shortrt.compiler.graph.operators.blocks import BLOCKS, as_floats
 from shortrt.compiler.graph.operators.boxes import BOXES
-from shortrt.compiler.graph.operators.decoders import norm_as_primitives, rotation_as_primitives
+from shortrt.compiler.graph.operators.decoders import assertion, norm_as_primitives, rotation_as_primitives
 from shortrt.compiler.graph.operators.elementary import ELEMENTARY
 from shortrt.compiler.graph.operators.fourier import FOURIER
 from shortrt.compiler.graph.operators.indices import INDEXING, from_start
@@ -58,11 +58,6 @@ def _domain(name: str, rewrites: Mapping[str, Rewrite]) -> dict[str, Rewrite]:
     return {f"{name}.{operator}": rewrite for operator, rewrite in rewrites.items()}
 
 
-def _assertion(graph: Graph, node: Node) -> Result:
-    graph.require(*graph.elements(holds := operands(node)[0]), attributes(node)["message"])  # type: ignore[call-arg]
-    return [holds]
-
-
 # These come first, and their results have whatever sizes they give them. One that gives None leaves its node.
 REPLACEMENTS: dict[str, Rewrite] = {
     **BOXES,
@@ -78,7 +73,7 @@ REPLACEMENTS: dict[str, Rewrite] = {
     **_domain(contracts.DOMAIN, STORAGE),
     **_domain("ai.onnx.ml", FEATURES | LINEAR | TREES),
     **_domain("com.microsoft", ATTENTION | FUSED | QUANTIZED),
-    f"{contracts.DOMAIN}.Assert": _assertion,
+    f"{contracts.DOMAIN}.Assert": assertion,
     f"{contracts.DOMAIN}.FromStart": from_start,
     f"{contracts.DOMAIN}.Running": running,
     f"{contracts.DOMAIN}.SafeSoftmax": plan_safe_softmax,

@@ -10,9 +10,10 @@ from onnx_ir import Node, Value
 
 from shortrt.compiler.graph import sizes
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands, rank, refusal
+from shortrt.compiler.graph.operators.factors import wide_product, widened
 from shortrt.compiler.graph.operators.padding import pad
 from shortrt.compiler.graph.operators.quantization import scaled_sums
-from shortrt.compiler.graph.operators.reductions import reduce
+from shortrt.compiler.graph.operators.reductions import narrow, reduce
 from shortrt.compiler.graph.operators.shaping import expand, reshape, split, take_runs
 from shortrt.compiler.graph.operators.tensors import arange, move_axis, new_axis, pick
 from shortrt.compiler.graph.sizes import Size
@@ -63,8 +64,8 @@ def _attend(
     """The first `past` keys come from a cache. Masks are added, which decides the rows in which every key is masked."""
     add, (q, k, v) = graph.add, qkv
     (batch, _, queries, depth), keys = dims(q), dims(k)[2]
-    scores = add("MatMul", q, move_axis(graph, k, 2, 3)) * (options.get("scale") or depth**-0.5)
-    zero, lowest = graph.constant(0, dtype(q)), _lowest(q)
+    scores = wide_product(graph, q, move_axis(graph, k, 2, 3)) * (options.get("scale") or depth**-0.5)
+    zero, lowest = graph.constant(0, dtype(scores)), _lowest(q)
     penalty = zero
     if mask is not None:
         filler = options.get("mask_filter_value", -10000.0)
@@ -73,8 +74,8 @@ def _attend(
     if options.get("unidirectional") == 1:
         penalty = add("Where", _earlier(graph, queries, keys, past), penalty, lowest)
     scores = scores if penalty is zero else scores + penalty
-    scores = scores + bias if bias else scores
-    return _merged(graph, add("MatMul", add("Softmax", scores, axis=-1), v))
+    scores = scores + widened(graph, bias) if bias else scores
+    return _merged(graph, narrow(graph, wide_product(graph, add("Softmax", scores, axis=-1), v), dtype(v)))
 
 
 def _attention(graph: Graph, node: Node) -> Result:
@@ -172,15 +173,18 @@ def _attend_in_groups(
     add, (q, k, v) = graph.add, qkv
     (batch, heads, queries, depth), (_, shared, keys, _) = dims(q), dims(k)
     q = reshape(graph, q, [batch, shared, heads // shared, queries, depth])
-    scores = add("MatMul", q, move_axis(graph, new_axis(graph, k, 2), 3, 4)) * (options.get("scale") or depth**-0.5)
+    scores = wide_product(graph, q, move_axis(graph, new_axis(graph, k, 2), 3, 4)) * (
+        options.get("scale") or depth**-0.5
+    )
     if (cap := options.get("softcap", 0)) > 0:
         scores = add("Tanh", scores / cap) * cap
     if bias is not None:  # which ends with the sequence, though the cache may be longer
         first, count, rows, columns = dims(bias)
         bias = pad(graph, bias, [0] * 4, [0, 0, 0, keys - columns], graph.constant(0, dtype(bias)))
         bias = reshape(graph, bias, [first, *((1, 1) if count == 1 else dims(q)[1:3]), rows, keys])
-        scores = scores + bias
-    y = add("MatMul", add("Softmax", add("Where", seen, scores, -np.inf), axis=-1), new_axis(graph, v, 2))
+        scores = scores + widened(graph, bias)
+    weights = add("Softmax", add("Where", seen, scores, -np.inf), axis=-1)
+    y = narrow(graph, wide_product(graph, weights, new_axis(graph, v, 2)), dtype(v))
     masking = bias if _goes_by_blocks(q, options) else None
     if masking is not None or options.get("local_window_size", -1) >= 0:  # a query that is left no key gives zeros
         penalties = add("Where", seen, masking or graph.constant(0, dtype(q)), -np.inf)

@@ -7,7 +7,8 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from shortrt.compiler.graph.core import Graph, Result, attributes, dims, dtype, operands, rank
-from shortrt.compiler.graph.operators.reductions import is_narrow, reduce
+from shortrt.compiler.graph.operators.factors import wide_product
+from shortrt.compiler.graph.operators.reductions import is_narrow, narrow, reduce
 from shortrt.compiler.graph.operators.sampling import grid_sample
 from shortrt.compiler.graph.operators.tensors import arange, move_axis, new_axis
 
@@ -61,8 +62,9 @@ def _product(graph: Graph, node: Node) -> Result:
     for x, side in zip(operands(node), "AB", strict=True):
         x = move_axis(graph, x, 0, -2) if options.get(f"transBatch{side}") else x
         factors.append(move_axis(graph, x, -1, -2) if options.get(f"trans{side}") and rank(x) > 1 else x)
-    y = graph.add("MatMul", *factors)
-    return y if options.get("alpha", 1) == 1 else y * options["alpha"]
+    if options.get("alpha", 1) == 1:
+        return graph.add("MatMul", *factors)
+    return narrow(graph, wide_product(graph, *factors) * options["alpha"], dtype(factors[0]))
 
 
 def _activated(graph: Graph, node: Node) -> Result:

@@ -138,9 +138,11 @@ def _average_pool(operator: Any, count: int) -> Callable[..., Any]:
 
 
 def _ignoring_first(operator: Any) -> Callable[..., Any]:
-    """With beta=0 the first operand is not read, even if it is NaN."""
+    """With beta=0 the first operand is not read, even if it is NaN. Sums of 16-bit factors are scaled in float32."""
 
     def compute(x: Any, *factors: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+        if x.dtype in (torch.float16, torch.bfloat16) and operator is not aten.addmm.default:  # which is one node
+            return operator(x.float(), *(each.float() for each in factors), beta=beta, alpha=alpha).to(x.dtype)
         return operator(x.new_zeros(()), *factors, alpha=alpha) if beta == 0 else NotImplemented
 
     return compute
