@@ -81,9 +81,12 @@ def main() -> int:
     several("--size", dest="sizes", choices=SIZES, help="of the zoo's models; usual by default")
     several("--interface", dest="interfaces", choices=INTERFACES, help="for zoo; fixed by default")
     several("--threads", choices=("one", "all"), help="for zoo; all by default")
+    several("--llama-bench", dest="llama_benches", type=Path, metavar="PATH", help="for llm: a peer's program")
     parser.add_argument("--seconds", type=float, help=f"that each model is timed for; {settings.seconds} by default")
     parser.add_argument("--once", action="store_true", help="time a single round, to see that a suite runs")
-    parser.add_argument("--case", dest="pattern", metavar="REGEX", help="for operations and precisions: only these")
+    parser.add_argument(
+        "--case", dest="pattern", metavar="REGEX", help="for operations, precisions and llm: only these"
+    )
     parser.add_argument(
         "--baseline", type=checkout, metavar="FOLDER", help="for loads and regressions: another checkout"
     )

@@ -14,7 +14,7 @@ from shortrt.compiler.verdicts import OutputCheck
 from shortrt.execution.command.operations import Argument, Operation
 from shortrt.execution.signature import FunctionSignature, Port
 from shortrt.hal.memory import LiveAllocation, MemoryReport
-from shortrt.llm.model import Generation
+from shortrt.llm.requests import Generation
 from shortrt.tools.check import CheckReport
 from shortrt.tools.compare import Comparison
 

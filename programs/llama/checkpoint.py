@@ -57,7 +57,7 @@ class Checkpoint:
 
     @cached_property
     def parameters(self) -> list[Path]:
-        return [prepare(str(self.folder)).weights]
+        return [prepare(self.folder).weights]
 
     def source(self, device: Device | str) -> bytes:
         """The program for a device, as `loads` takes it."""

@@ -30,6 +30,7 @@ class Settings:
     seconds: float = 2  # that a race of models lasts, unless three rounds take longer
     pattern: str = ""  # for the names of the cases
     baseline: Path | None = None  # another checkout of shortrt
+    llama_benches: list[Path] | None = None  # of llama.cpp first, and then of any forks
     once: bool = False  # run everything, but measure nothing well
 
 

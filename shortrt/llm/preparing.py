@@ -53,7 +53,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    name: str, rounding: str | None = None, revision: str | None = None, on_source: Callable[[Source], Any] = id
+    name: str | Path, rounding: str | None = None, revision: str | None = None, on_source: Callable[[Source], Any] = id
 ) -> Prepared:
     """`rounding` is a weight type for float matrices. `on_source` can start the compiler while those are packed."""
     path = find_gguf(name, revision) or find_folder(name, describe, revision)
@@ -63,13 +63,13 @@ def prepare(
     shaping += sorted(here.parent.glob("kernels/layers/paged/*.py"))
     try:
         settings = rounding, model_types(), digest(b"".join(each.read_bytes() for each in shaping))
-        folder = cache.derived(files, settings, partial(_write, name, path, rounding, on_source))
+        folder = cache.derived(files, settings, partial(_write, str(name), path, rounding, on_source))
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename}: {error.strerror}.\nDownload the model again.") from None
     except ArgumentError as error:
         raise LoadError(str(error)) from None
     text = stored_text(folder, str(path)) if path.is_file() else folder_text(path)
-    source = Source(name, "recorded", (folder / _GRAPH).read_bytes())
+    source = Source(str(name), "recorded", (folder / _GRAPH).read_bytes())
     return Prepared(Facts(**read_json(folder / _FACTS)), source, folder / WEIGHTS, text)
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shortrt.arrays.creation import empty
 from shortrt.dtypes import Array
 from shortrt.execution.program import Program
+from shortrt.hal.device import Device
 from shortrt.kernels.layers.paged.pages import PAGE
 from shortrt.llm.layers import RECURRENT
 from shortrt.llm.preparing import Facts
@@ -20,9 +21,8 @@ _TEMPLATE_TAIL = 16  # tokens at the end of a prompt that a chat template may sp
 class Pools:
     """The states that have one window, and so one table. A page has the same number in each."""
 
-    def __init__(self, program: Program, window: int | None, first: int, count: int) -> None:
-        self.window, self._device = window, program.device
-        inputs = program.main.signature.inputs[first : first + count]
+    def __init__(self, device: Device, window: int | None, inputs: Sequence[Any]) -> None:
+        self.window, self._device = window, device
         self.arrays = [empty((0, *each.shape[1:]), each.dtype, device=self._device) for each in inputs]
         self.page_bytes = sum(int(np.prod(each.shape[1:])) * each.dtype.itemsize for each in self.arrays)
 
@@ -57,12 +57,13 @@ class Work(NamedTuple):
 class Sequences:
     def __init__(self, program: Program, facts: Facts, weight_bytes: int) -> None:
         self._program, self._facts, self._limit = program, facts, max(KEPT_BYTES, weight_bytes // 4)
+        self._inputs = program.main.signature.inputs
         self.clear()
 
     def clear(self) -> None:
         self._open, self._kept, self._pools, first = list[Tokens](), list[Tokens](), list[Pools](), 3
         for window, count in self._facts.lifetimes:
-            self._pools.append(Pools(self._program, window, first, count))
+            self._pools.append(Pools(self._program.device, window, self._inputs[first : first + count]))
             first += count + 1
 
     def is_long(self, ids: Sequence[int]) -> bool:

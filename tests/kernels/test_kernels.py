@@ -12,15 +12,13 @@ from shortrt.dtypes import TO_MLIR
 from shortrt.formats.vmfb.cpu import has_feature
 from shortrt.kernels.language.host import Host
 from shortrt.kernels.layers import winograd
-from shortrt.kernels.layers.attention import Transposed, attention, merge
+from shortrt.kernels.layers.attention import Transposed, attention
 from shortrt.kernels.layers.convolution import convolution
 from shortrt.kernels.layers.epilogue import Epilogue, Step
 from shortrt.kernels.layers.image import Window
-from shortrt.kernels.layers.lookup import lookup
 from shortrt.kernels.layers.normalization import normalization
-from shortrt.kernels.layers.product import Part, dense
-from shortrt.kernels.layers.projection import embed, project
-from shortrt.kernels.layers.rotary import rotate, rotations
+from shortrt.kernels.layers.product import dense
+from shortrt.kernels.layers.projection import Form, Part, Rows, embed, projection, rounding
 from shortrt.kernels.layers.window import per_channel
 from shortrt.kernels.layers.winograd.transforms import Axis, tile_weights
 from shortrt.kernels.targets.machine import Machine
@@ -28,7 +26,7 @@ from shortrt.kernels.targets.table import CPUS as TARGETS
 from shortrt.kernels.targets.table import GPU, machine_for
 from shortrt.kernels.weights.packed import Packed
 from shortrt.kernels.weights.packing import pack
-from shortrt.kernels.weights.types import WEIGHT_TYPES, Weight
+from shortrt.kernels.weights.types import WEIGHT_TYPES
 
 from support import random_blocks
 
@@ -50,17 +48,6 @@ class Bench:
         shape = tuple(None if axis in dynamic else size for axis, size in enumerate(array.shape))
         self.arguments[tensor := self.host.tensor(shape, TO_MLIR[array.dtype])] = array
         return tensor
-
-    def index(self, number):
-        """One that the compiler cannot see, as a program's argument is."""
-        return self.host.op(f"util.optimization_barrier {self.host.lift(number, 'index')} : index", "index").name
-
-    def weight(self, kind, home, *shape):
-        """A weight, and the numbers that it holds."""
-        values = self.floats(*shape) / np.float32(shape[-1] ** 0.5)
-        stored = values.astype(FLOATS[kind])
-        values = stored.astype(np.float32)
-        return Weight(stored if home == "program" else self.given(stored), WEIGHT_TYPES[kind]), values
 
     def expect(self, kernel, *values):
         self.expected.update(zip(self.host.call(kernel), values, strict=True))
@@ -86,42 +73,24 @@ def bench(request, device):
     return Bench(CPUS.get(request.param, GPU), device)
 
 
-@pytest.mark.parametrize("kind", FLOATS)
-def test_weights(bench, kind):
-    depth, machine = 37, bench.machine
-    for home, rows in (("program", 13), ("parameter", 13), ("parameter", 1)):
-        x, (weight, values) = bench.floats(rows, depth), bench.weight(kind, home, 43, depth)
-        bench.expect(dense(machine, bench.given(x, *[0] * (rows > 1)), Part(weight, Epilogue(""))), x @ values.T)
-    for home, centered in (("program", True), ("parameter", False)):
-        x, (gain, values) = bench.floats(5, depth) + 1, bench.weight(kind, home, depth)
+@pytest.fixture
+def on_cpu(bench):
+    if bench.machine.gpu:
+        pytest.skip("a GPU computes these layers as primitives")
+    return bench
+
+
+def test_dense_layers_and_norms(on_cpu):
+    bench, depth = on_cpu, 37
+    x, weights, gain = bench.floats(13, depth), bench.floats(43, depth) / 6, bench.floats(depth)
+    bench.expect(dense(bench.machine, bench.given(x, 0), weights, Epilogue("")), x @ weights.T)
+    for centered in (True, False):
         scaled, d = (
             Epilogue("x", [Step("Mul", ("x", "g"), "y")], channels={"g": gain}),
             x - centered * x.mean(1)[:, None],
         )
-        expected = d / np.sqrt((d * d).mean(1)[:, None] + 1e-3) * values
-        bench.expect(normalization(machine, bench.given(x, 0), 1e-3, centered, scaled), expected)
-    table, values = bench.weight(kind, "parameter", 7, depth)
-    ids = bench.given(np.int32([6, 0, 7, -1, 3]), 0)
-    bench.expect(lookup(machine, ids, table), np.vstack([values, np.full(depth, np.nan)])[[6, 0, 7, 7, 3]])
-    bench.check()
-
-
-def test_every_16_bit_float_is_widened_exactly(bench):
-    for kind in ("f16", "bf16"):
-        values = np.arange(65536, dtype=np.uint16).view(FLOATS[kind])[None]
-        table = Weight(bench.given(values), WEIGHT_TYPES[kind])
-        bench.expect(lookup(bench.machine, bench.given(np.int32([0])), table), values.astype(np.float32))
-    bench.check(tolerance=0)
-
-
-def test_a_product_with_several_results_and_a_gate(bench):
-    x, residual = bench.floats(7, 32), bench.floats(7, 5)
-    (a, first), (b, second) = bench.weight("bf16", "parameter", 35, 32), bench.weight("f16", "program", 35, 32)
-    c, third = bench.weight("f32", "program", 5, 32)
-    gated = Epilogue("a", [Step("Sigmoid", ("a",), "open"), Step("Mul", ("open", "b"), "y")])
-    added = Epilogue("c", [Step("Add", ("c", "r"), "y")], tensors={"r": bench.given(residual, 0)})
-    kernel = dense(bench.machine, bench.given(x, 0), Part(a, gated, {"b": b}), Part(c, added))
-    bench.expect(kernel, x @ second.T / (1 + np.exp(-x @ first.T)), x @ third.T + residual)
+        expected = d / np.sqrt((d * d).mean(1)[:, None] + 1e-3) * gain
+        bench.expect(normalization(bench.machine, bench.given(x, 0), 1e-3, centered, scaled), expected)
     bench.check()
 
 
@@ -130,36 +99,16 @@ def softmax(scores):
     return weights / weights.sum(-1, keepdims=True)
 
 
-def test_attention(bench):
-    for queries, splits, key_axes in ((37, 1, (0, 2, 1)), (3, 1, (0, 1, 2)), (2, 3, (0, 2, 1))):
+def test_attention(on_cpu):
+    bench = on_cpu
+    for queries, key_axes in ((37, (0, 2, 1)), (3, (0, 1, 2)), (2, (0, 2, 1))):
         q, k, v = bench.floats(3, queries, 10), bench.floats(3, 10, 131), bench.floats(1, 131, 21)
         mask = np.where(bench.floats(queries, 131) > 0, bench.floats(131), -np.inf)
         stored = zip((q, k.transpose(key_axes), v), ((0, 1, 2), key_axes, (0, 1, 2)), strict=True)
         operands = [Transposed(bench.given(x, 0), axes) for x, axes in stored]
         masked = Epilogue("s", [Step("Add", ("s", "m"), "t")], tensors={"m": bench.given(mask)})
-        kernel = attention(bench.machine, operands, 0.3, masked, (1, 0, 2), splits=splits)
-        kernel = merge(bench.machine, *bench.host.call(kernel)) if splits > 1 else kernel
+        kernel = attention(bench.machine, operands, 0.3, masked, (1, 0, 2))
         bench.expect(kernel, (softmax(q @ k * 0.3 + mask) @ v).swapaxes(0, 1))
-    bench.check()
-
-
-def test_rotation(bench):
-    speeds, where = bench.floats(2, 4), np.int32([[4, 1, 0], [0, 0, 1], [8, 1, 1]])
-    (table,) = bench.host.call(rotations(bench.machine, speeds.tolist(), places := bench.given(where), 1.5))
-    (q, k, v), cache = (bench.floats(3, heads * 10) for heads in (6, 2, 2)), bench.floats(2, 2, 2, 2, 9, 10)
-    gains = [bench.weight("f32", "parameter", 10) for _ in range(2)]
-
-    def turned(x, gain):
-        x = x.reshape(3, -1, 10)
-        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.1) * gain
-        z = (x[..., :4] + 1j * x[..., 4:8]) * 1.5 * np.exp(1j * where[:, :1] * speeds[where[:, 2]])[:, None]
-        return np.concatenate([z.real, z.imag, x[..., 8:]], -1)
-
-    after = cache.copy()
-    after[where[:, 1], 1, :, :, where[:, 0]] = np.stack([turned(k, gains[1][1]), v.reshape(3, 2, 10)], 1)
-    operands = list(map(bench.given, (q, k, v))), table, bench.given(cache, 4), bench.index(1), places
-    kernel = rotate(bench.machine, *operands, [gain for gain, _ in gains], 0.1)
-    bench.expect(kernel, after, turned(q, gains[0][1]).reshape(3, 2, 3, 10))
     bench.check()
 
 
@@ -168,8 +117,34 @@ def packed(bench, kind, columns, depth):
         values = (stored := (bench.floats(columns, depth) / depth**0.5).astype(FLOATS[kind])).astype(np.float32)
     else:
         stored, values = random_blocks(bench.random, kind, columns, depth)
-    words = bench.given(pack(WEIGHT_TYPES[kind], stored, bench.machine.lanes).view(np.int32))
+    words = bench.given(pack(WEIGHT_TYPES[kind], stored).view(np.int32))
     return Packed(words, WEIGHT_TYPES[kind], columns, depth), values
+
+
+def project(bench, x, *parts):
+    rows = Rows(x, Form.best(bench.machine, next(iter(parts[0].weights.values()))))
+    rounded = bench.host.call(rounding(bench.machine, rows))[0] if rows.need_rounding else None
+    return projection(bench.machine, rows, rounded, parts)
+
+
+def test_every_16_bit_float_is_widened_exactly(bench):
+    for kind in ("f16", "bf16"):
+        values = np.arange(65536, dtype=np.uint16).view(FLOATS[kind]).reshape(256, 256)
+        table = Packed(bench.given(pack(WEIGHT_TYPES[kind], values).view(np.int32)), WEIGHT_TYPES[kind], 256, 256)
+        bench.expect(
+            embed(bench.machine, bench.given(np.arange(256, dtype=np.int32)), table), values.astype(np.float32)
+        )
+    bench.check(tolerance=0)
+
+
+def test_a_product_with_several_results_and_a_gate(bench):
+    x, residual = bench.floats(7, 32), bench.floats(7, 5)
+    (a, first), (b, second), (c, third) = map(packed, [bench] * 3, ("bf16", "f16", "f32"), (35, 35, 5), [32] * 3)
+    gated = Epilogue("a", [Step("Sigmoid", ("a",), "open"), Step("Mul", ("open", "b"), "y")])
+    added = Epilogue("c", [Step("Add", ("c", "r"), "y")], tensors={"r": bench.given(residual, 0)})
+    kernel = project(bench, bench.given(x, 0), Part({"a": a, "b": b}, gated), Part({"c": c}, added))
+    bench.expect(kernel, x @ second.T / (1 + np.exp(-x @ first.T)), x @ third.T + residual)
+    bench.check()
 
 
 def project_each_kind(bench, rounded):
@@ -182,8 +157,9 @@ def project_each_kind(bench, rounded):
             if rounded:  # numbers that 8 bits hold exactly, at their extremes
                 x = bench.random.choice(np.float32([-127, -126, -3, 0, 50, 127, 127]), x.shape) / 64
                 x[:, ::32] = 127 / 64
-            (result,) = project(bench.host, bench.given(x, *[0] * (rows > 1)), [Part(weight, Epilogue(""))])
-            bench.expected[result] = x @ values.T
+            bench.expect(
+                project(bench, bench.given(x, *[0] * (rows > 1)), Part({"": weight}, Epilogue(""))), x @ values.T
+            )
         if not rounded:
             expected = np.vstack([values, np.full(weight.length, np.nan)])[[42, 0, 43, 17]]
             bench.expect(embed(bench.machine, bench.given(np.int32([42, 0, 43, 17]), 0), weight), expected)
@@ -238,7 +214,7 @@ def test_windows(bench):
     squares = {m: (Axis(m, 3),) * 2 for m in (2, 4)}
     for m in squares.values():
         (tiles,) = bench.host.call(winograd.to_tiles(machine, image, window, m))
-        (sums,) = bench.host.call(dense(machine, tiles, Part(Weight(tile_weights(weights, m)), plain)))
+        (sums,) = bench.host.call(dense(machine, tiles, tile_weights(weights, m), plain))
         kernel = winograd.from_tiles(machine, sums, image, window, weights, m, plain)
         bench.expect(kernel, np.einsum("...cij,ijco", patches(x, window), weights))
     # Less than a block, and several blocks for each worker with a short one last. The second has panels with padding.

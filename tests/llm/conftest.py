@@ -10,6 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer as Library
+from tokenizers import decoders, models, processors
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT))
@@ -134,3 +136,29 @@ def generate():
         return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=600)
 
     return run
+
+
+@pytest.fixture
+def of_bytes(make_llama):
+    """Its tokens are the bytes, and then those that start and end a text."""
+    tiny = make_llama()
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<s>": 256, "</s>": 257, "<unk>": 258}
+    library = Library(models.BPE(vocabulary, [], byte_fallback=True))
+    library.add_special_tokens(["<s>", "</s>"])
+    library.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    library.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 256)])
+    library.enable_truncation(8)  # as some files have it; a prompt must not be cut
+    library.save(str(tiny.folder / "tokenizer.json"))
+    return tiny
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """A function that gives a list, which gets the number of tokens in each further step of a model."""
+
+    def watch(model):
+        counts, main = [], model._program.main
+        monkeypatch.setattr(model._program, "main", lambda *given: counts.append(len(given[0])) or main(*given))
+        return counts
+
+    return watch

@@ -68,7 +68,9 @@ def test_the_text_model_of_a_multimodal_checkpoint(outer, family, tmp_path):
 
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1, "num_heads": 2}
     vision |= {"num_attention_heads": 2, "out_hidden_size": 64}
-    config = getattr(transformers, f"{outer}Config")(text_config=config_of(family, pad_token_id=0), vision_config=vision)
+    config = getattr(transformers, f"{outer}Config")(
+        text_config=config_of(family, pad_token_id=0), vision_config=vision
+    )
     reference = randomized(getattr(transformers, f"{outer}ForConditionalGeneration")(config))
     reference.save_pretrained(tmp_path)
     close(srt.LanguageModel(tmp_path).logits(IDS[:30]), scores_of(reference, IDS[:30]))

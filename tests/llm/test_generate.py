@@ -6,29 +6,19 @@ import sys
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer as Library
-from tokenizers import decoders, models, processors
 
 import shortrt as srt
 from programs.llama import Checkpoint, Tokenizer
 from shortrt.llm.folder_tokenizer import folder_text
-from shortrt.llm.model import Request
+from shortrt.llm.requests import Request
 from shortrt.llm.sampling import Sampling
 
 START = 256
 
 
 @pytest.fixture
-def tiny(make_llama):
-    tiny = make_llama()
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<s>": START, "</s>": 257, "<unk>": 258}
-    library = Library(models.BPE(vocabulary, [], byte_fallback=True))
-    library.add_special_tokens(["<s>", "</s>"])
-    library.decoder = decoders.ByteFallback()
-    library.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])
-    library.enable_truncation(8)  # as some files have it; a prompt must not be cut
-    library.save(str(tiny.folder / "tokenizer.json"))
-    return tiny
+def tiny(of_bytes):
+    return of_bytes
 
 
 def greedy(tiny, ids, count):
@@ -120,15 +110,14 @@ def test_a_batch_gives_what_each_prompt_gives_alone(tiny, device):
     assert model.generate_batch([]) == []
 
 
-def test_the_cache_grows_and_a_later_turn_computes_only_what_is_new(tiny, monkeypatch):
-    model, ids, counts = srt.LanguageModel(tiny.folder), [START, *b"ab"], []
+def test_the_cache_grows_and_a_later_turn_computes_only_what_is_new(tiny, computed):
+    model, ids = srt.LanguageModel(tiny.folder), [START, *b"ab"]
     ids += model.generate(ids, max_tokens=300).token_ids
-    forward = model._program.prefill
-    monkeypatch.setattr(model._program, "prefill", lambda *given: counts.append(len(given[0])) or forward(*given))
+    counts = computed(model)
     assert ids[3:] == tiny.logits(ids)[2:-1].argmax(1).tolist()
     for prompt in ([*ids, 5, 6], [*ids[:100], 7, 8, 9, 10]):
         assert model.generate(prompt, max_tokens=3).token_ids == greedy(tiny, prompt, 3)
-    assert counts == [3, 4]
+    assert counts == [3, 1, 1, 4, 1, 1]
 
 
 def test_streams_may_be_interleaved_and_seeds_repeat(tiny):
@@ -151,8 +140,9 @@ def test_streams_may_be_interleaved_and_seeds_repeat(tiny):
 )
 def test_a_stop_string_is_held_back_and_cut_off(tiny, stops, tokens, expected):
     request, pieces = Request([START], 99, Sampling(), stops, folder_text(tiny.folder)), []
-    for token in tokens:
-        pieces += [] if request.done else [request.advance(np.eye(259, dtype=np.float32)[token])]
+    for token in (token for token in tokens if not request.done):
+        request.take(np.eye(259, dtype=np.float32)[[token]])
+        pieces.append(request.result.text.removeprefix("".join(pieces)))
     assert pieces == expected
     assert (request.result.text, request.result.finish_reason) == ("".join(expected), "stop")
 
@@ -161,7 +151,7 @@ def test_a_model_may_have_stop_strings_and_tokens_that_it_never_writes(tiny):
     (tiny.folder / "generation_config.json").write_text('{"suppress_tokens": [97], "stop_strings": "bb"}')
     request = Request([START], 99, Sampling(), [], folder_text(tiny.folder))
     while not request.done:
-        request.advance(np.float32([2, 1]) @ np.eye(259, dtype=np.float32)[[97, 98]])
+        request.take(np.float32([[2, 1]]) @ np.eye(259, dtype=np.float32)[[97, 98]])
     assert (request.result.token_ids, request.result.text) == ([98, 98], "")
 
 

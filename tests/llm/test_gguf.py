@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import shortrt as srt
-from shortrt.llm.model import text_of
 
 from support import random_blocks
 
 pytestmark = pytest.mark.slow
-KINDS = ["q6_k", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "bf16", "f16", "f32", "q4_k", "q6_k"]
+KINDS = ["q6_k", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "bf16", "f16", "f32", "q2_k", "q3_k"]
+KINDS += ["iq4_nl", "iq4_xs", "mxfp4"]
 PIECES = ["▁", "a", "b", "▁a", "ab", "▁ab"]
 TOKENS = ["<unk>", "<s>", "<|im_end|>", *(f"<0x{byte:02X}>" for byte in range(256)), *PIECES]
 
@@ -24,9 +24,9 @@ def llama(make_llama):
     return make_llama(**sizes, attention_bias=False, mlp_bias=False)
 
 
-def write(llama, path, family="llama", kinds=KINDS):
+def write(llama, path, family="llama", kinds=KINDS, **splitting):
     """Gives the model with the numbers that the file holds."""
-    out, s, random, weights = gguf.GGUFWriter(path, family), llama.settings, np.random.default_rng(0), {}
+    out, s, random, weights = gguf.GGUFWriter(path, family, **splitting), llama.settings, np.random.default_rng(0), {}
     for key, value in {
         "embedding_length": 256,
         "feed_forward_length": 256,
@@ -76,22 +76,34 @@ def test_every_type_in_one_file(llama, device, tmp_path):
     tokens = model.generate(ids, max_tokens=4).token_ids
     scores = reference.logits(ids + tokens)[len(ids) - 1 : -1]
     assert (scores.max(1) - scores[range(len(tokens)), tokens] < 0.1).all()
-    text = text_of(model)
-    assert [TOKENS[at] for at in text.encode("ab aé")] == ["<s>", "▁ab", "▁a", "<0xC3>", "<0xA9>"]
-    assert [TOKENS[at] for at in text.encode([{"role": "user", "content": "bab"}])] == [
+    assert [TOKENS[at] for at in model.tokenize("ab aé")] == ["<s>", "▁ab", "▁a", "<0xC3>", "<0xA9>"]
+    assert [TOKENS[at] for at in model.tokenize([{"role": "user", "content": "bab"}])] == [
         "<s>",
         "▁",
         "b",
         "ab",
         "<|im_end|>",
     ]
-    assert (text.decode(text.encode("ab aé")), text.endings.tokens) == ("ab aé", [2])
+    assert (model.detokenize(model.tokenize("ab aé")), model._text.endings.tokens) == ("ab aé", [2])
+
+
+def test_a_split_file(llama, tmp_path):
+    write(llama, tmp_path / "whole.gguf")
+    write(llama, tmp_path / "part.gguf", split_max_tensors=9)
+    first, second, third = sorted(tmp_path.glob("part-*"))
+    expected = srt.LanguageModel(tmp_path / "whole.gguf").logits([5, 6, 7])
+    np.testing.assert_array_equal(srt.LanguageModel(second).logits([5, 6, 7]), expected)
+    third.unlink()
+    with pytest.raises(srt.LoadError, match=f"Cannot read .*{third.name}"):
+        srt.LanguageModel(first)
+    with pytest.raises(srt.LoadError, match="is one of 3 parts"):
+        srt.LanguageModel(first.rename(tmp_path / "renamed.gguf"))
 
 
 def test_what_cannot_run_is_named(llama, tmp_path):
     for name, options, message in (
         ("a", {"family": "mamba"}, "family 'mamba'"),
-        ("b", {"kinds": ["iq4_nl"]}, "is IQ4_NL"),
+        ("b", {"kinds": ["iq3_s"]}, "is IQ3_S"),
     ):
         write(llama, path := tmp_path / f"{name}.gguf", **options)
         with pytest.raises(srt.LoadError, match=message):

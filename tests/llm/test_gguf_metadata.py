@@ -8,9 +8,9 @@ import pytest
 import shortrt as srt
 from shortrt.dtypes import BY_NAME
 from shortrt.formats.entry import Entry
-from shortrt.llm.families import describe
-from shortrt.llm.gguf_settings import settings_of
-from shortrt.llm.gguf_tokenizer import store_text, stored_text
+from shortrt.llm.families import describe_gguf
+from shortrt.llm.gguf_tokenizer import store_gguf_text
+from shortrt.llm.text import stored_text
 
 SIZES = {"embedding_length": 32, "feed_forward_length": 8, "block_count": 2, "context_length": 256}
 PLAIN = 1e4 ** -np.linspace(0, 1, 8, endpoint=False)
@@ -21,7 +21,7 @@ def model(family, keys, *tensors):
     own = SIZES | {"attention.head_count": 2} | keys
     metadata = {"general.architecture": family} | {f"{family}.{key}": value for key, value in own.items()}
     entries = {"token_embd.weight": Entry("", "", BY_NAME["float32"], (4, 32), 0, 512)}
-    return describe(settings_of(metadata, entries | {f"{name}.weight": TWOS for name in tensors}, "a.gguf"))
+    return describe_gguf(metadata, entries | {f"{name}.weight": TWOS for name in tensors}, "a.gguf")
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ USER = [{"role": "user", "content": "a"}]
 def text_of(folder, name="", template=None, **keys):
     own = {"model": "llama", "tokens": TOKENS, "token_type": [2, 3, 3, 1, 1, 1, 1, 3, 1, 4, 3]} | keys
     metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
-    store_text(metadata | {"general.name": name, "tokenizer.chat_template": template}, "a.gguf", folder)
+    store_gguf_text(metadata | {"general.name": name, "tokenizer.chat_template": template}, "a.gguf", folder)
     return stored_text(folder, "a.gguf")
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import shortrt as srt
-from programs.llama import Checkpoint, Config
+from programs.llama import Checkpoint
+from shortrt.llm.families import describe
 
 
 @pytest.mark.parametrize(
@@ -15,7 +16,7 @@ from programs.llama import Checkpoint, Config
         ({"model_type": "gpt2"}, "model_type 'gpt2', but only the Llama family"),
         ({"model_type": None}, "model_type None"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"hidden_size": None}, "hidden_size must be a positive multiple of 2, but is None"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be a positive integer, but is '2'"),
         ({"num_key_value_heads": 3}, "num_attention_heads must be a positive multiple of 3, but is 4"),
@@ -26,7 +27,7 @@ from programs.llama import Checkpoint, Config
         ({"head_dim": 6}, "head_dim must be a positive multiple of 4"),
         ({"partial_rotary_factor": 0.5}, "partial or interleaved"),
         ({"rope_interleaved": True}, "partial or interleaved"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope type 'yarn'"),
+        ({"rope_scaling": {"type": "su", "short_factor": [1] * 8, "long_factor": [2] * 8}}, "rope type 'longrope'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 4}}, "without its 'low_freq_factor'"),
         ({"rope_scaling": {"full_attention": {"rope_theta": 5}}}, "has full_attention .* not supported"),
         ({"rope_scaling": {"type": "yarn", "beta_fast": "x"}}, "beta_fast must be a positive number"),
@@ -34,8 +35,8 @@ from programs.llama import Checkpoint, Config
         ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "has per_layer_config"),
         ({"head_dim": 2**30}, "head_dim must be at most 1,024"),
         ({"transformers_weights": "other.safetensors"}, "Cannot read .*other.safetensors"),
-        ({"num_hidden_layers": 3}, "calls for the weight 'model.layers.2.input_layernorm.weight'"),
-        ({"vocab_size": 300}, r"'model.embed_tokens.weight' must be .* \[300, 32\] .* BF16 of shape \[259, 32\]"),
+        ({"num_hidden_layers": 3}, "calls for the weight 'layers.2.input_layernorm.weight'"),
+        ({"vocab_size": 300}, r"'model.embed_tokens.weight' must have the shape \[300, 32\] .* has \[259, 32\]"),
     ],
 )
 def test_config_is_refused(make_llama, changes, message):
@@ -67,7 +68,7 @@ def test_missing_or_damaged_file_is_named(make_llama, name, contents, message):
 
 
 def test_integer_weights_are_refused(make_llama):
-    with pytest.raises(srt.LoadError, match=r"must be BF16, F16 or F32 .* but is I8"):
+    with pytest.raises(srt.LoadError, match="is I8, which is not supported"):
         Checkpoint(make_llama(lambda key: np.int8).folder)
 
 
@@ -79,4 +80,4 @@ def test_a_path_that_is_neither_folder_nor_model_name(tmp_path):
 def test_both_spellings_of_the_rotary_settings_agree(tiny):
     newer = {"rope_theta": None, "rope_scaling": None}
     newer["rope_parameters"] = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
-    assert Config.parse(tiny.settings | newer) == Config.parse(tiny.settings)
+    assert describe(tiny.settings | newer).layers == describe(tiny.settings).layers

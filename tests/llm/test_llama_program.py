@@ -6,12 +6,6 @@ import pytest
 
 import shortrt as srt
 from programs.llama import Checkpoint
-from shortrt.compiler import build, resolve_target
-from shortrt.kernels.targets.machine import Machine
-from shortrt.kernels.targets.table import GPU
-from shortrt.llm.program import source
-
-from support import check_shaders
 
 IDS = np.random.default_rng(1).integers(0, 259, 640, dtype=np.int32)
 
@@ -77,6 +71,12 @@ def test_sequences_take_turns_in_views_of_one_cache(tiny, model, program, device
     np.testing.assert_array_equal(~np.isnan(cache.numpy()), written)
 
 
+def test_the_second_result_is_the_cache_itself(model, program, device):
+    _, same = program.prefill(IDS[:3], 0, cache := unused_cache(model, device, 4))
+    same.fill(7)
+    assert (cache.numpy() == 7).all()
+
+
 def test_an_earlier_position_rewinds(tiny, model, program, device):
     cache = unused_cache(model, device, 30)
     program.prefill(IDS[:30], 0, cache)
@@ -113,15 +113,14 @@ def test_narrow_cpus_with_a_tied_model_of_awkward_sizes(make_llama):
     options = {"head_dim": None, "rope_scaling": None, "mlp_bias": False, "tie_word_embeddings": True}
     tiny = make_llama(lambda key: ml_dtypes.bfloat16, shards=1, num_hidden_layers=1, **sizes, **options)
     model = Checkpoint(tiny.folder)
-    program = srt.loads(source(model.config, model.elements, Machine(4, 16)), parameters=model.parameters)
+    program = srt.loads(model.source("cpu:x86-64"), parameters=model.parameters)
     cache, expected = unused_cache(model, program.device, 56), tiny.logits(IDS[:56])
     check(program.prefill(IDS[:55], 0, cache), expected[54])
     check(program.decode(IDS[55:56], 55, cache), expected[55])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("machine", [Machine(8, 16), Machine(16, 32)])
-def test_many_wide_heads_on_one_key_and_layers_of_different_types(make_llama, machine):
+def test_many_wide_heads_on_one_key_and_layers_of_different_types(make_llama):
     tiny = make_llama(
         lambda key: np.float32 if ".1." in key else np.float16,
         num_attention_heads=6,
@@ -129,7 +128,7 @@ def test_many_wide_heads_on_one_key_and_layers_of_different_types(make_llama, ma
         head_dim=128,
     )
     model = Checkpoint(tiny.folder)
-    program = srt.loads(source(model.config, model.elements, machine), parameters=model.parameters)
+    program = srt.loads(model.source("local-task"), parameters=model.parameters)
     cache, expected = unused_cache(model, program.device, 150), tiny.logits(IDS[:150])
     check(program.prefill(IDS[:149], 0, cache), expected[148])
     check(program.decode(IDS[149:150], 149, cache), expected[149])
@@ -141,24 +140,5 @@ def test_a_past_longer_than_a_driver_lets_a_loop_run(make_llama, device):
     past = np.random.default_rng(2).normal(size=model.config.cache_shape(100_000)).astype(np.float32)
     past[:, 1, :, 66_000:] += 1
     program = srt.loads(model.source(device), device, parameters=model.parameters)
-    # Decode cuts the past into more splits than prefill does, so only one of them could be cut short.
-    results = [step([1], 99_999, srt.asarray(past, device=device)) for step in (program.prefill, program.decode)]
-    check(results[0], results[1][0].numpy())
-
-
-@pytest.mark.slow
-@pytest.mark.needs_compiler
-@pytest.mark.parametrize("target", ["hip:gfx942", "cuda:sm_90", "vulkan:ampere"])
-def test_compiles_for_gpus(model, tmp_path, target):
-    (tmp_path / "llama.mlir").write_text(source(model.config, model.elements, GPU))
-    program = srt.compile(tmp_path / "llama.mlir", target)
-    assert b"attention" in program.read_bytes()
-    if target.startswith("vulkan"):
-        check_shaders(program)
-
-
-@pytest.mark.needs_compiler
-def test_its_shaders_are_valid(model, device):
-    if not device.uri.startswith("vulkan"):
-        pytest.skip("this is about Vulkan")
-    check_shaders(build(model.source(device), resolve_target(device)))
+    on_cpu = srt.loads(model.source("local-task"), parameters=model.parameters).decode([1], 99_999, srt.asarray(past))
+    check(program.decode([1], 99_999, srt.asarray(past, device=device)), on_cpu[0].numpy())

@@ -7,14 +7,13 @@ import tracemalloc
 import gguf
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import shortrt as srt
-from programs.llama import Checkpoint
-from shortrt.llm.architecture import EMBEDDING, HEAD
 from shortrt.llm.families import describe
 from shortrt.llm.preparing import prepare
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SIZES = {"vocab_size": 8, "hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 2, "pad_token_id": 0}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 256}
 ORIGINAL = "original_max_position_embeddings"
@@ -54,8 +53,7 @@ def test_rotations_and_biases_are_those_of_transformers(family, settings):
         expected = getattr(theirs.rotary_emb, f"{prefix}inv_freq")
         np.testing.assert_allclose(layer.rotary.frequencies[0], expected, rtol=1e-6)
         assert layer.rotary.gain == pytest.approx(getattr(theirs.rotary_emb, f"{prefix}attention_scaling"))
-    biases = {f"model.{key}": tuple(each.shape) for key, each in theirs.named_parameters() if "bias" in key}
-    assert {key: shape for key, shape in ours.weights().items() if "bias" in key} == biases
+    assert set(ours.biased) == {key.split(".")[-2] for key, _ in theirs.named_parameters() if "bias" in key}
 
 
 def test_settings_that_a_family_does_not_read_change_nothing():
@@ -64,7 +62,7 @@ def test_settings_that_a_family_does_not_read_change_nothing():
         ("phi3", {"layer_types": ["full_attention", "sliding_attention"]}),
     ):
         plain = {"model_type": family, "sliding_window": 4} | SIZES
-        assert describe(plain | stray) == describe(plain)
+        assert vars(describe(plain | stray)) == vars(describe(plain))
 
 
 def saved(tiny, weights, **settings):
@@ -81,32 +79,15 @@ def test_a_head_is_tied_unless_it_was_saved_with_values_of_its_own(make_llama):
         (only_head, True),
         (tiny.weights, False),
     ):
-        assert prepare(saved(tiny, weights, tie_word_embeddings=True), None, 8).architecture.tied == tied
-    assert not Checkpoint(tiny.folder).config.tied
-
-
-@pytest.mark.parametrize(
-    ("name", "factor"),
-    [
-        ("v_proj.weight", 4e4),
-        ("k_proj.weight", 4e4),
-        ("v_proj.bias", 1e6),
-        ("input_layernorm.weight", 4e4),
-        ("v_proj", 1e-6),
-    ],
-)
-def test_the_cache_is_float16_only_if_no_prompt_can_leave_its_range(make_llama, name, factor):
-    tiny = make_llama(lambda _: np.float32, shards=1)
-    assert prepare(tiny.folder, "q8_0", 8).fits_float16
-    weights = {key: w * factor if name in key and ".1." in key else w for key, w in tiny.weights.items()}
-    assert not prepare(saved(tiny, weights), "q8_0", 8).fits_float16
+        assert (HEAD not in load_file(prepare(saved(tiny, weights, tie_word_embeddings=True)).weights)) == tied
 
 
 @pytest.mark.slow
-def test_values_beyond_float16_give_the_right_scores(make_llama):
+@pytest.mark.parametrize("factor", [1e5, 1e-3])
+def test_keys_and_values_beyond_the_range_of_float16(make_llama, factor):
     tiny, ids = make_llama(lambda _: np.float32, shards=1), list(range(0, 200, 9))
     for key in tiny.weights:
-        tiny.weights[key] *= 1e5 if "v_proj" in key else 1e-2 if "o_proj.weight" in key else 1
+        tiny.weights[key] *= factor if "v_proj" in key else 1 / min(factor, 100) if "o_proj.weight" in key else 1
     scores, expected = srt.LanguageModel(saved(tiny, tiny.weights), quantize="q8_0").logits(ids), tiny.logits(ids)
     assert np.linalg.norm(scores - expected) / np.linalg.norm(expected) < 0.05
 
@@ -117,7 +98,7 @@ def test_an_absurd_size_takes_no_memory(make_llama, key):
     tracemalloc.start()
     try:
         with pytest.raises(srt.LoadError, match="must have the shape"):
-            prepare(folder, None, 8)
+            prepare(folder)
         assert tracemalloc.get_traced_memory()[1] < 2**26
     finally:
         tracemalloc.stop()
@@ -131,4 +112,4 @@ def test_an_absurd_list_in_a_gguf_file(tmp_path):
     out.close()
     path.write_bytes(path.read_bytes().replace(b"\7\0\0\0\0\0\0\0\x77", b"\0\0\0\0\1\0\0\0\x77"))
     with pytest.raises(srt.LoadError, match="a list of 4,294,967,296"):
-        prepare(path, None, 8)
+        prepare(path)

@@ -126,7 +126,9 @@ class _Start:
 
     def _table(self, data: bytes) -> tuple[str, str]:
         """Unlike `_data`, it has no padding."""
-        return self._f.op(f'rodata.inline <alignment = 8> : !vm.buffer = dense<"0x{data.hex()}"> : vector<{len(data)}xi8>'), "!vm.buffer"
+        return self._f.op(
+            f'rodata.inline <alignment = 8> : !vm.buffer = dense<"0x{data.hex()}"> : vector<{len(data)}xi8>'
+        ), "!vm.buffer"
 
     def _query(self, category: str, key: str) -> tuple[str, str]:
         """Whether the device knows, and its answer."""
