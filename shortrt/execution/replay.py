@@ -16,6 +16,7 @@ from shortrt.dtypes import BITS, Array
 from shortrt.execution.arguments import check_axes
 from shortrt.execution.caller import Caller
 from shortrt.execution.direct import bare_upload
+from shortrt.execution.handles import view_ref
 from shortrt.execution.signature import Signature
 from shortrt.hal.allocation import Allocation
 from shortrt.hal.backend import Backend
@@ -59,6 +60,23 @@ def record(caller: Caller, context: Context, arguments: Sequence[Any], seconds: 
     dtypes: list[Any] = [value.dtype for value in caller.signature.outputs]
     memories = [np.ndarray(view.shape, dtype, view.map()) for view, dtype in zip(views, dtypes, strict=True)]
     replay, results = _replay(caller, context, [host for host, _ in slots], stretches, memories)
+    return results(), replay
+
+
+def record_with_state(caller: Caller, arguments: Sequence[Any]) -> tuple[Any, Path | None]:
+    """`record` for a model with one result, whose DeviceArrays nobody else uses. The path takes only the ndarrays."""
+    device, context = caller.device, caller.open_context()
+    if recorders or not (device.is_cpu and can_be_taped(context) and device.queue.is_idle()):
+        return MISSED, None
+    with Locked(device.locks, (), [x for x in arguments if type(x) is DeviceArray]):
+        slots = {at: bare_upload(device, x) for at, x in enumerate(arguments) if type(x) is np.ndarray}
+        refs = [slots[at][1] if at in slots else view_ref(x) for at, x in enumerate(arguments)]
+        outputs, event, stretches = taped_call(context, caller.entry, value_list(refs))
+    result = caller.direct.plain_results(outputs, event, arguments)
+    if len(stretches) != 1:
+        return result, None
+    memory = np.ndarray(result.shape, result.dtype, outputs.get_as_object(0, BufferView).map())
+    replay, results = _replay(caller, context, [host for host, _ in slots.values()], stretches, [memory])
     return results(), replay
 
 

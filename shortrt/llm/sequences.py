@@ -8,6 +8,9 @@ import numpy as np
 
 from shortrt.arrays.creation import empty
 from shortrt.dtypes import Array
+from shortrt.errors import Error
+from shortrt.execution import replay
+from shortrt.execution.function import caller_of
 from shortrt.execution.program import Program
 from shortrt.hal.device import Device
 from shortrt.kernels.layers.paged.pages import PAGE
@@ -32,10 +35,10 @@ class Pools:
         return range(max(length - reach, 0) // PAGE, -(-length // PAGE))
 
     def grow(self, count: int) -> None:
-        if count > (old := len(self.arrays[0])):
-            for at, array in enumerate(self.arrays):  # one at a time, so that few are there twice
-                self.arrays[at] = empty((max(count, old * 3 // 2), *array.shape[1:]), array.dtype, device=self._device)
-                self.arrays[at][:old] = array
+        old = len(self.arrays[0])
+        for at, array in enumerate(self.arrays):  # one at a time, so that few are there twice
+            self.arrays[at] = empty((max(count, old * 3 // 2), *array.shape[1:]), array.dtype, device=self._device)
+            self.arrays[at][:old] = array
 
 
 @dataclass(eq=False)
@@ -62,6 +65,7 @@ class Sequences:
 
     def clear(self) -> None:
         self._open, self._kept, self._pools, first = list[Tokens](), list[Tokens](), list[Pools](), 3
+        self._forget_commands()
         for window, count in self._facts.lifetimes:
             self._pools.append(Pools(self._program.device, window, self._inputs[first : first + count]))
             first += count + 1
@@ -128,7 +132,9 @@ class Sequences:
             if not self._kept or taken + count * self._pools[at].page_bytes <= self._limit:
                 break
             del self._kept[0]
-        self._pools[at].grow(len(used[at]) + count)
+        if len(used[at]) + count > len(self._pools[at].arrays[0]):
+            self._forget_commands()
+            self._pools[at].grow(len(used[at]) + count)
         return [page for page in range(len(self._pools[at].arrays[0])) if page not in used[at]]
 
     def run(self, batch: Sequence[Work]) -> Array:
@@ -139,8 +145,7 @@ class Sequences:
             tokens += [(token, start + at, number, at, count - at, sequence.is_long) for at, token in enumerate(ids)]
             wanted += range(len(tokens) - scored, len(tokens))
         tables = [self._table(at, batch) for at in range(len(self._pools))]
-        states = [x for table, pools in zip(tables, self._pools, strict=True) for x in (table, *pools.arrays)]
-        scores = self._program.main(np.array(tokens, np.int32), np.array(wanted, np.int32), *states).wait().numpy()
+        scores = self._call(np.array(tokens, np.int32), np.array(wanted, np.int32), *tables).wait().numpy()
         for sequence, ids, _ in batch:
             sequence.ids += ids
             for pools, table in zip(self._pools, sequence.tables, strict=True):
@@ -148,6 +153,24 @@ class Sequences:
                     for page in table.keys() - {*pools.needed(len(sequence.ids)), *pools.needed(sequence.mark)}:
                         del table[page]
         return np.asarray(scores)
+
+    def _forget_commands(self) -> None:
+        self._shapes: list[tuple[int, ...]] = []
+        self._replay: replay.Path | None = None
+
+    def _call(self, *given: Array) -> Any:
+        """A step with the shapes of the last runs its commands again, since to record them takes a fifth of a step."""
+        shapes, scores = [x.shape for x in given], replay.MISSED
+        is_repeated, self._shapes = shapes == self._shapes and shapes[1] > (0,), shapes
+        if is_repeated and self._replay and (scores := self._replay(*given)) is replay.SPOILED:
+            raise Error("A step of the model met an index that is out of range.")
+        if scores is not replay.MISSED:
+            return scores
+        states = [x for table, pools in zip(given[2:], self._pools, strict=True) for x in (table, *pools.arrays)]
+        self._replay = self._replay if is_repeated else None
+        if is_repeated and not self._replay:
+            scores, self._replay = replay.record_with_state(caller_of(self._program.main), [*given[:2], *states])
+        return self._program.main(*given[:2], *states) if scores is replay.MISSED else scores
 
     def _table(self, at: int, batch: Sequence[Work]) -> Array:
         """With new pages for the tokens to come."""

@@ -157,8 +157,8 @@ def computed(monkeypatch):
     """A function that gives a list, which gets the number of tokens in each further step of a model."""
 
     def watch(model):
-        counts, main = [], model._program.main
-        monkeypatch.setattr(model._program, "main", lambda *given: counts.append(len(given[0])) or main(*given))
+        counts, call = [], (sequences := model._scheduler._sequences)._call
+        monkeypatch.setattr(sequences, "_call", lambda *given: counts.append(len(given[0])) or call(*given))
         return counts
 
     return watch

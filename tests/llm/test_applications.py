@@ -142,14 +142,14 @@ def test_threads_join_one_batch(model, computed):
 
 
 def test_a_failure_of_the_device_ends_only_one_caller(model, monkeypatch):
-    main, expected = model._program.main, model.generate("a", schema=LETTERS, max_tokens=200).text
+    main, expected = model._scheduler._sequences._call, model.generate("a", schema=LETTERS, max_tokens=200).text
 
     def fail_when_long(tokens, *others):
         if len(tokens) > 99:
             raise srt.DeviceError("out of memory")
         return main(tokens, *others)
 
-    monkeypatch.setattr(model._program, "main", fail_when_long)
+    monkeypatch.setattr(model._scheduler._sequences, "_call", fail_when_long)
     first = next(stream := model.stream("a", schema=LETTERS, max_tokens=200))
     with pytest.raises(srt.DeviceError):
         model.generate("b" * 500)
@@ -157,7 +157,8 @@ def test_a_failure_of_the_device_ends_only_one_caller(model, monkeypatch):
 
 
 def test_ctrl_c_leaves_the_model_usable(model, monkeypatch):
-    main, expected, interrupted = model._program.main, model.generate("a", max_tokens=9), threading.Event()
+    main, interrupted = model._scheduler._sequences._call, threading.Event()
+    expected = model.generate("a", max_tokens=9)
 
     def interrupt(*given):
         monkeypatch.undo()
@@ -165,7 +166,7 @@ def test_ctrl_c_leaves_the_model_usable(model, monkeypatch):
         interrupted.wait(30)
         return main(*given)
 
-    monkeypatch.setattr(model._program, "main", interrupt)
+    monkeypatch.setattr(model._scheduler._sequences, "_call", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.generate("b", max_tokens=600)
     interrupted.set()
@@ -173,7 +174,8 @@ def test_ctrl_c_leaves_the_model_usable(model, monkeypatch):
 
 
 def test_python_exits_while_a_stream_runs(of_bytes):
-    code = f"import shortrt; s = shortrt.LanguageModel({str(of_bytes.folder)!r}).stream('a', max_tokens=600); next(s)"
+    stream = "stream('a', max_tokens=600, schema={'type': 'string', 'minLength': 500})"
+    code = f"import shortrt; s = shortrt.LanguageModel({str(of_bytes.folder)!r}).{stream}; next(s)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, b"")
 
@@ -226,7 +228,7 @@ def test_saving_for_another_chip(of_bytes, tmp_path, target):
     srt.LanguageModel(of_bytes.folder, quantize="q4_0").save(tmp_path, target)
     if target.startswith("vulkan"):
         check_shaders(tmp_path / "model.vmfb")
-    with pytest.raises(srt.LoadError, match="model.vmfb"):
+    with pytest.raises(srt.LoadError, match=r"model\.vmfb"):
         srt.LanguageModel(tmp_path)
 
 

@@ -54,7 +54,7 @@ def test_a_long_prompt_stops_at_the_end_of_the_context(tiny, generate):
 def test_a_prompt_longer_than_the_context(tiny, generate):
     result = generate("--model", tiny.folder, "--prompt", "x" * 640)
     assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.startswith("ArgumentError: The prompt has 641 tokens, but the model's context holds 640.")
+    assert result.stderr.startswith("shortrt: error: The prompt has 641 tokens, but the model's context holds 640.")
 
 
 @pytest.mark.slow
@@ -91,7 +91,7 @@ def test_prompts_that_cannot_be_encoded(tiny):
         tokenizer.encode("a\udcff")
     (tiny.folder / "chat_template.jinja").write_text("{{ raise_exception('needs a system turn') }}")
     with pytest.raises(srt.ArgumentError, match="refuses the prompt: needs a system turn"):
-        tokenizer.encode("hi", chat=True)
+        Tokenizer(Checkpoint(tiny.folder)).encode("hi", chat=True)
 
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:"

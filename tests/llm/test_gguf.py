@@ -49,7 +49,7 @@ def write(llama, path, family="llama", kinds=KINDS, **splitting):
     matrices = [key for key, array in llama.weights.items() if array.ndim == 2]
     for key, array in llama.weights.items():
         kind = kinds[matrices.index(key) % len(kinds)] if key in matrices else "f32"
-        if kind.startswith(("q", "i")):
+        if kind.startswith(("q", "i", "mx")):
             stored, weights[key] = random_blocks(random, kind, *array.shape)
         else:
             weights[key] = array.astype({"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}[kind])

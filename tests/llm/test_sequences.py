@@ -26,7 +26,7 @@ def test_conversations_that_take_turns_keep_their_prefixes(family, tmp_path, com
     # The first goes on, the second has its last answer spelled otherwise, and the third asks again.
     prompts = [[*talks[0], 1, 2], [*talks[1][:199], 130, 130], talks[2][:201]]
     results = [model.generate(ids, max_tokens=1, logprobs=2) for ids in prompts]
-    assert counts == ([3, 73, 73] if family == "Qwen3_5Text" else [3, 2, 1])
+    assert counts == ([3, 2, 1] if family == "Llama" else [3, 73, 73])
     assert results == [srt.LanguageModel(tmp_path).generate(ids, max_tokens=1, logprobs=2) for ids in prompts]
 
 

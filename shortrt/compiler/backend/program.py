@@ -126,9 +126,8 @@ class _Start:
 
     def _table(self, data: bytes) -> tuple[str, str]:
         """Unlike `_data`, it has no padding."""
-        return self._f.op(
-            f'rodata.inline <alignment = 8> : !vm.buffer = dense<"0x{data.hex()}"> : vector<{len(data)}xi8>'
-        ), "!vm.buffer"
+        f, (padded, kind) = self._f, self._data(Segment.of(data))
+        return f.op(f"buffer.clone {padded}, {f.i64(0)}, {f.i64(len(data))}, {f.i32(8)} : {kind} -> {kind}"), kind
 
     def _query(self, category: str, key: str) -> tuple[str, str]:
         """Whether the device knows, and its answer."""
