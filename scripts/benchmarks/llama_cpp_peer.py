@@ -30,7 +30,7 @@ class Peer:
         self._bench = bench
 
     def _run(self, program: str, *arguments: object) -> str:
-        command = [self._bench.with_name(program), *map(str, arguments)]
+        command = [str(self._bench.with_name(program)), *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check="-h" not in arguments)
         return done.stdout if program == self._bench.name else done.stdout + done.stderr
 

@@ -113,7 +113,7 @@ def first_load(quantize: str | None) -> Row:
             code = f"import shortrt; shortrt.LanguageModel({SMOL!r}, quantize={quantize!r})"
             subprocess.run([sys.executable, "-c", code], env=os.environ | {"SHORTRT_CACHE": cache}, check=True)
 
-    return Row(f"First load of SmolLM2 as {quantize or 'it is'}", *interleave(load, rounds=3), target=4)
+    return Row(f"First load of SmolLM2 as {quantize or 'it is'}", interleave(load, rounds=3)[0], target=4)
 
 
 def measure(name: str, peers: Sequence[Peer]) -> Iterator[Row]:

@@ -32,7 +32,7 @@ def render(
     arguments: Any = None,
 ) -> str:
     """`template` is the text of one, or several by name."""
-    variables = {**special_tokens, "add_generation_prompt": True, "documents": None}
+    variables: dict[str, Any] = {**special_tokens, "add_generation_prompt": True, "documents": None}
     variables |= _arguments(arguments) | {"tools": _tools(tools)}
     try:
         if isinstance(template, list):

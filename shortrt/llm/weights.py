@@ -100,7 +100,7 @@ class Weights:
 
     def find(self, part: str = "weight") -> Stored | None:
         offered, entry = self.checkpoint.offered.get(f"{self.path}.{part}"), self.entry(part)
-        return offered or (entry and Stored.of(entry, is_column=part == "bias"))
+        return offered or (Stored.of(entry, is_column=part == "bias") if entry else None)
 
     def offer(self, stored: Stored | None, part: str = "weight") -> None:
         """Have a weight that the checkpoint keeps elsewhere be found here."""

@@ -42,7 +42,7 @@ def attend(machine: Machine, queries: Tensor, state: State, partials: Tensor, sc
                 key = (head.keys + (feature * PAGE + k.thread)).read()
                 asked = [(given + (row * depth + feature)).read() for row in rows]
                 sums[:] = [k.fma(x, key, total) for x, total in zip(asked, sums, strict=True)]
-        added = bias and (bias + ((number * pages.most + page) * PAGE + k.thread)).read()
+        added = (bias + ((number * pages.most + page) * PAGE + k.thread)).read() if bias else None
         return [scoring.score(x, added, k.integer(token.position - page * PAGE - k.thread)) for x in sums]
 
     def mixes(head: Head, keys: Value) -> list[Value]:

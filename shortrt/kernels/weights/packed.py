@@ -15,7 +15,7 @@ from shortrt.kernels.language.values import Index, Value
 from shortrt.kernels.weights.packing import EACH_BYTE
 from shortrt.kernels.weights.types import GROUP, PANEL, WeightType
 
-_AHEAD = 64  # bytes of a column that weights are prefetched by; the hardware's own prefetcher stops at each page's end
+_AHEAD = 4096  # bytes that a core has asked for at any time; the hardware's own prefetcher stops at each page's end
 
 
 class Packed(NamedTuple):
@@ -36,16 +36,19 @@ class Columns:
     def vectors(self, first: Value, count: int, matrix: Index = 0) -> list["Panel"]:
         """Some vectors of columns, of which the first begins at a multiple of all their lanes."""
         lanes = self._k.lanes
-        return [self._panel(first + at, matrix, lanes, at % PANEL == 0) for at in range(0, count * lanes, lanes)]
+        streams = max(count * lanes // PANEL, 1)
+        starts = range(0, count * lanes, lanes)
+        return [self._panel(first + at, matrix, lanes, 0 if at % PANEL else streams) for at in starts]
 
     def single(self, column: Value) -> "Panel":
-        return self._panel(column, 0, 1, True)
+        return self._panel(column, 0, 1, 1)
 
-    def _panel(self, column: Value, matrix: Index, lanes: int, leads: bool) -> "Panel":
+    def _panel(self, column: Value, matrix: Index, lanes: int, streams: int) -> "Panel":
         _, kind, columns, length = self._weight
         number = self._k.at_most(column // PANEL, (columns - 1) // PANEL)
-        start = self._start + (matrix * kind.matrix_bytes(columns, length) + number * kind.matrix_bytes(PANEL, length))
-        return Panel(start, kind, 0 if lanes == PANEL else column % PANEL, lanes, leads)
+        nbytes = kind.matrix_bytes(PANEL, length)
+        start = self._start + (matrix * kind.matrix_bytes(columns, length) + number * nbytes)
+        return Panel(start, kind, 0 if lanes == PANEL else column % PANEL, lanes, streams, nbytes, nbytes)
 
 
 class Group(NamedTuple):
@@ -63,19 +66,27 @@ class Panel:
     type: WeightType
     column: Index
     lanes: int
-    leads: bool  # It prefetches for the other vectors of its panel.
+    streams: int  # the panels that are read together, or 0 if another vector prefetches for this one
+    nbytes: int  # of a whole panel
+    left: Index  # bytes from `start` to its end
 
     def _field(self, offset: Index, element: str) -> Value:
         return ((self.start + offset * PANEL).view(element) + self.column).load(lanes=self.lanes)
 
     def after(self, count: Index) -> "Panel":
         """Without its first numbers, which are whole blocks."""
-        return replace(self, start=self.start + count // self.type.block * (self.type.stride * PANEL))
+        skipped = count // self.type.block * (self.type.stride * PANEL)
+        return replace(self, start=self.start + skipped, left=self.left - skipped)
 
     def prefetch(self, block: Index, group: Index = 0) -> None:
+        """Past its end lies a neighbour that has been read, so it goes on with the panel that will take its place."""
+        if not self.streams or (k := self.start.code).machine.gpu:
+            return
         size = self.type.stride * PANEL
-        for line in range(0, size // self.type.groups * self.leads, 64):
-            (self.start + (block * size + group * (size // self.type.groups) + (_AHEAD * PANEL + line))).prefetch()
+        ahead = k.lift(block * size + group * (size // self.type.groups) + _AHEAD // max(self.streams, 2), "index")
+        ahead = k.select(k.compare("slt", ahead, self.left), ahead, ahead + (self.streams - 1) * self.nbytes)
+        for line in range(0, size // self.type.groups, 64):
+            (self.start + ahead + line).prefetch()
 
     def pair(self, block: Index, at: int) -> Value:
         """Two of bf16 share a word, from which one instruction widens either."""
@@ -127,7 +138,7 @@ class Panel:
             moved = word >> shift - place if shift > place else word << place - shift
         else:
             moved = word >> word.code.integer(shift) << place
-        return moved & (2**bits - 1 << place) * EACH_BYTE
+        return moved & ((1 << bits) - 1 << place) * EACH_BYTE
 
 
 def _looked_up(word: Value, table: tuple[int, ...]) -> Value:

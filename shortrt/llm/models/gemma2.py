@@ -37,7 +37,7 @@ class Gemma(Decoder):
 
 def _from_gguf(keys: GgufKeys, period: int, largest: int) -> dict[str, Any]:
     """Only the model with the `largest` number of layers scales its queries by its width."""
-    settings = keys.common() | {"layer_types": keys.layer_types(period)}
+    settings: dict[str, Any] = keys.common() | {"layer_types": keys.layer_types(period)}
     if keys.get("rope.dimension_count_swa", settings["head_dim"]) != settings["head_dim"]:
         raise keys.unsupported("rope.dimension_count_swa")
     is_largest = settings["num_hidden_layers"] == largest

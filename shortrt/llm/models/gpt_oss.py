@@ -34,7 +34,7 @@ class GptOss(Decoder):
 
     @classmethod
     def gguf_settings(cls, keys: GgufKeys) -> dict[str, Any]:
-        settings = keys.common() | keys.experts() | {"layer_types": keys.layer_types(2)}
+        settings: dict[str, Any] = keys.common() | keys.experts() | {"layer_types": keys.layer_types(2)}
         settings["rope_scaling"]["truncate"] = keys.get("rope.scaling.yarn_truncate", False)
         return settings
 
@@ -57,7 +57,8 @@ def _find_experts(w: Weights) -> None:
     """A folder has them transposed, or in MXFP4. The columns of the gate alternate with the others."""
     for whole, names in (("gate_up_proj", MLP[:2]), ("down_proj", MLP[2:])):
         plain, blocks, scales, bias = ((w / f"{whole}{end}").entry() for end in ("", "_blocks", "_scales", "_bias"))
-        weight = Stored.of_mxfp4(blocks, scales) if blocks and scales else plain and Stored.of(plain).transposed()
-        for part, stored in (("weight", weight), ("bias", bias and Stored.of(bias, is_column=True))):
+        weight = Stored.of(plain).transposed() if plain else None
+        weight = Stored.of_mxfp4(blocks, scales) if blocks and scales else weight
+        for part, stored in (("weight", weight), ("bias", Stored.of(bias, is_column=True) if bias else None)):
             for at, name in enumerate(names):
                 (w / name).offer(stored and stored.take(slice(at, None, len(names))), part)

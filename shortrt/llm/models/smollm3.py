@@ -1,6 +1,9 @@
 """SmolLM3: a Llama in which some layers have no rotary embedding."""
 
+from typing import Any
+
 from shortrt.llm.decoder import Layer
+from shortrt.llm.gguf_keys import GgufKeys
 from shortrt.llm.models.llama import Llama
 from shortrt.llm.settings import Settings
 
@@ -17,3 +20,7 @@ class SmolLM3(Llama):
         turns = s.choices("no_rope_layers", [(at + 1) % period > 0 for at in range(count)], 0, 1)
         self.layers = [layer if turns[at] else Layer(None, None) for at, layer in enumerate(self.layers)]
         self.slide(s, s.optional("sliding_window"), lambda layer: s.flag("use_sliding_window") and not turns[layer])
+
+    @classmethod
+    def gguf_settings(cls, keys: GgufKeys) -> dict[str, Any]:
+        return super().gguf_settings(keys) | {"no_rope_layers": keys.get("attention.rope_pattern")}

@@ -78,7 +78,7 @@ def norm_as_primitives(graph: Graph, node: Node) -> Result:
         x = x - reduce(graph, "ReduceMean", x, last)
     x = x / graph.add("Sqrt", reduce(graph, "ReduceMean", x * x, last) + details(node)["epsilon"])
     x = x if gain is None else x * gain
-    return x if bias is None else x + bias
+    return [x if bias is None else x + bias]
 
 
 def rotation_as_primitives(graph: Graph, node: Node) -> Result:

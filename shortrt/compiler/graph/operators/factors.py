@@ -19,9 +19,9 @@ def rounded(graph: Graph, x: Value) -> Value:
     One that had 16 bits goes back to those on a GPU, whose matrix instructions take them as they are.
     """
     source = x.producer()
-    is_widened = kind(source) in ("Cast", f"{OWN}.Convert") and dtype(x) == np.float32 and is_narrow(source.inputs[0])
-    if graph.workgroups and is_widened:
-        return operands(source)[0]
+    before: Value = operands(source)[0] if source and kind(source) in ("Cast", f"{OWN}.Convert") else x
+    if graph.workgroups and dtype(x) == np.float32 and is_narrow(before):
+        return before
     matrix = graph.workgroups and graph.workgroups.matrix
     gains = graph.device.rounds and matrix and matrix.bfloat16 and dtype(x) == np.float32
     return graph.cast(x, ml_dtypes.bfloat16) if gains else x

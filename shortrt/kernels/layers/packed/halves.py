@@ -4,7 +4,7 @@ from shortrt.kernels.language.kernel import Kernel
 from shortrt.kernels.language.pointers import Pointer
 from shortrt.kernels.language.values import Index, Value
 from shortrt.kernels.layers.dots import Dot
-from shortrt.kernels.layers.packed.streams import STREAMS, Streams
+from shortrt.kernels.layers.packed.streams import Streams
 from shortrt.kernels.weights.packed import Packed, Panel
 from shortrt.kernels.weights.types import FLOAT_BLOCK
 
@@ -13,7 +13,7 @@ _STEP, _TILE = 6, 48  # rows whose sums fill the registers, and those that meet 
 
 
 class Halves(Streams):
-    _together = STREAMS
+    _together = 4
 
     def __init__(self, k: Kernel, weight: Packed, rows: Index, number: int) -> None:
         super().__init__(k, weight, rows, number, _TILE)

@@ -14,10 +14,10 @@ from shortrt.kernels.layers.dots import Dot, Squares, level_type, sums_of_four
 from shortrt.kernels.layers.packed.streams import Streams
 from shortrt.kernels.targets.machine import Machine
 from shortrt.kernels.weights.packed import Group, Packed, Panel, as_float
-from shortrt.kernels.weights.types import GROUP, WeightType
+from shortrt.kernels.weights.types import GROUP, PANEL, WeightType
 
 LINE = 16  # words
-TILE = 32  # rows for which a group of weights is unpacked once
+TILE = 64  # rows for which a group of weights is unpacked once
 # Places in a line. The sums of a group, and those of its two halves, are by what multiplies them.
 _SCALE, _SUMS, _HALVES = 8, {1: 9, 8: 10, 16: 11, 128: 12}, {32: 13}
 _FIRST_HALF = 15
@@ -53,6 +53,7 @@ def round_row(k: Kernel, load: Callable[[Index], Value], length: int, lines: Poi
 
 class Integers(Streams):
     def __init__(self, k: Kernel, weight: Packed, rows: Index, number: int) -> None:
+        self._streams = min(2 * PANEL // k.lanes, 4)
         super().__init__(k, weight, rows, number, TILE)
         self._together = 2 if k.machine.registers > 16 else 1  # vectors whose unpacked groups fit the registers
 

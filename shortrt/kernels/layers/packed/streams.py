@@ -11,18 +11,17 @@ from shortrt.kernels.language.values import Index, Value
 from shortrt.kernels.layers.panels import Place, Sums, on_stack
 from shortrt.kernels.weights.packed import Columns, Packed, Panel
 
-STREAMS = 4  # vectors of columns that one row meets together, since a core reads several places faster than one
-
 
 class Streams(ABC):
     groups = 1
+    _streams = 4  # the vectors that one row meets together, since a core reads several places faster than one
     _together: int  # the vectors that many rows meet together
 
     def __init__(self, k: Kernel, weight: Packed, rows: Index, number: int, tile: int) -> None:
         """Of the factors whose sums are needed at the same time, each has another `number`, from 1 on."""
         self._k, self._weight, self._total, self._number, self._columns = k, weight, rows, number, Columns(k, weight)
-        self.columns, self.rows, self.width = weight.columns, 1 if rows == 1 else tile, STREAMS * k.lanes
-        self.work = weight.length * STREAMS * (2 if rows == 1 else 8)
+        self.columns, self.rows, self.width = weight.columns, 1 if rows == 1 else tile, self._streams * k.lanes
+        self.work = weight.length * self._streams * (2 if rows == 1 else 8)
 
     @abstractmethod
     def _one_row(self, row: Pointer, panels: list[Panel]) -> list[Value]: ...
@@ -40,7 +39,7 @@ class Streams(ABC):
         k, first, left = self._k, place.rows[0](0), place.panel * self.width
 
         def alone() -> list[Value]:
-            return self._one_row(first, self._columns.vectors(left, STREAMS, place.matrix))
+            return self._one_row(first, self._columns.vectors(left, self._streams, place.matrix))
 
         if self.rows == 1:
             return on_stack(k, alone(), self.width)

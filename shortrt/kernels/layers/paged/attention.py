@@ -147,7 +147,8 @@ class _Attention:
         bias = self._bias and self._bias + ((self._first + token) * self._pages.most + page) * PAGE
         for key in k.range(0, keys, k.lanes, carry=(largest := [k.lift(LOWEST)])):
             product = (scores + key).load() * (of_keys + key).load() if of_keys else (scores + key).load()
-            score = self._scoring.score(product, bias and (bias + key).load(), age - k.integer(key) - k.iota())
+            added = (bias + key).load() if bias else None
+            score = self._scoring.score(product, added, age - k.integer(key) - k.iota())
             (scores + key).store(score)
             largest[0] = k.at_least(largest[0], score)
         highest = k.fold(largest, k.at_least)
