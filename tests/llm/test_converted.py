@@ -27,7 +27,7 @@ CHANGES = {
     "Mistral": {"sliding_window": None},
     "Qwen2": {"use_sliding_window": False},
     "GPT2": {"n_ctx": 512},
-    "Gemma3Text": {"query_pre_attn_scalar": 8},
+    "Gemma3Text": {"query_pre_attn_scalar": 8, "sliding_window_pattern": 6, "num_hidden_layers": 6},
 }
 UNCONVERTED = "Qwen4Text", "Qwen3Moe with dense layers", "Lfm2 with biases"
 
