@@ -17,7 +17,7 @@ from shortrt.kernels.weights.packed import Group, Packed, Panel, as_float
 from shortrt.kernels.weights.types import GROUP, PANEL, WeightType
 
 LINE = 16  # words
-TILE = 64  # rows for which a group of weights is unpacked once
+TILE = 86  # rows for which a group of weights is unpacked once. At a power of two their lines would share a cache set.
 # Places in a line. The sums of a group, and those of its two halves, are by what multiplies them.
 _SCALE, _SUMS, _HALVES = 8, {1: 9, 8: 10, 16: 11, 128: 12}, {32: 13}
 _FIRST_HALF = 15

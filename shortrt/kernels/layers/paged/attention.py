@@ -35,10 +35,13 @@ class Scoring(NamedTuple):
         k = position.code
         return k.at_least(position + (1 - self.window), 0) if self.window else k.lift(0, "index")
 
+    def plain(self, product: Value) -> Value:
+        x = product * self.scale
+        return compute(x.code, "Tanh", [x / self.cap], [FLOAT32]) * self.cap if self.cap else x
+
     def score(self, product: Value, added: Value | None, age: Value) -> Value:
         """The `age` of a key that follows the query is negative."""
-        k, x = product.code, product * self.scale
-        x = compute(k, "Tanh", [x / self.cap], [FLOAT32]) * self.cap if self.cap else x
+        k, x = product.code, self.plain(product)
         return k.select(k.compare("ult", age, self.window or 2**31 - 1), x + added if added else x, float("-inf"))
 
 
@@ -114,7 +117,12 @@ class _Attention:
             for key in k.range(0, keys, width):
                 ahead = (head.values + key * depth, width) if upcoming else None
                 self._multiply(queries, head.keys + key, PAGE, depth, ahead, self._scores + key, PAGE)
-            for r in k.range(0, count):
+            is_plain = k.lift(0, "i1")
+            if not (self._bias or self._scoring.window or upcoming):
+                is_plain = k.compare("sle", (page + 1) * PAGE, self._token.position + top // self._group + 1)
+                for _ in k.when(is_plain):
+                    self._weigh_whole(head, height)
+            for r in k.range(0, k.select(is_plain, 0, count)):
                 self._weigh(head, page, keys, top + r, self._scores + r * PAGE, self._mixes + r * self._pitch)
             weights = [self._scores + r * PAGE for r in range(height)]
             for column in k.range(0, depth, width):
@@ -139,6 +147,23 @@ class _Attention:
         accumulate(k, sums := [k.lift(0)] * (len(rows) * self._vectors), rows, matrix, depth, ahead=ahead, pitch=pitch)
         for at, total in enumerate(sums):
             (target + (at // self._vectors * target_pitch + at % self._vectors * k.lanes)).store(total)
+
+    def _weigh_whole(self, head: Head, height: int) -> None:
+        """`_weigh` for all rows of a tile at once, if each sees the whole page. Their steps then hide one another."""
+        k, (of_keys, of_values), rows = self._k, head.scales, [self._scores + r * PAGE for r in range(height)]
+        for key in k.range(0, PAGE, k.lanes, carry=(largest := [k.lift(LOWEST)] * height)):
+            for r, place in enumerate(row + key for row in rows):
+                product = place.load() * (of_keys + key).load() if of_keys else place.load()
+                place.store(score := self._scoring.plain(product))
+                largest[r] = k.at_least(largest[r], score)
+        highest = [k.fold([each], k.at_least) for each in largest]
+        for key in k.range(0, PAGE, k.lanes, carry=(totals := [k.lift(0)] * height)):
+            for r, place in enumerate(row + key for row in rows):
+                weight = exp_of_negative(place.load() - highest[r])
+                place.store(weight * (of_values + key).load() if of_values else weight)
+                totals[r] += weight
+        for r, total in enumerate(totals):
+            Partial(highest[r], k.fold([total]), []).store(self._mixes + r * self._pitch, [])
 
     def _weigh(self, head: Head, page: Value, keys: Value, row: Value, scores: Pointer, partial: Pointer) -> None:
         """Turn a row's products into its weights."""
