@@ -61,10 +61,10 @@ def randomized(model):
 
     torch.manual_seed(0)
     for name, weight in model.eval().requires_grad_(False).state_dict().items():
-        is_centred = weight.ndim > 1 or "bias" in name
-        weight.normal_(0, 0.5 if "conv" in name and weight.ndim == 3 else 0.15) if is_centred else weight.uniform_(
-            0.5, 1.5
-        )
+        if weight.ndim > 1 or "bias" in name:
+            weight.normal_(0, 0.5 if "conv" in name and weight.ndim == 3 else 0.15)
+        else:
+            weight.uniform_(0.5, 1.5)
     return model
 
 

@@ -42,14 +42,8 @@ _SPLITS: dict[str, tuple[str, ...]] = {
     "qwen35": (words(1, MARKS),),
     "gpt-4o": (cased_words(3, f"{CONTRACTION}?"),),
 }
-_WHOLE_WORDS_FIRST = (
-    "llama3",
-    "llama-v3",
-    "llama-bpe",
-    "lfm2",
-    "tekken",
-    "pixtral",
-)  # which also begin a text with a token
+# These also begin a text with a token.
+_WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "lfm2", "tekken", "pixtral")
 
 
 class GgufTokenizer:

@@ -4,12 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from random_models import FAMILIES, IDS, random_model, scores_of
 
 import shortrt as srt
+from shortrt.formats.arrays import read_metadata
+from shortrt.llm.gguf_tokenizer import store_gguf_text
+from shortrt.llm.text import stored_text
 
 pytestmark = [
     pytest.mark.slow,
@@ -43,3 +47,14 @@ def test_a_converted_model(family, tmp_path):
     )
     assert done.returncode == 0, done.stderr.decode()[-500:]
     np.testing.assert_allclose(srt.LanguageModel(path).logits(IDS[:150]), scores_of(reference, IDS[:150]), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2", "refact"])
+def test_a_tokenizer_on_the_examples_of_llama_cpp(name, tmp_path):
+    path = Path(os.environ["SHORTRT_LLAMA_CPP"], "models", f"ggml-vocab-{name}.gguf")
+    store_gguf_text(read_metadata(path)[0], name, tmp_path)
+    tokenizer = stored_text(tmp_path, name).vocabulary.tokenizer
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+    assert [tokenizer.encode(text, add_special_tokens=False).ids for text in texts] == expected

@@ -62,11 +62,8 @@ class Gemma4(Gemma):
             own = next((listed.part(key) for key in listed if key.isdecimal() and int(key) == layer), own)
         elif self._kinds[layer] == FULL:
             own["head_dim"] = s.get("global_head_dim", 512)
-            own.update(
-                {"num_key_value_heads": n}
-                if (n := s.get("num_global_key_value_heads")) and self._values_are_keys
-                else {}
-            )
+            if (count := s.get("num_global_key_value_heads")) and self._values_are_keys:
+                own["num_key_value_heads"] = count
         heads = own.size("num_key_value_heads", self.kv_heads)
         if own.keys() - {"head_dim", "num_key_value_heads"} or self.heads % heads:
             raise s.unsupported("per_layer_config")
@@ -74,11 +71,8 @@ class Gemma4(Gemma):
 
     @classmethod
     def gguf_settings(cls, keys: GgufKeys) -> dict[str, Any]:
-        kinds, heads, widths = (
-            keys.layer_types(6),
-            keys.by_layer("attention.head_count_kv"),
-            keys.by_layer("feed_forward_length"),
-        )
+        kinds = keys.layer_types(6)
+        heads, widths = keys.by_layer("attention.head_count_kv"), keys.by_layer("feed_forward_length")
         depths = {FULL: keys.size("attention.key_length"), SLIDING: keys.size("attention.key_length_swa")}
         for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
             if keys.get(key, depths[SLIDING]) != depths[SLIDING]:
@@ -88,29 +82,25 @@ class Gemma4(Gemma):
         settings, first_full = keys.common(), kinds.index(FULL) if FULL in kinds else 0
         sparse = keys.experts() if keys.get("expert_count") else {}
         keys.get("expert_feed_forward_length")
-        return (
-            settings
-            | sparse
-            | {
-                "layer_types": kinds,
-                "per_layer_config": {
-                    str(at): {"head_dim": depths[kind], "num_key_value_heads": heads[at]}
-                    for at, kind in enumerate(kinds)
-                },
-                "rope_parameters": {
-                    FULL: settings["rope_scaling"],
-                    SLIDING: {"rope_theta": keys.number("rope.freq_base_swa", 1e4)},
-                },
-                "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in keys.entries,
-                "num_kv_shared_layers": keys.get("attention.shared_kv_layers"),
-                "use_double_wide_mlp": widths[-1] != widths[0],
-                "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
-                "vocab_size_per_layer_input": settings["vocab_size"],
-                "enable_moe_block": bool(sparse),
-                "num_experts": sparse.get("num_local_experts"),
-                "top_k_experts": sparse.get("num_experts_per_tok"),
-            }
-        )
+        settings |= sparse
+        return settings | {
+            "layer_types": kinds,
+            "per_layer_config": {
+                str(at): {"head_dim": depths[kind], "num_key_value_heads": heads[at]} for at, kind in enumerate(kinds)
+            },
+            "rope_parameters": {
+                FULL: settings["rope_scaling"],
+                SLIDING: {"rope_theta": keys.number("rope.freq_base_swa", 1e4)},
+            },
+            "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in keys.entries,
+            "num_kv_shared_layers": keys.get("attention.shared_kv_layers"),
+            "use_double_wide_mlp": widths[-1] != widths[0],
+            "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
+            "vocab_size_per_layer_input": settings["vocab_size"],
+            "enable_moe_block": bool(sparse),
+            "num_experts": sparse.get("num_local_experts"),
+            "top_k_experts": sparse.get("num_experts_per_tok"),
+        }
 
     def embed(self, table: Matrix, w: Weights) -> Tensor:
         x, count, width = super().embed(table, w), len(self.layers), self._own_width
@@ -127,9 +117,8 @@ class Gemma4(Gemma):
         if width := self._own_width:
             own = self._inputs.part(w.layer * width, (w.layer + 1) * width)
             gated = self.activation(self.linear(x, w / "per_layer_input_gate", width)) * own
-            x = x + self.norm(
-                self.linear(gated, w / "per_layer_projection", self.width), w / "post_per_layer_input_norm"
-            )
+            added = self.linear(gated, w / "per_layer_projection", self.width)
+            x = x + self.norm(added, w / "post_per_layer_input_norm")
         return x * (w / "layer_scalar").floats(1)
 
     def attention(self, x: Tensor, w: Weights) -> Tensor:
@@ -138,16 +127,12 @@ class Gemma4(Gemma):
         def project(name: str, count: int) -> Tensor:
             return self.linear(x, w / name, count * depth).reshape(-1, count, depth)
 
-        queries, keys, values = (
-            self.step.rotate(self.norm(project("q_proj", self.heads), w / "q_norm"), turns),
-            None,
-            None,
-        )
+        queries = self.step.rotate(self.norm(project("q_proj", self.heads), w / "q_norm"), turns)
+        keys = values = None
         if w.layer < self._first_shared:
             self._pasts[kind], keys = self.step.past(heads, depth, window), project("k_proj", heads)
-            values = normalized(
-                keys if self._values_are_keys and kind == FULL else project("v_proj", heads), self.epsilon
-            )
+            values = keys if self._values_are_keys and kind == FULL else project("v_proj", heads)
+            values = normalized(values, self.epsilon)
             keys = self.step.rotate(self.norm(keys, w / "k_norm"), turns)
         else:
             for unused in ("k_proj", "v_proj", "k_norm"):  # which some files have
@@ -163,6 +148,5 @@ class Gemma4(Gemma):
         shares = softmax(best) * (w / "router.per_expert_scale").floats(sparse.count).take(chosen)
         rows = self.norm(x, w / "pre_feedforward_layernorm_2")
         mixed = sparse(rows, w / "experts", shares, chosen, lambda gate, up: self.activation(gate) * up)
-        return self.norm(dense, w / "post_feedforward_layernorm_1") + self.norm(
-            mixed, w / "post_feedforward_layernorm_2"
-        )
+        dense = self.norm(dense, w / "post_feedforward_layernorm_1")
+        return dense + self.norm(mixed, w / "post_feedforward_layernorm_2")

@@ -25,10 +25,8 @@ class Lfm2(Decoder):
 
     def __init__(self, s: Settings) -> None:
         super().__init__(s)
-        self.epsilon, self.tied = (
-            s.number("norm_eps", 1e-5),
-            s.flag("tie_embedding", s.flag("tie_word_embeddings", True)),
-        )
+        self.epsilon = s.number("norm_eps", 1e-5)
+        self.tied = s.flag("tie_embedding", s.flag("tie_word_embeddings", True))
         self._taps, self._is_biased = s.size("conv_L_cache", 3, most=64), s.flag("conv_bias")
         self.mlp_width = s.size("block_ff_dim", self.mlp_width)
         if s.flag("block_auto_adjust_ff_dim", True):
@@ -56,9 +54,8 @@ class Lfm2(Decoder):
 
     def layer(self, x: Tensor, w: Weights) -> Tensor:
         rows = self.norm(x, w / "operator_norm")
-        x = x + (
-            self.attention(rows, w / "self_attn") if self._kinds[w.layer] == FULL else self._convolve(rows, w / "conv")
-        )
+        attends = self._kinds[w.layer] == FULL
+        x = x + (self.attention(rows, w / "self_attn") if attends else self._convolve(rows, w / "conv"))
         rows, mlp = self.norm(x, w / "ffn_norm"), w / "feed_forward"
         gate, up = (self.linear(rows, mlp / name, self.mlp_width) for name in ("w1", "w3"))
         return x + self.linear(silu(gate) * up, mlp / "w2", self.width)

@@ -30,11 +30,8 @@ class Qwen35(Decoder):
 
     def __init__(self, s: Settings) -> None:
         super().__init__(s)
-        self.biased, period, self.gate = (
-            ATTENTION * s.flag("attention_bias"),
-            s.size("full_attention_interval", 4),
-            silu,
-        )
+        self.biased, self.gate = ATTENTION * s.flag("attention_bias"), silu
+        period = s.size("full_attention_interval", 4)
         usual = [LINEAR if (at + 1) % period else FULL for at in range(len(self.layers))]
         self._kinds = s.choices("layer_types", usual, LINEAR, *self.attending)
         self._keys = s.size("linear_num_key_heads", 16), s.size("linear_key_head_dim", 128, most=LARGEST_HEAD)
@@ -47,9 +44,8 @@ class Qwen35(Decoder):
         is_linear, heads = keys.by_layer("attention.recurrent_layers"), keys.size("ssm.time_step_rank")
         drafting = keys.get("nextn_predict_layers", 0) and keys.size("nextn_predict_layers")
         count = len(is_linear) - drafting
-        for name in [
-            name for name in keys.entries if name.startswith(tuple(f"blk.{at}." for at in range(count, len(is_linear))))
-        ]:
+        drafts = tuple(f"blk.{at}." for at in range(count, len(is_linear)))
+        for name in [name for name in keys.entries if name.startswith(drafts)]:
             del keys.entries[name]
         return keys.common() | {
             "num_hidden_layers": count,
@@ -67,21 +63,17 @@ class Qwen35(Decoder):
         return x + self.mlp(self.norm(x, w / "post_attention_layernorm"), w / "mlp")
 
     def mix(self, x: Tensor, w: Weights) -> Tensor:
-        return (
-            self._delta_net(x, w / "linear_attn")
-            if self._kinds[w.layer] == LINEAR
-            else self.attention(x, w / "self_attn")
-        )
+        if self._kinds[w.layer] == LINEAR:
+            return self._delta_net(x, w / "linear_attn")
+        return self.attention(x, w / "self_attn")
 
     def attention(self, x: Tensor, w: Weights, bias: Tensor | None = None) -> Tensor:
         """Each head's queries come with a gate for its results."""
         heads, depth = self.heads, self.head_dim
-        queries, gate = (
-            self.linear(x, w / "q_proj", heads * 2 * depth).reshape(-1, heads, 2 * depth).split(depth, depth)
-        )
-        keys, values = (
-            self.linear(x, w / name, self.kv_heads * depth).reshape(-1, self.kv_heads, depth) for name in ATTENTION[1:3]
-        )
+        both = self.linear(x, w / "q_proj", heads * 2 * depth)
+        queries, gate = both.reshape(-1, heads, 2 * depth).split(depth, depth)
+        keys, values = (self.linear(x, w / name, self.kv_heads * depth) for name in ("k_proj", "v_proj"))
+        keys, values = (each.reshape(-1, self.kv_heads, depth) for each in (keys, values))
         mixed = self.attend(self.norm(queries, w / "q_norm"), self.norm(keys, w / "k_norm"), values, w, bias=bias)
         return self.linear(mixed * sigmoid(gate.reshape(-1, heads * depth)), w / "o_proj", self.width)
 
@@ -92,9 +84,8 @@ class Qwen35(Decoder):
         w.split("in_proj_b_a", in_proj_b=heads, in_proj_a=heads)
         sizes = {"qkv": channels, "z": heads * width, "b": heads, "a": heads}
         mixed, gate, rates, steps = (self.linear(x, w / f"in_proj_{name}", size) for name, size in sizes.items())
-        mixed = self.activation(
-            self.step.short_convolution(mixed, (w / "conv1d").floats(channels, self._taps, change=np.transpose))
-        )
+        taps = (w / "conv1d").floats(channels, self._taps, change=np.transpose)
+        mixed = self.activation(self.step.short_convolution(mixed, taps))
         *pair, values = mixed.split(shared * depth, shared * depth, heads * width)
         queries, keys = (normalized(each.reshape(-1, shared, depth), 1e-6 / depth) * depth**-0.5 for each in pair)
         if w.in_gguf:  # Its converter has the heads of the values take turns among those of the keys.
