@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them. A template is code that came with a download."""
 
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
@@ -22,6 +23,7 @@ _RESERVED = {
     "continue_final_message": "Give the prompt as text or as token ids.",
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in their name for it
+_TEXTS = ("role", "name", "tool_call_id", "id", "type", "tools", "refusal", *_REASONING)  # besides the content
 
 
 def render(
@@ -43,16 +45,20 @@ def render(
             raise ArgumentError(
                 "This model has no chat template.\nGive it plain text, or choose an instruction-tuned one."
             )
+        if tools and "tools" not in template:
+            warnings.warn("This model's chat template has no place for tools, so it does not see them.", stacklevel=2)
         compiled, given = _sandbox().from_string(template.removeprefix("\ufeff")), list(map(_message, messages))
         if not all("content" in each for each in given):
             # Some templates tell a call of a tool by its lack of content, and others cannot do without any.
             with suppress(Exception):
                 return str(compiled.render(variables, messages=given))
         return str(compiled.render(variables, messages=[{"content": ""} | each for each in given]))
-    except Error:
+    except (Error, Warning):
         raise
     except Exception as error:  # its expressions raise what Python's do
-        raise LoadError(f"The model's chat template failed: {error}") from None
+        has_parts = any(isinstance(each.get("content"), list) for each in messages)
+        remedy = "\nGive each message's content as one string." * has_parts
+        raise LoadError(f"The model's chat template failed: {error}{remedy}") from None
 
 
 def _arguments(given: Any) -> dict[str, Any]:
@@ -77,6 +83,9 @@ def _tools(given: Any) -> list[Any] | None:
 
 def _message(given: Message) -> dict[str, Any]:
     message = {key: _plain(value) for key, value in given.items() if value is not None}
+    texts = [key for key, value in message.items() if isinstance(value, str) and key not in _TEXTS]
+    if texts and not message.keys() & {"content", "tool_calls"}:
+        raise ArgumentError(f"A message has {texts[0]!r} but no 'content'.\nPut its text under 'content'.")
     if reasons := [message[key] for key in _REASONING if key in message]:
         return {"thinking": reasons[0]} | message | {"reasoning_content": reasons[0]}
     return message

@@ -84,6 +84,8 @@ def _download(name: str, revision: str | None, patterns: list[str], progress: bo
             f"{name!r} is not a folder, and the Hub shows no such model.\n"
             "Check the spelling. For a private model, log in with `hf auth login` or set HF_TOKEN."
         ) from None
+    except hub.errors.HFValidationError:
+        raise LoadError(f"{name!r} is not a folder, and cannot be a name on the Hub.\nCheck the path.") from None
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise LoadError(f"{name!r} is not a folder, and could not be downloaded: {reason}") from None

@@ -17,7 +17,7 @@ from shortrt.compiler.driver.recipes import default_recipes
 from shortrt.compiler.driver.targets import resolve_target
 from shortrt.compiler.frontends.sources import Source
 from shortrt.dtypes import Array
-from shortrt.errors import ArgumentError
+from shortrt.errors import ArgumentError, LoadError
 from shortrt.hal.device import Device, as_device
 from shortrt.llm import saving
 from shortrt.llm.chat import Message
@@ -79,7 +79,13 @@ class LanguageModel:
         self._context = self._facts.context if context is None else _count(context, "context")
         if not 0 < self._context <= self._facts.context:
             raise ArgumentError(f"context must be from 1 to the model's own {self._facts.context}, but got {context}.")
-        self._program = load(program, device, parameters=weights)
+        try:
+            self._program = load(program, device, parameters=weights)
+        except LoadError as error:
+            if self._source:
+                raise
+            cause = str(error).partition("\n")[0]
+            raise LoadError(f"{cause}\nOpen it on its own kind of device, or save the original for this one.") from None
         self._scheduler = Scheduler(Sequences(self._program, self._facts, weights.stat().st_size))
         self._schemas = Schemas(self._text, self._facts.vocabulary)
 
@@ -133,6 +139,7 @@ class LanguageModel:
         >>> list(model.stream("One, two, three,", max_tokens=2))
         [' four', ',']
         """
+        self._text.require_tokenizer()
         return stream_of(self, request_for(self, prompt, **options))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
@@ -146,6 +153,9 @@ class LanguageModel:
             raise ArgumentError("generate_batch() takes a list of prompts, but got one text.\nUse generate().")
         if isinstance(stop := options.get("stop"), Iterable) and not isinstance(stop, str):
             options["stop"] = list(stop)
+        prompts = list(prompts)
+        if any(isinstance(each, Mapping) for each in prompts):
+            raise ArgumentError("generate_batch() takes a list of prompts, but got one chat.\nUse generate().")
         requests = [request_for(self, prompt, **options) for prompt in prompts]
         self._scheduler.finish(*requests)
         return [request.result for request in requests]
@@ -178,7 +188,9 @@ class LanguageModel:
         if (numbers := _as_ids(ids)) is None:
             raise ArgumentError(f"detokenize() takes a list of token ids, but got {ids!r:.60}.")
         self._text.require_tokenizer()
-        return self._text.decode(numbers and check_prompt(numbers, self._facts.vocabulary, len(numbers)))
+        if odd := [each for each in numbers if not 0 <= each < self._facts.vocabulary]:
+            raise ArgumentError(f"There is no token id {odd[0]}, since the model has {self._facts.vocabulary} tokens.")
+        return self._text.decode(numbers)
 
     def save(self, folder: str | os.PathLike[str], target: Device | str | None = None) -> None:
         """Write a folder that `LanguageModel` opens with no compiler, network or original weights.
@@ -225,7 +237,8 @@ def build_recorded(source: Source, target: Device | str, flags: Sequence[str] = 
 
 def _as_ids(given: Any) -> list[int] | None:
     items = given.tolist() if hasattr(given, "tolist") else given
-    are_ids = isinstance(items, Sequence) and all(isinstance(each, int | np.integer) for each in items)
+    is_list = isinstance(items, Sequence) and not isinstance(items, bytes | bytearray)
+    are_ids = is_list and all(isinstance(each, int | np.integer) for each in items)
     return list(map(int, items)) if are_ids else None
 
 

@@ -25,9 +25,9 @@ class Pools:
     """The states that have one window, and so one table. A page has the same number in each."""
 
     def __init__(self, device: Device, window: int | None, inputs: Sequence[Any]) -> None:
-        self.window, self._device = window, device
-        self.arrays = [empty((0, *each.shape[1:]), each.dtype, device=self._device) for each in inputs]
-        self.page_bytes = sum(int(np.prod(each.shape[1:])) * each.dtype.itemsize for each in self.arrays)
+        self.window, self._device, self._inputs = window, device, inputs
+        self.count, self.arrays = 0, list[Any]()  # Nothing is allocated yet, so that a failed model can start anew.
+        self.page_bytes = sum(int(np.prod(each.shape[1:])) * each.dtype.itemsize for each in inputs)
 
     def needed(self, length: int) -> range:
         """The pages of a sequence that are read when it goes on from this length."""
@@ -35,10 +35,12 @@ class Pools:
         return range(max(length - reach, 0) // PAGE, -(-length // PAGE))
 
     def grow(self, count: int) -> None:
-        old = len(self.arrays[0])
-        for at, array in enumerate(self.arrays):  # one at a time, so that few are there twice
-            self.arrays[at] = empty((max(count, old * 3 // 2), *array.shape[1:]), array.dtype, device=self._device)
-            self.arrays[at][:old] = array
+        old, self.count = self.count, max(count, self.count * 3 // 2)
+        for at, each in enumerate(self._inputs):  # one at a time, so that few are there twice
+            larger = empty((self.count, *each.shape[1:]), each.dtype, device=self._device)
+            if old:
+                larger[:old] = self.arrays[at]
+            self.arrays[at : at + 1] = [larger]
 
 
 @dataclass(eq=False)
@@ -132,10 +134,10 @@ class Sequences:
             if not self._kept or taken + count * self._pools[at].page_bytes <= self._limit:
                 break
             del self._kept[0]
-        if len(used[at]) + count > len(self._pools[at].arrays[0]):
+        if len(used[at]) + count > self._pools[at].count:
             self._forget_commands()
             self._pools[at].grow(len(used[at]) + count)
-        return [page for page in range(len(self._pools[at].arrays[0])) if page not in used[at]]
+        return [page for page in range(self._pools[at].count) if page not in used[at]]
 
     def run(self, batch: Sequence[Work]) -> Array:
         """Continue some sequences in one call. Gives the scores that were asked for."""

@@ -48,11 +48,30 @@ def test_schemas_that_cannot_be_followed(model):
         ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"schema": {"type": "nothing"}}, "cannot be followed"),
         ({"schema": {"const": object()}}, "cannot be followed"),
+        ({"schema": {"enum": [2**53 + 1]}}, "not exact"),
+        ({"schema": {"type": "integer", "minimum": 2**60}}, "not exact"),
         ({"schema": "{}"}, "as a dict"),
         ({"schema": {}, "stop": "}"}, "Leave out stop"),
     ):
         with pytest.raises(srt.ArgumentError, match=message):
             model.generate("x", **options)
+
+
+def test_a_schema_that_spells_a_special_token_or_spans_64_bits(model):
+    marker = next(iter(model._text.unseen.values()))
+    assert json.loads(model.generate("x", schema={"const": [marker]}).text) == [marker]
+    wide = {"type": "integer", "minimum": 2**53 - 1, "maximum": 2**63 - 1}
+    jsonschema.validate(json.loads(model.generate("x", schema=wide).text), wide)
+
+
+def test_a_prompt_is_never_lost_in_silence(of_bytes):
+    (of_bytes.folder / "chat_template.jinja").write_text("<{{ messages[0].content }}>")
+    model = srt.LanguageModel(of_bytes.folder)
+    for prompt, message in ((b"hi", "A prompt must be text"), ([{"role": "user", "text": "hi"}], "has 'text' but no")):
+        with pytest.raises(srt.ArgumentError, match=message):
+            model.generate(prompt)
+    with pytest.warns(UserWarning, match="no place for tools"):
+        model.generate([{"role": "user", "content": "hi"}], tools=[{"name": "a"}], max_tokens=1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -73,7 +73,7 @@ def test_integer_weights_are_refused(make_llama):
 
 
 def test_a_path_that_is_neither_folder_nor_model_name(tmp_path):
-    with pytest.raises(srt.LoadError, match="is not a folder, and could not be downloaded"):
+    with pytest.raises(srt.LoadError, match="is not a folder, and cannot be a name on the Hub"):
         Checkpoint(tmp_path / "absent")
 
 
