@@ -24,7 +24,8 @@ def main() -> None:
     axes = figure.subplots()
     for peer, colour in PEERS.items():
         ratios = {at: row["ours"] / row["peer"] for at, row in enumerate(rows) if row["peer_name"] == peer}
-        bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colour, label=peer)
+        bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colour)
+        bars.set_label(peer if ratios else None)
         axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlim=(0.015, 4), ylim=(len(rows), -1))
