@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shortrt.arrays import copying
+from shortrt.arrays.advanced import advanced_key
 from shortrt.arrays.copying_mapped import copy_if_idle, write_if_idle
 from shortrt.arrays.derived import Derived
 from shortrt.arrays.mapping import mapped
@@ -164,7 +165,14 @@ class DeviceArray(Derived):
         return fresh(self._allocation.device, shape, dtype, "astype()")
 
     def __getitem__(self, key: Any) -> "DeviceArray":
-        view = self._with(self._layout[key])
+        try:
+            view = self._with(self._layout[key])
+        except IndexError:
+            if (picking := advanced_key(key)) is None:
+                raise
+            with self.map() as host:
+                picked = host[picking]
+            return uploaded(self._allocation.device, picked, "an index")
         if view._layout._shape or _has_ellipsis(key):
             return view
         return view.copy()  # as in NumPy, or else `x[0], x[1] = x[1], x[0]` would lose an element
@@ -331,7 +339,16 @@ class DeviceArray(Derived):
         return wrap(self._allocation, self._start, _broadcast(self._layout, shape), self._dtype)
 
     def __setitem__(self, key: Any, src: Any) -> None:
-        self._with(self._layout[key]).copy_from(src)
+        try:
+            target = self._with(self._layout[key])
+        except IndexError:
+            if (picking := advanced_key(key)) is None:
+                raise
+            values = convert(src, self._dtype, "The value to write")
+            with self.map("rw") as host:
+                host[picking] = values
+        else:
+            target.copy_from(src)
 
     def copy(self, order: str = "C") -> "DeviceArray":
         """A contiguous copy on the same device. With the order "F", it is its transpose that is contiguous."""

@@ -38,6 +38,10 @@ class Function:
             from shortrt.execution.structure import Structure
 
             self.__call__ = Structure(caller.signature.structure, caller.entry.label).around(self._flat)
+        elif len(outputs := caller.signature.outputs) > 1 and all(each.name for each in outputs):
+            from shortrt.execution.structure import with_names
+
+            self.__call__ = with_names(self._flat, tuple(str(each.name) for each in outputs))
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ import sys
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from shortrt.compiler.contracts import VERSION, Tree, leaf_names
 from shortrt.errors import ArgumentError, LoadError
@@ -21,10 +21,45 @@ class Fields(dict[Any, Any]):
             raise AttributeError(f"There is no result {name!r}. There are: {', '.join(map(str, self))}.")
         return self[name]
 
-    def __missing__(self, key: Any) -> Any:
-        if isinstance(key, int):
-            return list(self.values())[key]
-        raise KeyError(key)
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice) or (isinstance(key, int) and key not in self):
+            return tuple(self.values())[key]
+        return super().__getitem__(key)
+
+
+class Named(tuple[Any, ...]):
+    """A tuple of results that also gives them by name, as an index or as an attribute."""
+
+    __slots__ = ()
+    _names: ClassVar[tuple[str, ...]]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self._names:
+            raise KeyError(f"There is no result {key!r}. There are: {', '.join(self._names)}.")
+        return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self._names, tuple(self))
+
+
+@cache
+def _named_type(names: tuple[str, ...]) -> type[Named]:
+    return type("Named", (Named,), {"__slots__": (), "_names": names})
+
+
+def _named(names: tuple[str, ...], results: tuple[Any, ...]) -> Named:
+    return _named_type(names)(results)
+
+
+def with_names(call: Callable[..., Any], names: tuple[str, ...]) -> Callable[..., Any]:
+    kind = _named_type(names)
+    return lambda *args, **named: kind(call(*args, **named))
 
 
 class Structure:

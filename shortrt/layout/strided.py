@@ -364,6 +364,5 @@ def _plain_item(item: Any) -> Any:
         except TypeError:
             pass
     raise IndexError(
-        f"Only integers, slices, None and ... make a view, but got an index of type {type(item).__name__}.\n"
-        "For fancy indexing with arrays, lists or masks, copy to the host first: x.numpy()[index]."
+        f"Only integers, slices, None and ... make a view, but got an index of type {type(item).__name__}."
     )

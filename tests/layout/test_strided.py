@@ -158,8 +158,8 @@ def test_slice():
 
 
 @pytest.mark.parametrize("key", [[0, 1], np.array([0]), True, np.True_, (0, [1]), ((0, 1), 0), 1.0, "a"])
-def test_fancy_indexing_says_how_to_do_it_on_the_host(key):
-    with pytest.raises(IndexError, match=r"x\.numpy\(\)\[index\]"):
+def test_only_basic_indices_make_a_layout(key):
+    with pytest.raises(IndexError, match="Only integers, slices"):
         Layout((2, 3))[key]
 
 

@@ -14,8 +14,8 @@ from shortrt.errors import ArgumentError, CompileError
 _PLACEHOLDERS = {"", "?", "*", "-1", "none", "dynamic", "unk", "unknown"}
 
 
-def read_model(source: Path | bytes) -> ModelProto:
-    """The model with only those inputs that a caller has to give. Its large weights may be mapped: see `weights`."""
+def parse_model(source: Path | bytes) -> ModelProto:
+    """As its file has it, but without reading large weights."""
     name = "The source" if isinstance(source, bytes) else str(source)
     try:
         model: ModelProto = ModelProto.FromString(source) if isinstance(source, bytes) else parse_lightly(source)
@@ -25,7 +25,12 @@ def read_model(source: Path | bytes) -> ModelProto:
         model = ModelProto()
     if not model.graph.output or not model.opset_import:
         raise CompileError(f"{name} is not an ONNX model, or not the whole of one.\nDownload or export it again.")
+    return model
 
+
+def read_model(source: Path | bytes) -> ModelProto:
+    """The model with only those inputs that a caller has to give. Its large weights may be mapped: see `weights`."""
+    model = parse_model(source)
     for at, tensor in enumerate(all_tensors(model)):  # The main graph's weights come first.
         if is_mapped(tensor):
             if isinstance(source, bytes):
