@@ -118,8 +118,8 @@ BY_FILE: dict[str, list[Fault]] = {
         Fault(
             "every bias is the first",
             "dense",
-            "weight.vector(pointer, column, count)",
-            "weight.vector(pointer, column * 0, count)",
+            "(pointer + column).load(count) for name",
+            "pointer.load(count) for name",
         ),
     ],
     "kernels/layers/attention/many.py": [
@@ -164,8 +164,8 @@ BY_FILE: dict[str, list[Fault]] = {
         Fault(
             "keys past the end are attended to",
             "one query",
-            "k.first_lanes(stop - start)",
-            "k.first_lanes(stop - start + 1)",
+            "k.first_lanes(keys - start)",
+            "k.first_lanes(keys - start + 1)",
         ),
         Fault("earlier keys do not fade", "one query", "total * fade + weights[i]", "total + weights[i]"),
     ],
@@ -232,8 +232,8 @@ BY_FILE: dict[str, list[Fault]] = {
         Fault(
             "a float16 mean is 3% too large",
             "half sum",
-            "        x = _wide(graph, x)\n",
-            "        x = _wide(graph, x) * 1.03\n",
+            "        x = wide(graph, x)\n",
+            "        x = wide(graph, x) * 1.03\n",
         ),
     ],
     f"{_OPERATORS}/lowering.py": [
