@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -137,12 +138,12 @@ class Context:
             self.link(module)
         started.set()
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if self.device.enter:  # its kernels are unloaded next, by whichever thread lets go of it
             self.device.enter()
         if self._pool and FORKED not in self.device.locks.held:
             self._pool.trim()
-        if self.device.needs.dlpack_type and FORKED not in self.device.locks.held:
+        if self.device.needs.dlpack_type and FORKED not in self.device.locks.held and not is_exiting():
             gpu_pool(self.device).trim()
 
     def _offer_pool(self, is_offered: bool) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 from counts import binaries
 from counts.figures import Figure
@@ -80,3 +81,13 @@ def test_a_miss_fails_the_script():
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (1, "")
     assert "MISSED" in done.stdout and "1 counts miss" in done.stdout
+
+
+@pytest.mark.needs_compiler
+def test_each_kernel_of_a_model_has_a_cuda_module_of_its_own():
+    """IREE would give each the shared memory of all, which a large model's would overflow."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+        main (float[40, 64] a, float[64, 48] b, float[48, 72] c) => (float[40, 72] y)
+        { t = MatMul(a, b)  y = MatMul(t, c) }""")
+    modules = binaries.modules_of(srt.compile(model, "cuda:sm_90").read_bytes())
+    assert [code.count(b".entry ") for code in modules] == [1, 1]

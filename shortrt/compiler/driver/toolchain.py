@@ -84,7 +84,9 @@ class Toolchain:
 
         pipeline = self._new_pipeline()
         self._announce("generating code")
-        if self._target.backend == "vulkan":  # IREE gives all functions of a shader one block of constants.
+        # IREE gives all functions of a shader one block of constants, and each function of a CUDA module the shared
+        # memory of them all.
+        if self._target.backend != "cpu":
             groups = [[function] for group in groups for function in group]
         text = "\n".join(as_executable(f"kernels{at}", group) for at, group in enumerate(groups))
         with pipeline.context, ir.Location.unknown():

@@ -69,7 +69,7 @@ def plan(groups: Workgroups, nest: Nest) -> Plan | None:
         products = [each._replace(factors=each.factors[::-1]) for each in products]
     batch = [loop for loop in nest.loops if loop not in rows + columns]
     shape = _tile_shape(groups, products, (rows, columns), rounds(batch))
-    may_grow = groups.widest and not is_fixed(nest.loops)
+    may_grow = groups.widest and not is_fixed(nest.loops) and not (groups.is_cramped and products[0].method.matrix)
     ample = _tile_shape(groups, products, (rows, columns), ENOUGH_TILES) if may_grow else shape
     return Plan(products, (rows, columns), batch, shape, ample)
 

@@ -31,6 +31,7 @@ class Workgroups(NamedTuple):
 
     threads: int = 128
     shared_bytes: int = 16 << 10
+    is_cramped: bool = False  # Its matrix instructions take so many registers that a dynamic product keeps small tiles.
     side: int = 64  # the most rows or columns of a product's tile
     subgroup: int = 0  # threads that can shuffle, if any
     widest: int = 0  # bytes that one load may take, if more than an element

@@ -91,7 +91,7 @@ CHIPS = {
     r"sm_([89]\d|1\d\d)[af]?": _CARD._replace(matrix=matrices.AMPERE),
     r"gfx908": _CARD._replace(subgroup=64, matrix=matrices.CDNA1),
     r"gfx9(0a|4[012]|50)": _CARD._replace(subgroup=64, matrix=matrices.CDNA2),
-    r"gfx11[05]\d": _CARD._replace(matrix=matrices.RDNA3),
+    r"gfx11[05]\d": _CARD._replace(matrix=matrices.RDNA3, is_cramped=True),
     r"gfx120\d": _CARD._replace(matrix=matrices.RDNA4),
 }
 MOST_BYTES = "shortrt.most_bytes"  # in the description of a device that has a lower limit
