@@ -19,7 +19,7 @@ import shortrt as srt
 from benchmarks.harness import Row, settings
 
 SUITES = ["calls", "transfers", "memory", "views", "kernels", "models", "zoo", "small", "precisions", "published"]
-SUITES += ["frameworks", "llm", "cli", "batch", "operations", "loads", "regressions"]
+SUITES += ["clients", "frameworks", "llm", "cli", "batch", "operations", "loads", "regressions"]
 # These are spelled out, since the modules that define them need libraries that most suites do without.
 SIZES = ("tiny", "usual", "large")
 INTERFACES = ("fixed", "dynamic", "vmfb", "torch.compile", "jax", "batch")
@@ -85,7 +85,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, help=f"that each model is timed for; {settings.seconds} by default")
     parser.add_argument("--once", action="store_true", help="time a single round, to see that a suite runs")
     parser.add_argument(
-        "--case", dest="pattern", metavar="REGEX", help="for operations, precisions and llm: only these"
+        "--case", dest="pattern", metavar="REGEX", help="for operations, precisions, clients and llm: only these"
     )
     parser.add_argument(
         "--baseline", type=checkout, metavar="FOLDER", help="for loads and regressions: another checkout"

@@ -81,8 +81,9 @@ def load(
     """Load a .vmfb, or a source through the cache. Several paths are linked in order.
 
     A source is an MLIR, ONNX or .pt2 file, an `onnx.ModelProto`, an `ExportedProgram` or a `jax.export.Exported`. With
-    `example`, a tuple or a dict of arguments, it is an `nn.Module` or a jitted JAX function. `dynamic_shapes` is as for
-    `torch.export.export`. A module that is on a GPU stays on it, unless `device` names another.
+    `example`, a tuple or a dict of arguments, it is an `nn.Module`, a function of tensors or a jitted JAX function.
+    `dynamic_shapes` is as for `torch.export.export`, and a model of transformers takes any batch and length without it.
+    A module that is on a GPU stays on it, unless `device` names another.
 
     `parameters` is a path, paths, or a dict from scope to those or to a dict of arrays. The rest is as for
     `compile()`. A .vmfb is native code: load it only from a source that you trust.
@@ -222,11 +223,29 @@ def _build(
     check: Samples,
     parameters: Parameters | None,
 ) -> Path:
+    flags = flags if isinstance(flags, str) or not isinstance(flags, Iterable) else tuple(flags)
+    try:
+        return _build_as_it_is(source, target, flags, shapes, tune, check, parameters)
+    except CompileError:
+        if not isinstance(source, Exported) or source.fallback is None:
+            raise
+        source = source.fallback()
+    return _build_as_it_is(source, target, flags, shapes, tune, check, parameters)
+
+
+def _build_as_it_is(
+    source: Path | str | bytes | Exported,
+    target: Device | str,
+    flags: Iterable[str],
+    shapes: Shapes | None,
+    tune: Samples,
+    check: Samples,
+    parameters: Parameters | None,
+) -> Path:
     from shortrt.checking.requests import check_for
     from shortrt.compiler import build, resolve_target
     from shortrt.compiler.driver.targets import is_chip
 
-    flags = flags if isinstance(flags, str) or not isinstance(flags, Iterable) else tuple(flags)
     how = check_for(check, source, target)
     if tune is False or tune is None:
         return build(source, resolve_target(target), flags=flags, shapes=shapes, check=how)

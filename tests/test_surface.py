@@ -4,9 +4,12 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import re
+import tomllib
 from pathlib import Path
 
 import shortrt as srt
+import shortrt.onnxruntime as ort
 from shortrt.arrays.summary import Summary
 from shortrt.arrays.tiling import Tile, Tiles
 from shortrt.cli import COMMANDS
@@ -65,6 +68,7 @@ def surface():
         yield from describe(name, getattr(srt, name))
     for kind in RETURNED:
         yield from describe(f"<{kind.__name__}>", kind)
+    yield from (f"onnxruntime.{name}" for name in ort.__all__)
     for command in COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
         importlib.import_module(f"shortrt.cli.{command}").add_arguments(parser)
@@ -80,3 +84,11 @@ def test_the_public_surface_is_the_pinned_one():
 def test_nothing_else_is_exported():
     assert sorted(dir(srt)) == sorted([*srt.__all__, "__version__"])
     assert not hasattr(srt, "Context")
+
+
+def test_the_installation_without_the_compiler_takes_the_same_versions():
+    root = Path(__file__).parent.parent
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    bounded = set(re.findall(r"(?m)^[\w-]+>=.*", (root / "runtime.txt").read_text()))
+    needed = {each for each in project["dependencies"] if not each.startswith("iree-base-compiler")}
+    assert needed <= bounded <= needed | set(project["optional-dependencies"]["llm"])

@@ -170,12 +170,12 @@ class DeviceArray(Derived):
         except IndexError:
             if (picking := advanced_key(key)) is None:
                 raise
-            with self.map() as host:
-                picked = host[picking]
-            return uploaded(self._allocation.device, picked, "an index")
-        if view._layout._shape or _has_ellipsis(key):
-            return view
-        return view.copy()  # as in NumPy, or else `x[0], x[1] = x[1], x[0]` would lose an element
+        else:
+            # One element is a copy, as in NumPy, or else `x[0], x[1] = x[1], x[0]` would lose one.
+            return view if view._layout._shape or _has_ellipsis(key) else view.copy()
+        with self.map() as host:
+            picked = host[picking]
+        return uploaded(self._allocation.device, picked, "an index")
 
     def view(self, offsets: IntsLike, sizes: IntsLike | None = None) -> "DeviceArray":
         """The window of `sizes` at `offsets` on the leading axes. It keeps the rank and must be one run of memory.
@@ -306,11 +306,7 @@ class DeviceArray(Derived):
         """
         if not recorders and type(src) is DeviceArray and copy_if_idle(self, src):
             return
-        if isinstance(src, DeviceArray) and src._dtype != self._dtype:
-            raise ArgumentError(
-                f"Cannot copy {describe(src._dtype, src.shape)} into {describe(self._dtype, self.shape)}.\n"
-                "Convert it with .astype(dtype)."
-            )
+        _require_dtype(self, src)
         if recorders and (recorder := recording.current()):
             recorder.write(self, src)
             return
@@ -344,11 +340,13 @@ class DeviceArray(Derived):
         except IndexError:
             if (picking := advanced_key(key)) is None:
                 raise
-            values = convert(src, self._dtype, "The value to write")
-            with self.map("rw") as host:
-                host[picking] = values
         else:
             target.copy_from(src)
+            return
+        _require_dtype(self, src)
+        values = convert(src, self._dtype, "The value to write")
+        with self.map("rw") as host:
+            host[picking] = values
 
     def copy(self, order: str = "C") -> "DeviceArray":
         """A contiguous copy on the same device. With the order "F", it is its transpose that is contiguous."""
@@ -417,6 +415,14 @@ class DeviceArray(Derived):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_host, (self.device, self.numpy(), "unpickling")
+
+
+def _require_dtype(target: DeviceArray, src: Any) -> None:
+    if isinstance(src, DeviceArray) and src._dtype != target._dtype:
+        raise ArgumentError(
+            f"Cannot copy {describe(src._dtype, src.shape)} into {describe(target._dtype, target.shape)}.\n"
+            "Convert it with .astype(dtype)."
+        )
 
 
 def _has_ellipsis(key: Any) -> bool:

@@ -14,7 +14,7 @@ from shortrt.dtypes import BITS, DType, as_dtype, describe, kind, spell
 from shortrt.errors import ArgumentError
 from shortrt.execution.barriers import Barrier
 from shortrt.execution.handles import is_direct, view_ref
-from shortrt.execution.signature import Signature
+from shortrt.execution.signature import Signature, is_pytorchs
 from shortrt.hal import recording
 from shortrt.hal.allocation import ALIGNMENT
 from shortrt.hal.backend import Backend
@@ -23,6 +23,7 @@ from shortrt.hal.storage import Storage
 from shortrt.layout import is_broadcast
 
 _LITERALS = (int, float, complex, list, tuple, range, np.generic)
+SPREAD = "To pass the items of a dict by name, write program(**inputs)."
 
 
 def bind(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -39,7 +40,8 @@ def bind(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) ->
             problem += f"; it lacks {', '.join(missing)}"
     else:
         return (*args, *(named[str(name)] for name in names[len(args) :]))
-    raise ArgumentError(f"{signature.name}() {problem}.\nIts signature is {signature}.")
+    remedy = f" {SPREAD}" if args and isinstance(args[0], Mapping) else ""
+    raise ArgumentError(f"{signature.name}() {problem}.\nIts signature is {signature}.{remedy}")
 
 
 @cache
@@ -53,7 +55,7 @@ class Input:
 
     def __init__(self, signature: Signature, at: int, device: Backend) -> None:
         self.value = value = signature.inputs[at]
-        self.device = device
+        self.device, self._signature = device, signature
         self.what = f"{signature.name}(): argument {repr(value.name) if value.name else at}"
         # An array whose `_type` is this has passed the check, and can be handed to the VM as it is.
         self.type = array_type(device, value.kind, value.dtype, value.shape, value.effect == "read")
@@ -137,6 +139,8 @@ class Input:
 
     def _host_array(self, argument: Any) -> Any:
         value = self.value
+        if isinstance(argument, Mapping):
+            raise self._error(f"a {type(argument).__name__}", SPREAD)
         if hasattr(argument, "_stands_in"):
             raise self._error("a scalar that is being recorded", "Give record() a 0-d array as its example.")
         if isinstance(argument, _LITERALS) and value.dtype is not None:
@@ -181,6 +185,8 @@ class Input:
         if len(shape) != self._rank or self._fixed_of(shape) != self._fixed:
             batched = len(shape) + 1 == len(sizes) and sizes[0] in (None, 1)
             fix = "Add the leading axis with x[None]." if batched else "Pass an array of that shape."
+            if len(shape) == self._rank and is_pytorchs(self._signature):
+                fix += " To let an axis vary, load the module with dynamic_shapes=, as torch.export.export takes it."
         elif dtype == wanted:
             return
         elif self.value.signless and kind(dtype) == "u" and BITS[dtype] == BITS[wanted]:

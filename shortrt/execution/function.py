@@ -5,8 +5,8 @@ from typing import Any
 
 from shortrt.execution.caller import Caller
 from shortrt.execution.paths import fast_call
-from shortrt.execution.seeding import is_pytorchs, seeded_by_torch
-from shortrt.execution.signature import FunctionSignature
+from shortrt.execution.seeding import seeded_by_torch
+from shortrt.execution.signature import FunctionSignature, is_pytorchs
 
 
 class Function:

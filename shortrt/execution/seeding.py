@@ -1,13 +1,11 @@
 """Where the random numbers of a model start."""
 
-import json
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from shortrt.execution.caller import Caller
-from shortrt.execution.signature import Signature
 from shortrt.hal import recording
 from shortrt.hal.locks import Locked
 from shortrt.hal.runtime import ValueList, value_list
@@ -15,10 +13,6 @@ from shortrt.hal.runtime import ValueList, value_list
 
 def fresh_seed() -> int:
     return int.from_bytes(os.urandom(8), signed=True)
-
-
-def is_pytorchs(signature: Signature) -> bool:
-    return bool(signature.structure and json.loads(signature.structure).get("framework") == "PyTorch")
 
 
 def _set_seed(seeder: Caller, seed: int) -> None:

@@ -198,3 +198,7 @@ def _parse_declaration(text: str) -> dict[str, Any]:
         if facts.get("output", len(outputs)) < len(outputs):
             outputs[facts["output"]]["aliases"] = at
     return {"inputs": inputs, "outputs": outputs}
+
+
+def is_pytorchs(signature: Signature) -> bool:
+    return bool(signature.structure and json.loads(signature.structure).get("framework") == "PyTorch")

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from shortrt.compiler.contracts import VERSION, Tree, leaf_names
 from shortrt.errors import ArgumentError, LoadError
+from shortrt.execution.arguments import SPREAD
 
 _MISSING = object()
 
@@ -110,6 +111,8 @@ class Structure:
         match tree:
             case ["leaf"] if value is _MISSING:
                 raise refusal("an array")
+            case ["leaf"] if isinstance(value, Mapping):
+                raise refusal("an array", SPREAD)
             case ["leaf"]:
                 yield value
                 return

@@ -139,7 +139,7 @@ class LanguageModel:
         >>> list(model.stream("One, two, three,", max_tokens=2))
         [' four', ',']
         """
-        self._text.require_tokenizer()
+        self._text.require_tokenizer("stream()")
         return stream_of(self, request_for(self, prompt, **options))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
@@ -187,7 +187,7 @@ class LanguageModel:
         """
         if (numbers := _as_ids(ids)) is None:
             raise ArgumentError(f"detokenize() takes a list of token ids, but got {ids!r:.60}.")
-        self._text.require_tokenizer()
+        self._text.require_tokenizer("detokenize()")
         if odd := [each for each in numbers if not 0 <= each < self._facts.vocabulary]:
             raise ArgumentError(f"There is no token id {odd[0]}, since the model has {self._facts.vocabulary} tokens.")
         return self._text.decode(numbers)

@@ -57,7 +57,7 @@ class Request(Job):
         self._random, self._text_of = np.random.default_rng(sampling.seed), text.stream(prompt)
         self._stops = Stops([] if constraint else [*stop, *text.endings.strings])
         if self._stops.strings:
-            text.require_tokenizer()
+            text.require_tokenizer("A stop string")
 
     @property
     def is_paused(self) -> bool:

@@ -37,7 +37,7 @@ class Schemas:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        library, tokenizer = require("llguidance", "llm"), self._text.vocabulary.tokenizer
+        library, tokenizer = require("llguidance", "llm"), self._text.require_tokenizer("A schema")
         size = max(self._vocabulary, tokenizer.get_vocab_size())
         endings = [token for token in self._text.endings.tokens if token < size]
         try:

@@ -1,5 +1,6 @@
 """Sequences and the pages of their state. A new one takes over what it shares with any other that is still there."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,10 +9,8 @@ import numpy as np
 
 from shortrt.arrays.creation import empty
 from shortrt.dtypes import Array
-from shortrt.errors import Error
-from shortrt.execution import replay
-from shortrt.execution.function import caller_of
 from shortrt.execution.program import Program
+from shortrt.execution.steps import Steps
 from shortrt.hal.device import Device
 from shortrt.kernels.layers.paged.pages import PAGE
 from shortrt.llm.layers import RECURRENT
@@ -61,15 +60,15 @@ class Work(NamedTuple):
 
 class Sequences:
     def __init__(self, program: Program, facts: Facts, weight_bytes: int) -> None:
-        self._program, self._facts, self._limit = program, facts, max(KEPT_BYTES, weight_bytes // 4)
-        self._inputs = program.main.signature.inputs
+        self._device, self._facts, self._limit = program.device, facts, max(KEPT_BYTES, weight_bytes // 4)
+        self._inputs, self._steps = program.main.signature.inputs, Steps(program.main)
         self.clear()
 
     def clear(self) -> None:
         self._open, self._kept, self._pools, first = list[Tokens](), list[Tokens](), list[Pools](), 3
-        self._forget_commands()
+        self._steps.forget()
         for window, count in self._facts.lifetimes:
-            self._pools.append(Pools(self._program.device, window, self._inputs[first : first + count]))
+            self._pools.append(Pools(self._device, window, self._inputs[first : first + count]))
             first += count + 1
 
     def is_long(self, ids: Sequence[int]) -> bool:
@@ -135,7 +134,7 @@ class Sequences:
                 break
             del self._kept[0]
         if len(used[at]) + count > self._pools[at].count:
-            self._forget_commands()
+            self._steps.forget()
             self._pools[at].grow(len(used[at]) + count)
         return [page for page in range(self._pools[at].count) if page not in used[at]]
 
@@ -156,23 +155,11 @@ class Sequences:
                         del table[page]
         return np.asarray(scores)
 
-    def _forget_commands(self) -> None:
-        self._shapes: list[tuple[int, ...]] = []
-        self._replay: replay.Path | None = None
-
     def _call(self, *given: Array) -> Any:
-        """A step with the shapes of the last runs its commands again, since to record them takes a fifth of a step."""
-        shapes, scores = [x.shape for x in given], replay.MISSED
-        is_repeated, self._shapes = shapes == self._shapes and shapes[1] > (0,), shapes
-        if is_repeated and self._replay and (scores := self._replay(*given)) is replay.SPOILED:
-            raise Error("A step of the model met an index that is out of range.")
-        if scores is not replay.MISSED:
-            return scores
-        states = [x for table, pools in zip(given[2:], self._pools, strict=True) for x in (table, *pools.arrays)]
-        self._replay = self._replay if is_repeated else None
-        if is_repeated and not self._replay:
-            scores, self._replay = replay.record_with_state(caller_of(self._program.main), [*given[:2], *states])
-        return self._program.main(*given[:2], *states) if scores is replay.MISSED else scores
+        states = (x for table, pools in zip(given[2:], self._pools, strict=True) for x in (table, *pools.arrays))
+        if not len(given[1]):  # no scores, and so no result that a replay could give
+            self._steps.forget()
+        return self._steps.call(given, itertools.chain(given[:2], states))
 
     def _table(self, at: int, batch: Sequence[Work]) -> Array:
         """With new pages for the tokens to come."""

@@ -55,8 +55,14 @@ class Text:
         vocabulary.tokenizer.no_padding()
         return vocabulary
 
-    def require_tokenizer(self) -> None:
-        self.encode("")
+    def require_tokenizer(self, purpose: str = "") -> Any:
+        """`purpose` is what needs it, and for which token ids are no remedy."""
+        try:
+            return self.vocabulary.tokenizer
+        except LoadError as error:
+            if not purpose:
+                raise
+            raise LoadError(f"{purpose} needs a tokenizer. {str(error).splitlines()[0]}") from None
 
     def encode(self, prompt: str | Sequence[Message], tools: Any = None, template_args: Any = None) -> list[int]:
         """Text as typed, or messages in the chat format, which has its own special tokens."""

@@ -1,19 +1,28 @@
 """The back end of `torch.compile(model, backend="shortrt")`, which PyTorch finds by its entry point."""
 
+import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.creation import asarray
+from shortrt.compiler.frontends.frameworks.pytorch import splitting
 from shortrt.compiler.frontends.frameworks.pytorch.devices import uri_of
-from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor
-from shortrt.compiler.frontends.frameworks.pytorch.layouts import Layouts, memory_order, overlap
+from shortrt.compiler.frontends.frameworks.pytorch.layouts import (
+    Layouts,
+    changes_layouts,
+    memory_order,
+    operator_name,
+    overlap,
+)
 from shortrt.compiler.frontends.frameworks.pytorch.programs import TorchProgram, from_module
+from shortrt.compiler.frontends.frameworks.pytorch.tensors import to_numpy, to_tensor
 from shortrt.dtypes import Array
-from shortrt.errors import ArgumentError, Error
+from shortrt.errors import ArgumentError, CompileError, Error
 from shortrt.execution.function import flat_call
 from shortrt.execution.program import Program
 from shortrt.hal.device import as_device
@@ -68,30 +77,48 @@ class _Graph:
         self._programs: dict[object, list[_Built]] = {}
         self._fingerprints = Fingerprints()
         self._layouts, self._orders = Layouts(graph.graph), dict[int, list[int]]()
-        self._is_eager = not self._layouts.can_be_kept
+        self._instead: Callable[..., Any] | None = None if self._layouts.can_be_kept else graph.forward
 
     def _key(self, args: Sequence[Any]) -> object:
         numbers = [args[at] for at in self._numbers] + [args[at].item().hex() for at in self._floats]
         return self._fingerprints.of([args[at] for at in self._weights]), *numbers
 
     def call(self, *args: Any) -> Any:
-        if self._is_eager:
-            return self._graph.forward(*args)
+        if self._instead:
+            return self._instead(*args)
         for program in self._programs.get(self._key(args), ()):
             try:
                 return self._run(program, args)
             except ArgumentError:  # it was exported for other sizes
                 continue
-        exported = self._export(args)
-        if not self._layouts.computed and not exported.mutated[0]:  # it only makes views
-            self._is_eager = True
-            return self._graph.forward(*args)
-        program = _Built(load(exported, self._device, **self._options), len(self._layouts.computed))
+        try:
+            exported = self._export(args)
+            if self._layouts.computed or exported.mutated[0]:
+                program = _Built(load(exported, self._device, **self._options), len(self._layouts.computed))
+            else:  # it only makes views
+                self._instead = self._graph.forward
+        except CompileError as error:
+            self._instead = self._in_pieces(error)
+        if self._instead:
+            return self._instead(*args)
         key = self._key(args)  # anew, since exporting may find that some weights are arguments
         self._programs = dict(list(self._programs.items())[1 - _KEPT :]) | {
             key: [*self._programs.get(key, ()), program]
         }
         return self._run(program, args)
+
+    def _in_pieces(self, error: CompileError) -> Callable[..., Any]:
+        """For a graph that cannot be compiled as a whole."""
+        graph, options = self._graph.graph, self._options | {"device": self._device}
+        eager = []
+        if not changes_layouts(graph) and not (eager := splitting.settings(graph)):
+            eager = splitting.refused(graph)
+            if names := ", ".join(sorted(set(map(operator_name, eager)))):
+                _warn_once(f"shortrt cannot compile {names}, so PyTorch runs that eagerly. The rest is compiled.")
+        if not eager:
+            _warn_once(f"PyTorch runs a whole graph eagerly, since shortrt cannot compile it: {error}")
+            return cast(Callable[..., Any], self._graph.forward)
+        return splitting.split(self._graph, set(eager), lambda piece: _Graph(piece, dict(options)).call)
 
     def _in_memory_order(self, args: Sequence[Any]) -> list[Any]:
         """The inputs as a program takes them. Their layout decides whether a reshape is a view or a copy."""
@@ -155,6 +182,12 @@ class _Graph:
             for at, x in zip(places, _NoGradient.apply([results[at] for at in places], *learning), strict=True):
                 results[at] = x
         return results
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    """PyTorch hands over a graph again for each new kind of call."""
+    warnings.warn(text, stacklevel=2)
 
 
 def _is_float(node: Any) -> bool:

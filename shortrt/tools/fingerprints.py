@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_digest
 
-from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy
 from shortrt.compiler.frontends.frameworks.pytorch.layouts import span
+from shortrt.compiler.frontends.frameworks.pytorch.tensors import to_numpy
 from shortrt.hal.pages import Range, Watch
 
 _WATCHED_FROM = 48 << 10  # bytes, which take as long to hash as it takes to ask the system

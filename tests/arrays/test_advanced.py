@@ -32,6 +32,9 @@ def test_an_array_as_its_own_index(device):
 def test_what_does_not_fit_changes_nothing(device):
     x = srt.asarray(np.int8([1, 2, 3]), device=device)
     for key, value, error in (([0, 3], 0, IndexError), ([0], 300, srt.ArgumentError), ([0, 1], [1, 2, 3], ValueError)):
-        with pytest.raises(error):
+        with pytest.raises(error) as caught:
             x[key] = value
+        assert not isinstance(caught.value.__context__, IndexError)
+    with pytest.raises(srt.ArgumentError, match=r"Cannot copy int32\[1\] into int8"):
+        x[[0]] = srt.asarray(np.int32([7]), device=device)
     assert x.tolist() == [1, 2, 3]

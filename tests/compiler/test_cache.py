@@ -48,7 +48,7 @@ def test_a_moved_cache_serves_a_moved_source_without_the_compiler(folder, tmp_pa
         env={"SHORTRT_CACHE": str(tmp_path / "moved")},
     )
     assert done.stdout.split() == ["7", "[]"], done.stderr
-    assert "pip install iree-base-compiler" in done.stderr
+    assert "pip install 'iree-base-compiler" in done.stderr
 
 
 def test_cached_only_never_compiles(folder):

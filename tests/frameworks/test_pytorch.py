@@ -1,7 +1,8 @@
-"""Modules, exported programs and torch.compile, against eager PyTorch."""
+"""Modules and exported programs, against eager PyTorch."""
 
 import collections
 import copy
+import functools
 import io
 import itertools
 import json
@@ -17,29 +18,15 @@ import numpy as np
 import pytest
 
 import shortrt as srt
-from shortrt.compiler.driver import attempts, provenance
+from shortrt.compiler.driver import attempts
 from shortrt.compiler.frontends.frameworks import recognise
+
+from torch_support import made, module, same
 
 torch = pytest.importorskip("torch")
 nn, AUTO = torch.nn, torch.export.Dim.AUTO
 pytestmark = pytest.mark.needs_compiler
 Pair = collections.namedtuple("Pair", "low high")
-
-
-def same(ours, theirs, tolerance=1e-4):
-    np.testing.assert_allclose(np.asarray(ours), theirs.detach().numpy(), tolerance, tolerance, strict=True)
-
-
-def made(vmfb):
-    return provenance.read(vmfb.read_bytes())
-
-
-def module(forward, **members):
-    """An nn.Module of a function, whose tensors are its buffers."""
-    result = type("Net", (nn.Module,), {"forward": forward})()
-    for name, member in members.items():
-        result.register_buffer(name, member) if torch.is_tensor(member) else setattr(result, name, member)
-    return result.eval()
 
 
 @pytest.fixture(autouse=True)
@@ -272,15 +259,50 @@ def test_the_reference_computes_what_was_exported():
     assert torch.backends.mha.get_fastpath_enabled()
 
 
-def test_a_model_of_transformers_as_it_comes():
-    import transformers
+def test_training_mode_is_no_obstacle_where_it_changes_nothing():
+    net, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0), nn.LayerNorm(4), nn.GRU(4, 3)), torch.randn(5, 2, 4)
+    same(srt.load(net, example=(x,))(x)[0], net(x)[0])
+    assert all(each.training for each in net.modules())
 
-    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=1, n_head=4, vocab_size=99)).eval()
-    example = {"input_ids": torch.randint(99, (2, 7)), "attention_mask": torch.ones(2, 7, dtype=torch.long)}
-    path = srt.compile(net, example=example, dynamic_shapes={name: {0: AUTO, 1: AUTO} for name in example})
-    assert made(path).verdict == "match" and made(path).kernels["attention"] == 1 and net.config.use_cache
-    other = {"input_ids": torch.randint(99, (1, 12)), "attention_mask": torch.ones(1, 12, dtype=torch.long)}
-    same(srt.load(path)(**other).logits, net(**other).logits)
+
+def test_a_plain_function_with_what_it_refers_to():
+    layer, shift, x = nn.Linear(4, 3), torch.randn(3), torch.randn(5, 4)
+
+    def scores(rows, scale=2):
+        return {"y": layer(rows).softmax(1) * scale + shift}
+
+    program = srt.load(scores, example=(x[:2],), dynamic_shapes={"rows": {0: AUTO}})
+    same(program(rows=x).y, scores(x)["y"])
+    for function in (torch.tanh, functools.partial(torch.add, other=x), layer.forward):
+        (found,) = recognise(function, (x,)).run([x.numpy()])
+        same(found, function(x))
+
+
+def test_a_function_with_state_is_refused_and_its_state_is_left_alone():
+    count, total, seen, dropout = 0, torch.zeros(3), [], nn.Dropout()
+
+    def counting(x):
+        nonlocal count
+        count += 1
+        return x * count
+
+    for function, message in [
+        (counting, "assigns to the outer variable count"),
+        (lambda x: total.add_(x) * 2, "writes to a tensor that is neither"),
+        (lambda x: seen.append(x) or sum(seen), r"changes seen\[\d\]"),
+        (lambda x: dropout(x) + 1, "Dropout is in training mode"),
+    ]:
+        with pytest.raises(srt.Error, match=message):
+            srt.load(function, example=(torch.ones(3),))
+    assert (count, total.tolist(), seen) == (0, [0] * 3, [])
+
+
+def test_a_call_that_does_not_fit_says_how_to_load_or_to_call():
+    program = srt.load(nn.ReLU(), example=(torch.ones(3),))
+    with pytest.raises(srt.ArgumentError, match="To let an axis vary, load the module with dynamic_shapes="):
+        program(torch.ones(4))
+    with pytest.raises(srt.ArgumentError, match=re.escape("write program(**inputs)")):
+        program({"input": torch.ones(3)})
 
 
 def test_recurrent_layers_take_any_length():
@@ -379,114 +401,13 @@ def test_a_random_module_is_unchecked_and_leaves_the_generator_alone():
         (module(lambda self, x: x if x.sum() > 0 else -x), {}, "branches or loops on a tensor's values"),
         (nn.Linear(3, 2).eval(), {"dynamic_shapes": ({0: torch.export.Dim("n")},)}, "fixes or limits an axis"),
         (nn.Linear(4, 2).eval(), {}, r"Check that module\(\*example\) runs"),
-        (len, {}, "A plain builtin_function_or_method cannot be loaded"),
+        (len, {"example": (np.ones(3),)}, r"Give tensors as example=\(x,\)\. For a function of JAX"),
+        (nn.Sequential(nn.ReLU(), nn.BatchNorm1d(3)), {"example": (torch.ones(2, 3),)}, "is in training mode"),
+        (module(lambda self, x: x + self.training).train(), {}, "Net is in training mode"),
+        (nn.LSTM(3, 3, 2, dropout=0.5), {"example": (torch.ones(2, 3),)}, "LSTM is in training mode"),
     ],
 )
 def test_errors_are_short_and_have_a_remedy(net, options, message, capfd):
     with pytest.raises(srt.Error, match=message) as caught:
         srt.load(net, **{"example": (torch.ones(3),)} | options)
     assert len(str(caught.value)) < 520 and capfd.readouterr() == ("", "")
-
-
-def test_torch_compile(run_python):
-    done = run_python(
-        """
-        import torch
-
-        class Net(torch.nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.layer = torch.nn.Linear(4, 4)
-                self.register_buffer("calls", torch.zeros(()))
-
-            def forward(self, x):
-                self.calls += 1
-                y = self.layer(x).reshape(x.shape[0] * 2, 2)
-                return y.relu() if y.sum().item() > -1e9 else y
-
-        net = Net().eval()
-        fast = torch.compile(net, backend="shortrt")
-        with torch.no_grad():
-            for rows in (3, 5, 8):
-                torch.testing.assert_close(fast(x := torch.randn(rows, 4)), net(x))
-            net.layer.weight.data.mul_(2)
-            torch.testing.assert_close(fast(x), net(x))
-            net.layer.weight.data.copy_(net.layer.weight.flip(0))  # the same numbers, and the same version
-            torch.testing.assert_close(fast(x), net(x))
-        assert net.calls == 10
-        torch.compile(net.layer, backend="shortrt")(x).sum().backward()
-        """,
-        600,
-    )
-    assert "is for inference, and computes no gradients" in done.stderr.splitlines()[-2], done.stderr
-
-
-def test_torch_compile_keeps_views_strides_and_the_seed():
-    def step(cache, x, other):
-        row, columns = cache[1], x.t() * 2
-        wide = columns[:1].expand(2, -1)
-        torch._dynamo.graph_break()
-        row += columns.t().view(-1)[:4]
-        columns += 1
-        return other * 1, wide, torch.rand(4)
-
-    def arguments(rows, overlapping):
-        cache = torch.arange(12.0).reshape(3, 4)
-        return cache, torch.randn(rows, 3), cache[1] if overlapping else torch.ones(4)
-
-    def results(function, *case, seed=1):
-        torch.manual_seed(0)
-        given = arguments(*case)
-        torch.manual_seed(seed)
-        *found, noise = function(*given)
-        return [*found, *given], noise
-
-    fast, noises = torch.compile(step, backend="shortrt", dynamic=True), []
-    for case in [(5, False), (6, False), (6, True)]:
-        (ours, noise), (theirs, _) = results(fast, *case), results(step, *case)
-        torch.testing.assert_close(ours, theirs, check_stride=True)
-        noises.append(noise)
-    assert torch.equal(noises[0], noises[1]) and not torch.equal(noises[0], results(fast, 5, False, seed=2)[1])
-
-
-@pytest.mark.slow
-def test_autocast_and_the_default_type_are_part_of_a_program():
-    net, x = nn.Linear(16, 4).eval(), torch.randn(4, 16)
-    fast = torch.compile(net, backend="shortrt")
-    for is_on in (True, False):
-        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=is_on):
-            torch.testing.assert_close(fast(x), net(x), **{"rtol": 0.02, "atol": 0.02} if is_on else {})
-            assert srt.load(net, example=(x,))(x).dtype.name == ("bfloat16" if is_on else "float32")
-    third, counts = module(lambda self, n: n / 3), torch.arange(5)
-    for dtype in (torch.float64, torch.float32):
-        torch.set_default_dtype(dtype)
-        try:
-            same(srt.load(third, example=(counts,))(counts), third(counts))
-        finally:
-            torch.set_default_dtype(torch.float32)
-
-
-@pytest.mark.slow
-def test_compile_takes_python_floats_that_change():
-    x = torch.randn(3, 8)
-    for epsilon in (1e-5, 0.5):
-        net = nn.Sequential(nn.LayerNorm(8, eps=epsilon), nn.Dropout(0.1), nn.LeakyReLU(epsilon)).eval()
-        with torch.no_grad():
-            torch.testing.assert_close(torch.compile(net, backend="shortrt", dynamic=True)(x), net(x))
-
-
-@pytest.mark.slow
-def test_compile_takes_the_fast_path_of_an_encoder_layer():
-    layers = (
-        nn.TransformerEncoderLayer(8, 2, 16, activation=activation, norm_first=is_first, batch_first=True).eval()
-        for activation, is_first in (("relu", False), ("gelu", True), ("relu", True))
-    )
-    first, second, third = layers
-    padding, causal = torch.arange(5) >= torch.tensor([[3], [5]]), nn.Transformer.generate_square_subsequent_mask(5)
-
-    def encode(x):
-        return third(second(first(x), src_key_padding_mask=padding), src_mask=causal)
-
-    with torch.no_grad():
-        x = torch.randn(2, 5, 8)
-        torch.testing.assert_close(torch.compile(encode, backend="shortrt", fullgraph=True)(x), encode(x))

@@ -262,3 +262,10 @@ def test_bf16_is_near_float32_and_the_same_in_any_batch(of_bytes):
     expected = of_bytes.logits(ids)
     assert 1e-4 < np.linalg.norm(model.logits(ids) - expected) / np.linalg.norm(expected) < 0.02
     assert model.generate_batch([ids, [1]], logprobs=1)[0] == model.generate(ids, logprobs=1)
+
+
+def test_what_needs_a_tokenizer_says_so(tiny, tmp_path):
+    srt.LanguageModel(tiny.folder).save(tmp_path)
+    for options, purpose in (({"stop": "a"}, "A stop string"), ({"schema": {"type": "null"}}, "A schema")):
+        with pytest.raises(srt.LoadError, match=f"^{purpose} needs a tokenizer. The model was saved without .*$"):
+            srt.LanguageModel(tmp_path).generate([1, 2], **options)

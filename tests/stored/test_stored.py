@@ -1,4 +1,4 @@
-"""What release 1.0 stored. These samples are never made again: each later release must open them as they are.
+"""What releases have stored. These samples are never made again: each later release must open them as they are.
 
 The batch folders are opened in tests/tools/test_batch_resume.py.
 """
@@ -13,11 +13,14 @@ import pytest
 
 import shortrt as srt
 from shortrt.compiler import Target
-from shortrt.compiler.driver import cache
+from shortrt.compiler.driver import cache, provenance
+from shortrt.tools.origins import place, read_origins
 from shortrt.tuning import search as tuning
 
+on_x86 = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the sample is x86-64 code")
 
-@pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the sample is x86-64 code")
+
+@on_x86
 def test_a_compiled_program():
     update = srt.load(Path(__file__).with_name("update_v1.vmfb")).update
     assert str(update.signature) == (
@@ -28,7 +31,7 @@ def test_a_compiled_program():
     assert memory.numpy().tolist() == [[0] * 4, [0] * 4, [1, 2, 3, 4]]
 
 
-@pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the sample is x86-64 code")
+@on_x86
 def test_pickles():
     stored = pickle.loads(Path(__file__).with_name("objects_v1.pickle").read_bytes())
     assert stored["array"].numpy().tolist() == [[0, 3], [1, 4], [2, 5]]
@@ -36,6 +39,25 @@ def test_pickles():
     assert (stored["layout"], stored["device"]) == (srt.Layout((3, 2), (1, 3)), srt.device("local-sync"))
     for update in (stored["program"], stored["function"]):
         assert update(np.zeros((2, 4), np.float32), [1, 2, 3, 4], 1).numpy().tolist() == [[0] * 4, [1, 2, 3, 4]]
+
+
+@on_x86
+def test_a_module_with_its_structure_its_origins_and_the_record_of_its_build():
+    path = Path(__file__).with_name("module_v1.vmfb")
+    out = srt.load(path)(np.float32([[1, 1], [1, 2]]), {"shift": [10, 20]})
+    assert (out.y.tolist(), out.pair[0].tolist(), out.pair[1]) == ([[3.5, 0], [5.5, 2]], [[13.5, 20], [15.5, 22]], None)
+    assert provenance.read(path.read_bytes())[:3] == ("kernels", {"dense": 1}, "unchecked")
+    origins = read_origins(path)
+    placed = place(origins, origins["dispatches"][0]["name"], [(7, 2), (2,)])
+    assert (placed.nodes[0][0], placed.shape) == ("Gemm node_linear", [7, 2])
+
+
+@on_x86
+def test_a_saved_language_model():
+    """The expected values are NumPy's, in float64."""
+    model = srt.LanguageModel(Path(__file__).with_name("language_v1"))
+    np.testing.assert_allclose(model.logits([256, 104, 105])[-1, :4], [-0.28876, -0.42735, -1.44484, -0.69674], 1e-3)
+    assert model.generate([{"role": "user", "content": "hi"}], max_tokens=4).text == "\x1c\x1c\x1c9"
 
 
 @pytest.mark.parametrize(

@@ -1,29 +1,32 @@
-"""Scenarios on real Ray clusters. test_batch_ray.py runs each in a network namespace that has only loopback."""
+"""Scenarios on real Ray clusters. test_batch_ray.py runs each in a network namespace that has no way out."""
 
 import ipaddress
 import json
+import math
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 import ray
-from ray.cluster_utils import Cluster
 
 import shortrt as srt
 from shortrt.cli import main
 from shortrt.tools.batch import cluster as clusters
-from shortrt.tools.batch.connection import loopback_only
+from shortrt.tools.batch.connection import SILENT
 from shortrt.tools.batch.folder import Folder
 
 SOURCE = Path(__file__).with_name("batch.mlir")
 X = np.random.default_rng(0).random((8002, 3), np.float32) + 1
+NETWORK, WORKERS = "10.77.0", ("first", "second")
+HEAD = f"{NETWORK}.1:6379"
 
 
 def run(out, function="rounding", inputs="x-*.npy", **options):
@@ -37,18 +40,19 @@ def runs(out):
 
 @contextmanager
 def at_batch(number, action):
-    """Call `action` in the driver as it writes that batch."""
-    put, called = Folder.put, []
+    """Call `action` in the driver as it writes that batch. Gives a list of the batches that are written."""
+    put, called, written = Folder.put, [], []
 
     def watched(self, batch, arrays):
         if batch >= number and not called:
             called.append(batch)
             action()
+        written.append(batch)
         put(self, batch, arrays)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Folder, "put", watched)
-        yield
+        yield written
     assert called
 
 
@@ -103,22 +107,36 @@ def local():
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(srt.DeviceError, match="Cannot join the Ray cluster"):
             run("nowhere", ray=f"127.0.0.1:{closed.getsockname()[1]}")
+    assert attempts_to_leave() == 0
 
 
-@contextmanager
-def two_workers(**resources):
-    """A head without CPUs and two worker nodes."""
-    # The defaults take half a minute to notice a lost node.
+def ip(words):
+    return subprocess.check_output(["ip", *words.split()], text=True)
+
+
+def three_hosts(*resources):
+    """This namespace is a head without CPUs, and a bridge leads to two workers. Nothing leads anywhere else."""
+    subprocess.run(["mount", "-t", "tmpfs", "none", "/run"], check=True)  # where ip keeps its namespaces
+    ip("link add bridge0 type bridge")
+    ip(f"address add {NETWORK}.1/24 dev bridge0")
+    ip("link set bridge0 up")
+    # Ray takes half a minute to notice a lost node by default.
     settings = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 8}
-    small = {"object_store_memory": 100 << 20, "include_dashboard": False}
-    with loopback_only():
-        cluster = Cluster()
-        cluster.add_node(num_cpus=0, _system_config=settings, **small)
-        try:
-            yield cluster, [cluster.add_node(num_cpus=1, **resources, **small) for _ in range(2)]
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
+    settings["health_check_timeout_ms"] = 1000
+    command = Path(sys.executable).with_name("ray")
+    start = [command, "start", f"--object-store-memory={100 << 20}"]
+    head = ["--head", "--num-cpus=0", "--include-dashboard=false", f"--system-config={json.dumps(settings)}"]
+    quiet = {"stdout": subprocess.DEVNULL, "check": True, "env": os.environ | SILENT}
+    subprocess.run([command, "get-auth-token", "--generate"], **quiet)  # into the home that all three share
+    subprocess.run([*start, *head, f"--node-ip-address={NETWORK}.1"], **quiet)
+    for number, host in enumerate(WORKERS, 2):
+        ip(f"netns add {host}")
+        ip(f"link add {host} type veth peer name eth0 netns {host}")
+        ip(f"link set {host} master bridge0 up")
+        for words in (f"address add {NETWORK}.{number}/24 dev eth0", "link set eth0 up", "link set lo up"):
+            ip(f"-n {host} {words}")
+        worker = [f"--address={HEAD}", f"--node-ip-address={NETWORK}.{number}", "--num-cpus=1", *resources]
+        subprocess.run(["nsenter", f"--net=/run/netns/{host}", *start, *worker], **quiet)
 
 
 @contextmanager
@@ -136,65 +154,69 @@ def both_ready():
         yield
 
 
-def lose(cluster, node, actors_left):
-    cluster.remove_node(node, allow_graceful=False)
-    await_actors(actors_left)  # an actor outlives its node for a moment, which can be enough to finish the run
+def lose(host):
+    for pid in map(int, ip(f"netns pids {host}").split()):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
-def kills():
+def losses():
     expected = run("single")
-    with two_workers() as (cluster, nodes), both_ready():
+    three_hosts()
+    with both_ready():
         with at_batch(100, lambda: os.kill(actor_ids()[0], signal.SIGKILL)):
-            assert run("process", ray=cluster.address) == expected
+            assert run("process", ray=HEAD) == expected
         await_actors(0)
-        with at_batch(100, lambda: lose(cluster, nodes[0], actors_left=1)):
-            assert run("node", ray=cluster.address) == expected
-        for out in ("process", "node"):
+        # This host lives on and computes, but nothing reaches it or comes from it.
+        with at_batch(100, lambda: ip(f"link set {WORKERS[0]} nomaster")) as written:
+            assert run("cut", ray=HEAD) == expected
+        assert sorted(written) == list(range(math.ceil(len(X) / 4)))
+        for out in ("process", "cut"):
             (only,) = runs(out)
             assert (len(only["devices"]), only["rows"]) == (2, len(X))
 
         with (
-            at_batch(100, lambda: lose(cluster, nodes[1], actors_left=0)),
+            at_batch(100, lambda: lose(WORKERS[1])),
             pytest.raises(srt.DeviceError, match=r"Rows \d+ to \d+ failed on Ray: no actor is left"),
         ):
-            run("all", ray=cluster.address)
+            run("all", ray=HEAD)
     assert run("all") == expected  # on this machine, from where the cluster stopped
     assert 0 < runs("all")[1]["rows"] < len(X)
 
 
 def errors():
-    with two_workers(num_gpus=1) as (cluster, _):
-        ray.init(cluster.address)
-        with pytest.raises(srt.ArgumentError, match="connected to Ray already"):
-            run("other", ray="local")
+    three_hosts("--num-gpus=1")
+    ray.init(HEAD)
+    with pytest.raises(srt.ArgumentError, match="connected to Ray already"):
+        run("other", ray="local")
 
-        bad = X[:400].copy()
-        bad[203, 0] = -1
-        with pytest.raises(srt.DeviceError, match=r"Rows 200 to 203 failed on local-sync of .*not positive"):
-            run("bad", "picky", bad, ray="auto", device="local-sync")
-        assert runs("bad")[0]["rows"] > 0
+    bad = X[:400].copy()
+    bad[203, 0] = -1
+    with pytest.raises(srt.DeviceError, match=r"Rows 200 to 203 failed on local-sync of .*not positive"):
+        run("bad", "picky", bad, ray="auto", device="local-sync")
+    assert runs("bad")[0]["rows"] > 0
 
-        with pytest.raises(srt.ArgumentError, match=r"On a Ray node: .* has no function 'absent'"):
-            run("absent", "absent", ray="auto")
+    with pytest.raises(srt.ArgumentError, match=r"On a Ray node: .* has no function 'absent'"):
+        run("absent", "absent", ray="auto")
 
-        if any(device.uri == "vulkan" for device in srt.devices()):
-            assert run("gpu", inputs=X[:50], ray="auto", device="vulkan") == run("one", inputs=X[:50], device="vulkan")
+    if any(device.uri == "vulkan" for device in srt.devices()):
+        assert run("gpu", inputs=X[:50], ray="auto", device="vulkan") == run("one", inputs=X[:50], device="vulkan")
 
-        # Every actor is killed as soon as it runs a task, as a batch that crashes the program would have it.
-        done, clusters._RETRIES = threading.Event(), 1
+    # Every actor is killed as soon as it runs a task, as a batch that crashes the program would have it.
+    done, clusters._RETRIES = threading.Event(), 1
 
-        def reap():
-            while not done.wait(0.03):
-                for pid in actor_ids(b"ray::Worker.run"):
-                    os.kill(pid, signal.SIGKILL)
+    def reap():
+        while not done.wait(0.03):
+            for pid in actor_ids(b"ray::Worker.run"):
+                os.kill(pid, signal.SIGKILL)
 
-        reaper = threading.Thread(target=reap)
-        try:
-            with at_batch(0, reaper.start), pytest.raises(srt.DeviceError, match=r"Rows \d+ to \d+ .* died on them"):
-                run("fatal", inputs=np.tile(X, (10, 1)), ray="auto")
-        finally:
-            done.set()
-        assert ray.is_initialized()
+    reaper = threading.Thread(target=reap)
+    try:
+        with at_batch(0, reaper.start), pytest.raises(srt.DeviceError, match=r"Rows \d+ to \d+ .* died on them"):
+            run("fatal", inputs=np.tile(X, (10, 1)), ray="auto")
+    finally:
+        done.set()
+    assert ray.is_initialized()
 
 
 if __name__ == "__main__":
@@ -202,4 +224,3 @@ if __name__ == "__main__":
     for number, part in enumerate(np.array_split(X, 3)):
         np.save(f"x-{number}.npy", part)
     globals()[sys.argv[1]]()
-    assert attempts_to_leave() == 0

@@ -14,7 +14,7 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-ch
 ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
 
 
-@pytest.mark.parametrize("scenario", ["local", "kills", "errors"])
+@pytest.mark.parametrize("scenario", ["local", "losses", "errors"])
 def test_on_a_real_cluster(scenario, tmp_path):
     if not shutil.which("unshare"):
         pytest.skip("network namespaces need Linux")

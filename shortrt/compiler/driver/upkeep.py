@@ -70,7 +70,6 @@ def trim(root: Path, most: int) -> list[Entry]:
     """Remove entries until the rest take no more than `most` bytes. Gives those that went."""
     import shutil
 
-    shutil.rmtree(root / "digests", ignore_errors=True)  # release 1.0 remembered the digests of files there
     needed = {entry for entry, users in list(_users.items()) if any(each() for each in users)} | {
         *list(_latest.values())
     }

@@ -3,8 +3,9 @@
 import codecs
 import os
 import stat
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -47,6 +48,7 @@ class Exported(ABC):
 
     framework: str
     form: Form = "onnx"  # once it is converted
+    fallback: Callable[[], "Exported"] | None = None  # gives a less general program, should this one not compile
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -54,10 +56,12 @@ class Exported(ABC):
     @cached_property
     def folder(self) -> Path:
         """For its graph. It goes when this object does."""
+        import shutil
         import tempfile
 
-        self._keeper = tempfile.TemporaryDirectory(prefix="shortrt-export-")
-        return Path(self._keeper.name)
+        path = Path(tempfile.mkdtemp(prefix="shortrt-export-"))
+        weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+        return path
 
     @property
     def home(self) -> str | None:

@@ -12,6 +12,10 @@ from typing import Any
 from shortrt.errors import ArgumentError, DeviceError, Error, require
 
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+# Even without statistics, a head asks the metadata services of three clouds where it is, and reports that they are off.
+# It has no setting to stop that, but honours a proxy, and nothing can listen on port 0.
+SILENT = {"RAY_USAGE_STATS_ENABLED": "0", "no_proxy": "127.0.0.1,localhost"}
+SILENT |= dict.fromkeys(("http_proxy", "https_proxy"), "http://127.0.0.1:0")
 
 
 @contextmanager
@@ -27,7 +31,7 @@ def connected(address: str) -> Iterator[Any]:
         cleanup.callback(ray.shutdown)
         try:
             if address == "local":
-                with loopback_only():
+                with _loopback_only():
                     ray.init("local", include_dashboard=False, **_QUIET)
             else:
                 _knock(address)
@@ -61,13 +65,10 @@ def _knock(address: str) -> None:
 
 
 @contextmanager
-def loopback_only() -> Iterator[None]:
+def _loopback_only() -> Iterator[None]:
     """Have the Ray nodes that start within the block listen on loopback alone, and contact nobody."""
     # Ray swaps a loopback address that it is given for the machine's public one, unless clusters are switched off.
-    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    # Even without statistics, a head asks the metadata services of three clouds where it is, and reports that they are
-    # off. It has no setting to stop that, but honours a proxy, and nothing can listen on port 0.
-    settings |= dict.fromkeys(("http_proxy", "https_proxy"), "http://127.0.0.1:0") | {"no_proxy": "127.0.0.1,localhost"}
+    settings = SILENT | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     before = {name: os.environ.get(name) for name in settings}
     _configure(settings)
     try:

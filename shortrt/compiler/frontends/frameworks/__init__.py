@@ -9,7 +9,7 @@ from typing import Any
 from shortrt.compiler.frontends.sources import Exported
 from shortrt.errors import ArgumentError
 
-_REMEDY = "Give a path, an nn.Module, an ExportedProgram, a function under jax.jit, its export, or an onnx.ModelProto."
+_REMEDY = "Give a path, an nn.Module, a function, an export of PyTorch or JAX, or an onnx.ModelProto."
 
 
 def recognise(given: Any, example: Any = None, dynamic_shapes: Any = None) -> Path | str | bytes | Exported:
@@ -19,9 +19,20 @@ def recognise(given: Any, example: Any = None, dynamic_shapes: Any = None) -> Pa
         return isinstance(given, getattr(sys.modules.get(module), name, ()))
 
     is_module, is_jitted = is_a("torch.nn", "Module"), is_a("jax.stages", "Wrapped")
+    if callable(given) and not (is_module or is_jitted or is_a("torch.export", "ExportedProgram")):
+        if not _has_tensors(example):
+            raise ArgumentError(
+                "A plain function is traced by PyTorch, on an example of its arguments.\n"
+                "Give tensors as example=(x,). For a function of JAX, give jax.jit(function)."
+            )
+        from shortrt.compiler.frontends.frameworks.pytorch.functions import as_module
+
+        given, is_module = as_module(given), True
     if dynamic_shapes is not None and not is_module:
         remedy = "For JAX, give jax.ShapeDtypeStruct with a symbolic shape in the example." * is_jitted
-        raise ArgumentError(f"dynamic_shapes applies only to an nn.Module.\n{remedy or 'Leave it out.'}")
+        raise ArgumentError(
+            f"dynamic_shapes applies only to an nn.Module or a function of tensors.\n{remedy or 'Leave it out.'}"
+        )
     if is_module or is_jitted:
         if example is None:
             raise ArgumentError(
@@ -37,10 +48,8 @@ def recognise(given: Any, example: Any = None, dynamic_shapes: Any = None) -> Pa
         from shortrt.compiler.frontends.frameworks.jax.programs import from_function
 
         return from_function(given, tuple(ordered), named)
-    if callable(given) and not is_a("torch.export", "ExportedProgram"):
-        raise ArgumentError(f"A plain {type(given).__name__} cannot be loaded.\n{_REMEDY}")
     if example is not None:
-        raise ArgumentError("example applies only to an nn.Module or a jitted function.\nLeave it out.")
+        raise ArgumentError("example applies only to an nn.Module or a function.\nLeave it out.")
     if is_a("onnx", "ModelProto"):
         if given.ByteSize() >= 2**31:
             raise ArgumentError("The model is over 2 GiB.\nSave it with external data, and give its path.")
@@ -57,6 +66,13 @@ def recognise(given: Any, example: Any = None, dynamic_shapes: Any = None) -> Pa
     if not isinstance(given, Path | str | bytes | Exported):
         raise ArgumentError(f"Expected the path of a file or a model, but got {given!r:.60}.\n{_REMEDY}")
     return given
+
+
+def _has_tensors(example: Any) -> bool:
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    leaves = torch.utils._pytree.tree_leaves(dict(example) if isinstance(example, Mapping) else example)
+    return any(map(torch.is_tensor, leaves))
 
 
 def _saved_by(source: Path | bytes) -> str:

@@ -9,8 +9,9 @@ import torch
 
 from shortrt.compiler import contracts
 from shortrt.compiler.frontends.frameworks.pytorch.conditions import add_conditions
-from shortrt.compiler.frontends.frameworks.pytorch.exporting import explained, to_numpy
+from shortrt.compiler.frontends.frameworks.pytorch.exporting import explained
 from shortrt.compiler.frontends.frameworks.pytorch.interface import Interface, is_constant
+from shortrt.compiler.frontends.frameworks.pytorch.tensors import to_numpy
 
 
 def weights_of(program: Any) -> dict[str, Any]:
@@ -44,8 +45,8 @@ def mutated(program: Any) -> tuple[list[int], list[str]]:
     return sorted(written), [spec.target for spec in changes if not spec.kind.name.startswith("USER")]
 
 
-def convert(program: Any, interface: Interface, least: list[str], structure: str, name: str, path: Path) -> None:
-    """For a functional program. `least` are further conditions on its sizes."""
+def convert(program: Any, interface: Interface, least: list[str], structure: str, name: str, path: Path) -> list[str]:
+    """For a functional program. `least` are further conditions on its sizes. Returns all that the file enforces."""
     from shortrt.compiler.frontends.frameworks.pytorch.operators.table import to_onnx  # a cached program needs none
 
     (written, state), weights = mutated(program), weights_of(program)
@@ -56,13 +57,15 @@ def convert(program: Any, interface: Interface, least: list[str], structure: str
         model = to_onnx(flat, names)
     # Decomposing and tracing again may have assumed more of the sizes.
     later = [condition for each in (program, flat) for condition in Interface(each).conditions]
-    add_conditions(model, [*interface.conditions, *least, *later], names)
+    conditions = [*interface.conditions, *least, *later]
+    add_conditions(model, conditions, names)
     first = [f"\1first{at}" for at in range(len(state))]
     for key, target in zip(first, state, strict=True):
         model.graph.register_initializer(ir.Value(name=key, const_value=ir.tensor(to_numpy(weights[target]), name=key)))
     contract = contracts.Contract(structure, contracts.result_names(interface.result), written, first)
     model.metadata_props[contracts.KEY] = json.dumps(contract)
     ir.save(model, path, external_data="weights")
+    return conditions
 
 
 def _on_tensors(program: Any, interface: Interface, written: list[int], state: list[str]) -> Any:

@@ -8,19 +8,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from shortrt.compiler.frontends.frameworks.pytorch.attributes import borrowed
+from shortrt.compiler.frontends.frameworks.pytorch.examples import Example
 from shortrt.compiler.frontends.frameworks.pytorch.state import lasting_changes
 from shortrt.compiler.frontends.frameworks.pytorch.tracing import Trace, trace
-from shortrt.dtypes import BY_NAME, Array
 from shortrt.errors import ArgumentError, CompileError
 
 _REMEDIES = {
     "data-dependent|Could not guard|GuardOnDataDependent": "Its Python code branches or loops on a tensor's values. "
     'Use torch.where or torch.cond there, or torch.compile(model, backend="shortrt"), which runs such code in Python.',
     "assigns to a tensor's .data": "Assign to the buffer itself, or use its copy_().",
+    "writes to a tensor": "Pass that tensor as an argument, or make it a buffer of an nn.Module.",
     "shape or type of the state": "Give it its final shape and type from the start, or pass it as an argument.",
     "within a branch or a loop": "Make that check before torch.cond or the loop.",
     "Constraints violated|specialized": "The module fixes or limits an axis that dynamic_shapes leaves open. "
@@ -31,23 +31,6 @@ _REMEDIES = {
     "No ONNX function found": "Compute that operator before or after the module, or spell it with others.",
     "": "Check that module(*example) runs, and that torch.export.export(module, example) does.",
 }
-
-
-def to_numpy(tensor: Any) -> Array:
-    """On the tensor's own memory where that is contiguous."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-    dtype = BY_NAME[str(tensor.dtype).removeprefix("torch.")]
-    if not flat.numel():
-        return np.empty(tuple(tensor.shape), dtype)
-    array: Array = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-    return array.view(dtype).reshape(tuple(tensor.shape))
-
-
-def to_tensor(array: Array) -> Any:
-    """A copy."""
-    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
-    to_numpy(tensor)[...] = array
-    return tensor
 
 
 @contextlib.contextmanager
@@ -77,23 +60,29 @@ def explained(name: str) -> Iterator[None]:
         raise CompileError(f"PyTorch cannot export {name} ({reason}).\n{remedy}") from None
 
 
-def export(module: Any, args: tuple[Any, ...], named: dict[str, Any], dynamic_shapes: Any) -> Trace:
-    name = type(module).__name__
-    if any(each.training for each in module.modules() if not isinstance(each, torch.fx.GraphModule)):
-        raise ArgumentError(
-            f"{name} is in training mode, in which dropout and batch norms compute something else.\n"
-            "Call .eval() on it first."
-        )
+def export(module: Any, example: Example) -> Trace:
+    training = [each for each in module.modules() if each.training and not isinstance(each, torch.fx.GraphModule)]
+    if not training:
+        return _with_state(module, example)
+    with borrowed(module):
+        for each in training:
+            each.training = False
+        found = _with_state(module, example)
+    with contextlib.suppress(CompileError):
+        if code_of(_with_state(module, example).program) == code_of(found.program):
+            return found
+    raise ArgumentError(
+        f"{type(training[0]).__name__} is in training mode, in which it computes something else, as dropout and batch "
+        "norms do.\nCall .eval() on it first."
+    )
 
-    def own(value: Any) -> Any:
-        """One tensor that is given twice would be traced as one argument."""
-        if isinstance(value, torch.Tensor):
-            return value.detach().clone(memory_format=torch.contiguous_format)
-        return to_tensor(np.asarray(value)) if hasattr(value, "__array__") else value
 
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by their identity
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, named)
-    args, named = pytree.tree_map(own, (args, named))
+def code_of(program: Any) -> list[str]:
+    return [each.code for each in program.graph_module.modules() if hasattr(each, "code")]
+
+
+def _with_state(module: Any, example: Example) -> Trace:
+    name, (args, named, dynamic_shapes) = type(module).__name__, example
 
     def traced(buffers: Sequence[str]) -> tuple[Trace, dict[str, bool]]:
         with explained(name):

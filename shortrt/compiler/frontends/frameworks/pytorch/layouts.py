@@ -25,7 +25,7 @@ def _formula(number: Any) -> Any:
     return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
 
 
-def _fake(node: Any) -> Any:
+def fake_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else node
 
 
@@ -79,8 +79,8 @@ def memory_order(tensor: Any) -> list[int]:
 
 class Layouts:
     def __init__(self, graph: Any) -> None:
-        self._arguments = arguments = list(map(_fake, graph.find_nodes(op="placeholder")))
-        self.results = results = list(map(_fake, graph.output_node().args[0]))
+        self._arguments = arguments = list(map(fake_of, graph.find_nodes(op="placeholder")))
+        self.results = results = list(map(fake_of, graph.output_node().args[0]))
         owners = collections.defaultdict[int | None, list[int]](list)
         for at, fake in enumerate(arguments):
             if (storage := storage_of(fake)) is not None:
@@ -144,17 +144,26 @@ def _number(value: Any, axis: int | None) -> Any:
     return sympy.Integer(value if axis is None else value.shape[axis])
 
 
+def changes_layouts(graph: Any) -> bool:
+    """Whether it gives a tensor another shape or strides in place. Its fake then shows only the last."""
+    return any(operator_name(node).endswith("_") and operator_name(node) in _ON_LAYOUTS for node in graph.nodes)
+
+
+def operator_name(node: Any) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
 def _depends_on_memory(graph: Any, arguments: set[int | None], results: set[int | None]) -> bool:
     """Whether it uses the layout of an argument, or has results that share memory which their fakes do not show."""
     roots: dict[int | None, int | None] = {}
     for node in graph.nodes:
-        storage = storage_of(_fake(node.args[0])) if node.args else None
+        storage = storage_of(fake_of(node.args[0])) if node.args else None
         if storage is None or node.op == "output":
             continue
         root = roots.get(storage, storage)
-        if root in arguments and getattr(node.target, "__name__", str(node.target)).partition(".")[0] in _ON_LAYOUTS:
+        if root in arguments and operator_name(node) in _ON_LAYOUTS:
             return True
         if is_idle_dropout(node.target, node.args, node.kwargs):
-            roots[storage_of(_fake(node))] = root
+            roots[storage_of(fake_of(node))] = root
     visible = (arguments | results) - {None}
     return len({roots.get(storage, storage) for storage in visible}) < len(visible)

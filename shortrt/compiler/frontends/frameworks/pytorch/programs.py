@@ -1,5 +1,6 @@
 """A module, an ExportedProgram or a .pt2 file as a source. A file that is in the cache needs no PyTorch."""
 
+import contextlib
 import io
 import itertools
 import json
@@ -19,10 +20,23 @@ from shortrt.errors import CompileError, require
 
 def from_module(module: Any, args: tuple[Any, ...], named: dict[str, Any], dynamic_shapes: Any) -> "TorchProgram":
     """Each load traces the module, since nothing else shows all that its code and its attributes make of it."""
-    from shortrt.compiler.frontends.frameworks.pytorch.exporting import export
+    from shortrt.compiler.frontends.frameworks.pytorch import examples
+    from shortrt.compiler.frontends.frameworks.pytorch.exporting import explained, export
 
-    trace = export(module, args, named, dynamic_shapes)
-    return TorchProgram(trace.program, module, trace.branching)
+    def traced(example: examples.Example) -> TorchProgram:
+        trace = export(module, example)
+        return TorchProgram(trace.program, module, trace.branching)
+
+    given = examples.example_of(module, args, named, dynamic_shapes)
+    if dynamic_shapes is None and examples.is_of_transformers(module):
+        with contextlib.suppress(CompileError):
+            with explained(type(module).__name__):
+                opened = examples.with_any_batch_and_length(module, given)
+            program = traced(opened)
+            program.fallback = lambda: traced(given)
+            program.needed = given.shapes if given.shapes != opened.shapes else None
+            return program
+    return traced(given)
 
 
 def _unusual_settings() -> list[str]:
@@ -50,6 +64,7 @@ class TorchProgram(Exported):
         super().__init__(str(given) if isinstance(given, Path) else "<source>" if isinstance(given, bytes) else kind)
         self._given, self._module, self._branching = given, module, branching
         self.takes_small_sizes = True  # whether a dynamic size may be 1 or 0, which `torch.compile` sees to itself
+        self.needed: list[tuple[int, ...]] | None = None  # shapes that it must take, though traced on larger ones
 
     @cached_property
     def _archive(self) -> Archive:
@@ -132,13 +147,13 @@ class TorchProgram(Exported):
             yield self._given
             return
         from shortrt.compiler.frontends.frameworks.pytorch.converting import weights_of
-        from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy
+        from shortrt.compiler.frontends.frameworks.pytorch.exporting import code_of
+        from shortrt.compiler.frontends.frameworks.pytorch.tensors import to_numpy
 
         program, interface = self._program, self._interface
-        code = [each.code for each in program.graph_module.modules() if hasattr(each, "code")]
         shapes = [(each.dtype, str(each.shape)) for each in interface.tensors]
-        facts = code, str(program.graph_signature), shapes, interface.conditions, self.structure
-        sizing = self._branching, self.takes_small_sizes
+        facts = code_of(program), str(program.graph_signature), shapes, interface.conditions, self.structure
+        sizing = self._branching, self.takes_small_sizes, [[n == 1 for n in shape] for shape in self.needed or ()]
         yield repr((require("torch", "torch").__version__, facts, sizing)).encode()
         for name, weight in weights_of(program).items():
             if not hasattr(weight, "is_meta") or weight.is_meta:
@@ -148,6 +163,7 @@ class TorchProgram(Exported):
 
     def convert(self, shapes: Mapping[str, Sequence[int]]) -> Source:
         require("onnxscript", "torch")
+        from shortrt.compiler.frontends.frameworks.pytorch.conditions import holds
         from shortrt.compiler.frontends.frameworks.pytorch.converting import convert
         from shortrt.compiler.frontends.frameworks.pytorch.exporting import quietly
         from shortrt.compiler.frontends.frameworks.pytorch.small_sizes import least_sizes
@@ -158,11 +174,13 @@ class TorchProgram(Exported):
                 least = (
                     [*least_sizes(runner, self._module, interface, self._examples)] if self.takes_small_sizes else []
                 )
-            convert(self._functional, interface, least, self.structure, self.name, path)
+            conditions = convert(self._functional, interface, least, self.structure, self.name, path)
+            if self.needed and not all(holds(each, self.needed) for each in conditions):
+                raise CompileError(f"With open axes, {self.name} does not take its example.\nGive dynamic_shapes={{}}.")
         return Source(self.name, "onnx", path)
 
     def ports(self, shapes: Mapping[str, Sequence[int]]) -> list[Port]:
-        from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy
+        from shortrt.compiler.frontends.frameworks.pytorch.tensors import to_numpy
 
         fakes = dict(zip(self._interface.inputs, self._interface.tensors, strict=True))
         examples = list(map(to_numpy, self._examples))
@@ -183,8 +201,8 @@ class TorchProgram(Exported):
         """It leaves the module and the random generators as they were."""
         import torch
 
-        from shortrt.compiler.frontends.frameworks.pytorch.exporting import to_numpy, to_tensor
         from shortrt.compiler.frontends.frameworks.pytorch.interface import is_constant
+        from shortrt.compiler.frontends.frameworks.pytorch.tensors import to_numpy, to_tensor
 
         runner, tensors = self._runner(self._program), list(map(to_tensor, inputs))
         if self._module is None:

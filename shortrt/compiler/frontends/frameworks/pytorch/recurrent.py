@@ -10,8 +10,8 @@ _LAYERS = {torch.lstm: ("LSTM", (0, 3, 1, 2)), torch.gru: ("GRU", (1, 0, 2)), to
 
 class WholeLayers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A packed sequence has its batch sizes second, and a projection makes the two states unlike.
-        if function in _LAYERS and len(args) == 9 and isinstance(args[3], bool) and not args[6]:
+        # A packed sequence has its batch sizes second, training may drop out, and a projection makes the states unlike.
+        if function in _LAYERS and len(args) == 9 and isinstance(args[3], bool) and not (args[5] and args[6]):
             states = list(args[1]) if function is torch.lstm else [args[1]]
             if states[0].shape[-1] == states[-1].shape[-1]:
                 return _layers(*_LAYERS[function], args[0], states, *args[2:])

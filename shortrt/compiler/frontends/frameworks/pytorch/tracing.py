@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from shortrt.compiler.frontends.frameworks.pytorch.aliasing import is_idle_dropout, written_weights
+from shortrt.compiler.frontends.frameworks.pytorch.aliasing import is_idle_dropout, storage_of, written_weights
 from shortrt.compiler.frontends.frameworks.pytorch.attributes import contents
 from shortrt.compiler.frontends.frameworks.pytorch.recurrent import WholeLayers
 from shortrt.compiler.frontends.frameworks.pytorch.running import as_exported
@@ -121,7 +121,8 @@ def trace(module: Any, args: Any, named: Any, dynamic_shapes: Any, buffers: Sequ
         module.register_forward_pre_hook(watch.before, prepend=True)
         module.register_forward_hook(watch.after)
         program = torch.export.export(module, args, named, dynamic_shapes=dynamic_shapes, strict=False)
-    writes_constant = not program.constants.keys().isdisjoint(
-        written_weights(program) - set(program.graph_signature.buffers)
-    )
-    return Trace(program, watch.changed or writes_constant, sorted(branching))
+        own = {storage_of(value) for value in contents(module).values()}
+    written = (written_weights(program) - set(program.graph_signature.buffers)) & program.constants.keys()
+    if any(storage_of(program.constants[name]) not in own for name in written):  # running it would change that tensor
+        raise RuntimeError("it writes to a tensor that is neither an argument nor an attribute of a module")
+    return Trace(program, watch.changed or bool(written), sorted(branching))
