@@ -30,7 +30,8 @@ def example_of(module: Any, args: tuple[Any, ...], named: dict[str, Any], dynami
 
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by their identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, named)
-    return Example(*pytree.tree_map(own, (args, named)), dynamic_shapes)
+    args, named = pytree.tree_map(own, (args, named))
+    return Example(args, named, dynamic_shapes)
 
 
 def is_of_transformers(module: Any) -> bool:
