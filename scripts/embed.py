@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 import shortrt as srt
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-TOKENS = 128  # sentences are padded to a multiple of this, since fixed shapes also compile for GPUs
+TOKENS = 32  # sentences are padded to a multiple of this, so that one program of fixed shapes serves many
 MOST_TOKENS = 512  # the model has no more positions
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from shortrt.errors import ArgumentError, DeviceError
 from shortrt.hal.cores import MAX_WORKERS
-from shortrt.hal.device import Device, device
+from shortrt.hal.device import Device, device, devices
 
 CPU = "CPUExecutionProvider"
 # Programs pass this list on as their choice, and Vulkan may be a slow driver in software, so that comes last.
@@ -18,7 +18,7 @@ DRIVERS = {
 }
 
 
-def _opened(provider: str, number: Any = 0) -> Device | None:
+def _opened(provider: str, number: Any) -> Device | None:
     try:
         return device(f"{DRIVERS[provider]}://{number}") if provider in DRIVERS else None
     except DeviceError:
@@ -32,7 +32,8 @@ def get_all_providers() -> list[str]:
 
 def get_available_providers() -> list[str]:
     """Those whose device opens on this machine."""
-    return [name for name in DRIVERS if name == CPU or _opened(name)]
+    found = {each.uri.partition(":")[0] for each in devices()}  # which keeps no GPU open
+    return [name for name, driver in DRIVERS.items() if driver in found]
 
 
 def get_device() -> str:
@@ -53,6 +54,5 @@ def choose(
         if found := _opened(name, own.get("device_id", 0)):
             return name, found
         warnings.warn(f"The provider {name!r} is not available here, so the next one is taken.", stacklevel=4)
-    return CPU, device("local-sync") if threads == 1 else device(
-        workers=min(threads, MAX_WORKERS) if threads > 0 else None
-    )
+    workers = min(threads, MAX_WORKERS) if threads > 0 else None
+    return CPU, device("local-sync") if threads == 1 else device(workers=workers)

@@ -56,10 +56,10 @@ def similarities(hidden, mask):
 
 
 def test_fixed_shapes(peer, device):
-    feed = encode(SENTENCES[:1], 128)
-    model = srt.load(download("onnx/model.onnx"), device, shapes={"input_ids": (1, 128)})
+    feed, shapes = encode(SENTENCES[:1], 32), {"input_ids": (1, 32)}
+    model = srt.load(download("onnx/model.onnx"), device, shapes=shapes)
     np.testing.assert_allclose(model(**feed).numpy(), peer.run(None, feed)[0], rtol=0, atol=1e-4)
-    assert assert_built_well("onnx/model.onnx", device, KERNELS, shapes={"input_ids": (1, 128)}).verdict == "match"
+    assert assert_built_well("onnx/model.onnx", device, KERNELS, shapes=shapes).verdict == "match"
 
 
 def test_quantisation_costs_about_as_much_as_in_onnx_runtime(peer):
