@@ -47,7 +47,7 @@ class Schemas:
 
     def _as_lark(self, schema: str) -> str:
         """Where only one text can follow, llguidance insists on its usual tokens. None of those may be a marker."""
-        markers = self._text.vocabulary.tokenizer.get_added_tokens_decoder().values()
+        markers = self._text.require_tokenizer("A schema").get_added_tokens_decoder().values()
         starts = {each.content.lstrip()[:1] for each in markers}
         may_spell_one = any(starts.intersection(each) for each in re.findall(r'"(?:[^"\\]|\\.)*"', schema))
         return f"%llguidance {json.dumps({'no_forcing': may_spell_one})}\nstart: %json {schema}"

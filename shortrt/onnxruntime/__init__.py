@@ -1,5 +1,6 @@
 """ONNX Runtime's interface over shortrt: `import shortrt.onnxruntime as ort`."""
 
+from shortrt.onnxruntime import capi
 from shortrt.onnxruntime.binding import IOBinding, OrtValue
 from shortrt.onnxruntime.options import (
     ExecutionMode,
@@ -24,10 +25,12 @@ __all__ = [
     "OrtValue",
     "RunOptions",
     "SessionOptions",
+    "capi",
     "disable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
 ]
@@ -39,6 +42,10 @@ def set_default_logger_severity(level: int) -> None:
 
 def set_default_logger_verbosity(level: int) -> None:
     """It has no effect, since shortrt keeps no log."""
+
+
+def preload_dlls(*_: object, **__: object) -> None:
+    """It has no effect, since a device finds its own libraries."""
 
 
 def disable_telemetry_events() -> None:

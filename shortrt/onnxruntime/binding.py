@@ -8,7 +8,7 @@ import numpy as np
 
 from shortrt.arrays.array import DeviceArray
 from shortrt.arrays.creation import asarray
-from shortrt.dtypes import Array
+from shortrt.dtypes import Array, DType
 from shortrt.errors import ArgumentError
 from shortrt.onnxruntime.options import RefusesTheRest, refusal
 
@@ -30,12 +30,27 @@ class OrtValue(RefusesTheRest):
     def ortvalue_from_shape_and_type(
         cls, shape: Any, element_type: Any, device_type: str = "cpu", device_id: int = 0
     ) -> "OrtValue":
-        """`element_type` is NumPy's."""
-        return cls.ortvalue_from_numpy(np.zeros(shape, element_type), device_type, device_id)
+        """`element_type` is NumPy's, or ONNX's number."""
+        return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type, device_id)
 
     def numpy(self) -> Array:
         """Its values on the host."""
         return np.asarray(self.array)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.array, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.array.__dlpack_device__()
+
+    def data_ptr(self) -> int:
+        """Its address, if it holds a contiguous ndarray."""
+        if not isinstance(self.array, np.ndarray) or not self.array.flags.c_contiguous:
+            raise refusal("the address of a result or of an array with gaps, but binds its OrtValue")
+        return int(self.array.ctypes.data)
 
     def shape(self) -> list[int]:
         """The length of each axis."""
@@ -123,8 +138,14 @@ class IOBinding(RefusesTheRest):
         """It has no effect, since arrays order their own reads and writes."""
 
 
+def _dtype(element_type: Any) -> DType:
+    from shortrt.compiler.frontends.onnx.sessions import dtype_of
+
+    return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+
+
 def _at_address(device_type: str, element_type: Any, shape: Any, address: int) -> OrtValue:
     if device_type != "cpu":
         raise refusal(f"bindings to an address on {device_type}, but binds a DeviceArray from from_dlpack()")
-    memory = (ctypes.c_char * (prod(shape) * np.dtype(element_type).itemsize)).from_address(address)
-    return OrtValue(np.frombuffer(memory, element_type).reshape(shape))
+    memory = (ctypes.c_char * (prod(shape) * _dtype(element_type).itemsize)).from_address(address)
+    return OrtValue(np.frombuffer(memoryview(memory), _dtype(element_type)).reshape(shape))

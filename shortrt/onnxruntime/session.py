@@ -91,6 +91,7 @@ class InferenceSession(RefusesTheRest):
             raise ArgumentError(
                 f"The model has no input {min(unknown)!r}.\nIt has: {', '.join(sorted(self._required))}."
             )
+        overridden = frozenset(name for name in overridden if feed[name] is not None)
         ranks = {name: np.ndim(_unwrapped(feed[name])) for name in self._unranked}
         if (key := (overridden, *ranks.values())) not in self._variants:
             source: Any = self._source

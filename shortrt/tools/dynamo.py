@@ -77,7 +77,8 @@ class _Graph:
         self._programs: dict[object, list[_Built]] = {}
         self._fingerprints = Fingerprints()
         self._layouts, self._orders = Layouts(graph.graph), dict[int, list[int]]()
-        self._instead: Callable[..., Any] | None = None if self._layouts.can_be_kept else graph.forward
+        can_be_compiled = self._layouts.can_be_kept and self._inputs  # a program needs an argument
+        self._instead: Callable[..., Any] | None = None if can_be_compiled else graph.forward
 
     def _key(self, args: Sequence[Any]) -> object:
         numbers = [args[at] for at in self._numbers] + [args[at].item().hex() for at in self._floats]
@@ -114,7 +115,7 @@ class _Graph:
         if not changes_layouts(graph) and not (eager := splitting.settings(graph)):
             eager = splitting.refused(graph)
             if names := ", ".join(sorted(set(map(operator_name, eager)))):
-                _warn_once(f"shortrt cannot compile {names}, so PyTorch runs that eagerly. The rest is compiled.")
+                _warn_once(f"shortrt cannot compile {names}, so PyTorch runs that eagerly.")
         if not eager:
             _warn_once(f"PyTorch runs a whole graph eagerly, since shortrt cannot compile it: {error}")
             return cast(Callable[..., Any], self._graph.forward)

@@ -269,10 +269,11 @@ def test_a_plain_function_with_what_it_refers_to():
     layer, shift, x = nn.Linear(4, 3), torch.randn(3), torch.randn(5, 4)
 
     def scores(rows, scale=2):
-        return {"y": layer(rows).softmax(1) * scale + shift}
+        return {"y": layer(rows).softmax(1) * scale + shift, "best": rows.max(1)}
 
     program = srt.load(scores, example=(x[:2],), dynamic_shapes={"rows": {0: AUTO}})
     same(program(rows=x).y, scores(x)["y"])
+    same(program(x).best.indices, x.argmax(1))
     for function in (torch.tanh, functools.partial(torch.add, other=x), layer.forward):
         (found,) = recognise(function, (x,)).run([x.numpy()])
         same(found, function(x))

@@ -150,6 +150,24 @@ def test_an_operator_that_is_lacking_runs_eagerly_between_compiled_pieces(compil
 
 
 @pytest.mark.slow
+def test_lacking_operators_on_weights_alone_and_those_that_only_write(compiled, recwarn):
+    @torch.library.custom_op("example::bump", mutates_args=["x"])
+    def bump(x: torch.Tensor) -> None:
+        x += 1
+
+    def forward(self, x):
+        y = x * self.layer.weight.abs().median()
+        bump(y)
+        return y * 2
+
+    net, x = module(forward, layer=nn.Linear(4, 5)), torch.randn(3)
+    with torch.no_grad():
+        same(torch.compile(net, backend="shortrt")(x), net(x))
+    said = [str(each.message) for each in recwarn if "shortrt" in str(each.message)]
+    assert (len(compiled), said) == (2, ["shortrt cannot compile bump, median, so PyTorch runs that eagerly."])
+
+
+@pytest.mark.slow
 def test_a_graph_that_fails_its_check_runs_eagerly(monkeypatch, compiled):
     def refuse(*_, **__):
         raise srt.CompileError("No build agrees.")

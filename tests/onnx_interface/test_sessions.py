@@ -56,6 +56,12 @@ def test_what_a_session_tells(sessions):
     assert told(sessions[0]) == told(sessions[1])
 
 
+def test_none_leaves_an_initializer_as_it_is(sessions):
+    feed = FEED | {each.name: None for each in sessions[1].get_overridable_initializers()}
+    assert len(feed) > len(FEED)
+    same(sessions[0].run(None, feed), sessions[1].run(None, FEED))
+
+
 def test_wrong_calls_are_named(sessions):
     for names, feed, message in (
         (None, {"x": FEED["x"]}, "counts"),
@@ -159,3 +165,17 @@ def test_the_results_of_load_have_names(device):
     assert pickle.loads(pickle.dumps(results)).doubled.tolist() == [0, 2, 4]
     with pytest.raises(KeyError, match="There are: scaled, doubled"):
         results["other"]
+
+
+def test_values_as_other_libraries_take_them():
+    value = ort.OrtValue.ortvalue_from_shape_and_type([2], onnx.TensorProto.INT32)
+    np.from_dlpack(value)[0] = 7
+    np.testing.assert_array_equal(np.asarray(value), np.int32([7, 0]), strict=True)
+    binding = ort.IOBinding()
+    binding.bind_input("x", "cpu", 0, onnx.TensorProto.INT32, [2], value.data_ptr())
+    assert binding.inputs["x"].numpy().tolist() == [7, 0]
+
+
+def test_the_errors_are_there_without_an_import_of_their_own(run_python):
+    done = run_python("import shortrt.onnxruntime as ort; ort.capi.onnxruntime_pybind11_state.InvalidArgument")
+    assert done.returncode == 0, done.stderr

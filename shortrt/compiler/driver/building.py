@@ -120,7 +120,7 @@ def _cached(
                 return entry
             raise CompilerMissing(
                 f"{source.name} is not in the cache for this target, and IREE's compiler is not installed.\n"
-                "Load a .vmfb that was compiled elsewhere, or run: pip install 'iree-base-compiler==3.14.*'"
+                "Compile or save it elsewhere, or run: pip install 'iree-base-compiler==3.14.*'"
             )
         if target and target.host not in ("", host_cpu()):
             raise ArgumentError("This target is the CPU of another machine.\nName the chip, as in cpu:x86-64-v3.")

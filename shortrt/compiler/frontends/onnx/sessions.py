@@ -140,3 +140,7 @@ def _number_labels(graph: GraphProto) -> dict[str, Array]:
         if value.name in lists:
             value.type.tensor_type.elem_type = TensorProto.INT64
     return {value.name: lists[value.name] for value in graph.output if value.name in lists}
+
+
+def dtype_of(number: int) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(number)

@@ -56,6 +56,8 @@ def _tree(spec: Any, leaves: Iterator[Any]) -> Tree:
     parts, keys = [_tree(child, leaves) for child in spec.children()], spec.context
     if hasattr(keys, "_fields"):
         return ["namedtuple", list(keys._fields), parts]
+    if hasattr(spec.type, "n_sequence_fields"):  # one of torch.return_types
+        return ["namedtuple", list(spec.type.__match_args__), parts]
     if issubclass(spec.type if isinstance(spec.type, type) else object, tuple | list):
         return ["list" if issubclass(spec.type, list) else "tuple", parts]
     # A dataclass has its fields first, and a defaultdict its keys second.

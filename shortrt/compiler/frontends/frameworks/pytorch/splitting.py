@@ -33,7 +33,8 @@ def refused(graph: Any) -> list[Any]:
     """The nodes that cannot be translated. One stands for all that differ from it only in their numbers."""
     kinds: dict[object, list[Any]] = {}
     for node in _calls(graph):
-        if _tensors(node) and all(fake_of(each) is not None for each in node.all_input_nodes):
+        only_writes = fake_of(node) is None and _tensors(node.args)
+        if (only_writes or _tensors(node)) and all(fake_of(each) is not None for each in node.all_input_nodes):
             words = [each for each in pytree.tree_leaves((node.args, node.kwargs)) if isinstance(each, str | bool)]
             types = [(x.dtype, x.ndim) for x in _tensors((node, node.args, node.kwargs))]
             kinds.setdefault((node.target, *words, *types), []).append(node)
