@@ -153,12 +153,9 @@ BY_FILE: dict[str, list[Fault]] = {
             "highest[v] = k.at_least(highest[v], score)",
             "highest[v] = k.lift(20)",
         ),
-        Fault(
-            "every sequence gets the first mask",
-            "attention",
-            "column = mask.matrix(batch) +",
-            "column = mask.pointer +",
-        ),
+    ],
+    "kernels/layers/attention/masks.py": [
+        Fault("every sequence gets the first mask", "attention", "= mask.matrix(batch) +", "= mask.pointer +"),
     ],
     "kernels/layers/attention/few.py": [
         Fault(
@@ -189,7 +186,7 @@ BY_FILE: dict[str, list[Fault]] = {
     ],
     "kernels/layers/image.py": [
         Fault("a dilation is ignored", "convolution", "offset * size + step * dilation", "offset * size + step"),
-        Fault("padding reads the next row", "depthwise", 'k.compare("ult", start', 'k.compare("ule", start'),
+        Fault("padding reads the next row", "convolution", 'k.compare("ult", start', 'k.compare("ule", start'),
     ],
     "kernels/layers/recurrent.py": [
         Fault("two gates are swapped", "lstm", "enters, leaves, stays = ", "enters, stays, leaves = "),
