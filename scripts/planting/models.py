@@ -48,7 +48,6 @@ GRAPHS = {
     "instance norm": _image("InstanceNormalization(c, w_8, p_8)"),
     "convolution": _image("Conv<pads = [1, 2, 0, 1], dilations = [1, 2], strides = [2, 1]>(c, w_6x8x2x2)"),
     "same convolution": _image('Conv<auto_pad = "SAME_LOWER">(c, w_6x8x2x2)'),
-    "depthwise": _image("Conv<group = 8, pads = [1, 1, 1, 1]>(c, w_8x1x3x3)"),
     "max pool": _image("MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(c)"),
     "resize": _image(
         'Resize<mode = "linear", coordinate_transformation_mode = "pytorch_half_pixel">(c, , s)',
