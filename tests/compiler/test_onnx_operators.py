@@ -62,6 +62,24 @@ def test_max_pools_with_uneven_padding(device):
     check(srt.loads(make(graph), device)(**feed), onnxruntime.InferenceSession(make(graph)).run(None, feed))
 
 
+@pytest.mark.parametrize("length", [2, "n"])
+@pytest.mark.parametrize("call", ["MaxPool<{}>(x)", "AveragePool<{}>(x)", "LpPool<{}>(x)", "Conv<{}>(x, w)"])
+def test_a_window_that_is_larger_than_its_input_reads_nothing_beyond(call, length):
+    node = call.format("kernel_shape = [3], strides = [2]")
+    graph = f"(float[4, 1, {length}] x) => (float[?, ?, ?] y) <float[1, 1, 3] w = {{1, 2, 3}}> {{ y = {node} }}"
+    with pytest.raises(srt.Error, match="smaller than the window"):
+        srt.loads(make(graph), check=False)(np.ones((4, 1, 2), np.float32)).numpy()
+
+
+def test_a_window_that_is_larger_than_its_input_and_is_padded_or_rounded_up():
+    graph = """(float[4, 3, 2] x) => (float[?, ?, ?] y, float[?, ?, ?] z) {
+        y = MaxPool<kernel_shape = [3], strides = [2], ceil_mode = 1>(x)
+        z = AveragePool<kernel_shape = [3], strides = [2], auto_pad = "SAME_UPPER">(x)
+    }"""
+    x = np.random.default_rng(0).standard_normal((4, 3, 2), np.float32)
+    check(srt.loads(make(graph), check=False)(x), [x.max(2, keepdims=True), x.mean(2, keepdims=True)], rtol=1e-5)
+
+
 def test_negative_padding(run_python):
     graph = """(float[2, 3] x, int64[4] widths) => (float[?, ?] y, float[3, 2] z) <int64[4] fixed = {0, -2, 1, 1}> {
         y = Pad(x, widths)

@@ -194,7 +194,8 @@ def _window(graph: Graph, node: Node) -> list[Size | None]:
     result: list[Size | None] = [batch, dims(others[0])[0] if convolves else channels]
     for axis, (size, stride) in enumerate(zip(image, strides, strict=True)):
         slack = pads[axis] + pads[count + axis] - (window[axis] - 1) * dilations[axis] - 1
-        if sizes.is_fixed([size, slack]) or options.get("ceil_mode"):
+        # ONNX's own rule divides towards zero, and so counts a first window that hangs over the end of the input.
+        if (sizes.is_fixed([size, slack]) and not -stride < size + slack < 0) or options.get("ceil_mode"):
             result.append(None)
         elif same:
             result.append(sizes.steps(size, stride))
