@@ -223,42 +223,33 @@ def _build(
     check: Samples,
     parameters: Parameters | None,
 ) -> Path:
-    flags = flags if isinstance(flags, str) or not isinstance(flags, Iterable) else tuple(flags)
-    try:
-        return _build_as_it_is(source, target, flags, shapes, tune, check, parameters)
-    except CompileError:
-        if not isinstance(source, Exported) or source.fallback is None:
-            raise
-        source = source.fallback()
-    return _build_as_it_is(source, target, flags, shapes, tune, check, parameters)
-
-
-def _build_as_it_is(
-    source: Path | str | bytes | Exported,
-    target: Device | str,
-    flags: Iterable[str],
-    shapes: Shapes | None,
-    tune: Samples,
-    check: Samples,
-    parameters: Parameters | None,
-) -> Path:
     from shortrt.checking.requests import check_for
     from shortrt.compiler import build, resolve_target
     from shortrt.compiler.driver.targets import is_chip
 
-    how = check_for(check, source, target)
-    if tune is False or tune is None:
-        return build(source, resolve_target(target), flags=flags, shapes=shapes, check=how)
-    from shortrt.checking.samples import host_samples
-    from shortrt.tuning.inputs import example_of
-    from shortrt.tuning.search import tuned
+    flags = flags if isinstance(flags, str) or not isinstance(flags, Iterable) else tuple(flags)
 
-    if is_chip(target):
-        raise ArgumentError(f"Tuning runs the program, so it needs a device, but {target!r} is a chip.")
-    samples, content = None if tune is True else tune, source
-    if isinstance(content, Exported):
-        samples = example_of(content.ports(shapes or {})) if tune is True else host_samples(tune, "tune", content)
-        content = content.convert(shapes or {}).content
-    return tuned(
-        content, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples, check=how
-    )
+    def built(program: Path | str | bytes | Exported) -> Path:
+        how = check_for(check, program, target)
+        if tune is False or tune is None:
+            return build(program, resolve_target(target), flags=flags, shapes=shapes, check=how)
+        from shortrt.checking.samples import host_samples
+        from shortrt.tuning.inputs import example_of
+        from shortrt.tuning.search import tuned
+
+        if is_chip(target):
+            raise ArgumentError(f"Tuning runs the program, so it needs a device, but {target!r} is a chip.")
+        samples, content = None if tune is True else tune, program
+        if isinstance(content, Exported):
+            samples = example_of(content.ports(shapes or {})) if tune is True else host_samples(tune, "tune", content)
+            content = content.convert(shapes or {}).content
+        return tuned(
+            content, as_device(target), flags=flags, shapes=shapes, parameters=parameters, samples=samples, check=how
+        )
+
+    try:
+        return built(source)
+    except CompileError:
+        if not isinstance(source, Exported) or source.fallback is None:
+            raise
+        return built(source.fallback())
