@@ -279,6 +279,15 @@ def test_a_plain_function_with_what_it_refers_to():
         same(found, function(x))
 
 
+def test_a_tensor_that_a_call_spells_out_is_no_state():
+    def shifted(x):
+        return torch.tensor([1.0, 2, 3]).add_(x) * torch.tensor(2)
+
+    program = srt.load(shifted, example=(torch.zeros(3),))
+    for x in torch.randn(2, 3):
+        same(program(x), shifted(x))
+
+
 def test_a_function_with_state_is_refused_and_its_state_is_left_alone():
     count, total, seen, dropout = 0, torch.zeros(3), [], nn.Dropout()
 

@@ -40,4 +40,13 @@ def written_weights(program: Any) -> set[str]:
         written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
         torch.fx.map_arg(written, lambda each: storages.add(storage_of(each.meta.get("val"))))
     pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
-    return {spec.target for spec, node in pairs if spec.target and storage_of(node.meta.get("val")) in storages}
+    return {
+        spec.target
+        for spec, node in pairs
+        if spec.target and storage_of(node.meta.get("val")) in storages and not _is_literal(node)
+    }
+
+
+def _is_literal(node: Any) -> bool:
+    """Whether `torch.tensor` made it. Each call works on a copy of that, though their fakes share a storage."""
+    return bool(node.users) and all(user.target == torch.ops.aten.lift_fresh_copy.default for user in node.users)
